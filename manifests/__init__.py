@@ -1,0 +1,1 @@
+"""What a run is: scan, capture, hash, compare and judge it. Internal to runsync."""

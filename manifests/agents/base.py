@@ -1,0 +1,187 @@
+"""What runsync asks of an agent's rules. The defaults suit a run of an unknown agent."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from manifests.findings import Fact, Finding, Session, finding
+from manifests.machine import PathMap
+from manifests.model import Header, Manifest
+from manifests.paths import DATABASE_SUFFIXES, is_near_top
+from manifests.view import RunView
+
+if TYPE_CHECKING:
+    from manifests.adaptation import Adaptation
+
+GENERIC = "generic"
+
+
+@dataclass
+class Inspection:
+    """What the rules learned from a run's bytes."""
+
+    findings: list[Finding] = field(default_factory=list)
+    facts: dict[str, Fact] = field(default_factory=dict)
+    sessions: list[Session] = field(default_factory=list)  # the most recent first
+    marks: dict[str, int] = field(default_factory=dict)  # for `compare`, next time
+    workdirs: dict[str, str] = field(default_factory=dict)  # folder -> the cwd it is named after
+    finished: bool = False
+
+
+class Attachment(NamedTuple):
+    """Files or folders outside the run that belong to it."""
+
+    root: str
+    location: Path
+    paths: list[str]
+
+
+class Destination(NamedTuple):
+    """Where a pull is going."""
+
+    directory: Path
+    asked: PathMap  # the user's --map alone
+    move: PathMap  # recorded paths to this machine's: --map, the directory and the home
+
+
+class Agent:
+    name = GENERIC
+    # The directory also holds other people's or programs' files, which a pull leaves alone.
+    shares_directory = False
+    # Attached roots that belong to the run alone, so that a file added there is a local change.
+    own_roots: tuple[str, ...] = ()
+
+    # Recognising
+
+    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
+        """Any one mark is enough, since the others may be what was lost."""
+        return False
+
+    def recognises_tables(self, view: RunView) -> bool:
+        """For agents known only by their schema; asked once the databases are pinned."""
+        return False
+
+    # Capturing
+
+    def is_index(self, path: str) -> bool:
+        """Rewritten as the agent works: read in one go just before the databases, pulled last."""
+        return "/" not in path and path.endswith(".json")
+
+    def follows_databases(self, path: str) -> bool:
+        """Pointed to by the indexes or databases, so listed and read after them."""
+        return False
+
+    def is_login(self, path: str) -> bool:
+        return path.rpartition("/")[2] == ".credentials.json"
+
+    def needs(self, path: str) -> bool:
+        """Whether excluding this file would break a resume. Session databases are implied."""
+        return False
+
+    def is_session_database(self, path: str) -> bool:
+        """Asked of SQLite files, and of empty files named like one."""
+        return is_near_top(path)
+
+    def required_databases(self, view: RunView) -> list[str]:
+        return []
+
+    def attachments(self, view: RunView) -> list[Attachment]:
+        return []
+
+    # Judging
+
+    def inspect(self, view: RunView) -> Inspection:
+        """Judge the bytes alone: the answer must be the same on every machine."""
+        return Inspection()
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        """History that went backwards since the last resumable manifest."""
+        return []
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        """What depends on this machine: outside paths, write access, locks."""
+        return []
+
+    def installed_version(self) -> str | None:
+        return None
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
+        return None
+
+    # Pulling
+
+    def root_location(self, root: str, origin: str, to: Destination) -> Path | None:
+        """Where this machine keeps an attached root. `origin` is the store's word: distrust it."""
+        return None
+
+    def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
+        """Whether a pull may write `path` below an attached root."""
+        return False
+
+    def renaming(self, header: Header, to: Destination) -> Callable[[str], str] | None:
+        """New names for paths that spell out a place, such as a provider's project folder."""
+        return None
+
+    def adapt(self, adaptation: "Adaptation") -> None:
+        """Edit the staged copy so that it works at its destination."""
+
+
+def is_named_like_database(path: str) -> bool:
+    return path.endswith(DATABASE_SUFFIXES)
+
+
+def load_json(view: RunView, path: str, shape: type, findings: list[Finding]) -> Any:
+    """The document if it is there and a `shape`; else None, with a finding if it is bad."""
+    if not view.has_file(path):
+        return None
+    try:
+        document = view.json(path)
+    except ValueError as error:
+        findings.append(finding("json-invalid", f"is not valid JSON: {error}", path))
+        return None
+    if not isinstance(document, shape):
+        expected = "an array" if shape is list else "an object"
+        findings.append(finding("json-invalid", f"does not hold {expected}", path))
+        return None
+    return document
+
+
+def as_dict(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def dicts_in(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_count(value: object) -> int:
+    return value if isinstance(value, int) and 0 <= value < 2**63 else 0
+
+
+def program_version(program: str) -> str | None:
+    """Ask an installed program; only for those known to answer at once and write nothing."""
+    import subprocess
+
+    try:
+        answer = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=5,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(rb"\d+\.\d+\.\d+", answer.stdout)
+    return found[0].decode() if found else None
+
+
+def matches_any(patterns: Iterable[str]) -> Callable[[str], bool]:
+    fullmatch = re.compile("|".join(patterns), re.DOTALL).fullmatch
+    return lambda path: fullmatch(path) is not None

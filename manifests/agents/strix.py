@@ -1,0 +1,274 @@
+"""Strix: `strix_runs/<name>/`, an agent graph in JSON and each agent's history in SQLite."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from manifests.adaptation import Adaptation
+from manifests.agents import strix_outside
+from manifests.agents.base import (
+    Agent,
+    Attachment,
+    Destination,
+    Inspection,
+    as_count,
+    as_dict,
+    as_text,
+    dicts_in,
+    load_json,
+)
+from manifests.agents.sdk_history import MESSAGES, History, read_histories
+from manifests.findings import Fact, Finding, finding
+from manifests.model import Header, Manifest
+from manifests.sqlite.header import read_head
+from manifests.sqlite.health import table_names
+from manifests.text import command, count
+from manifests.view import RunView
+
+RECORD = "run.json"
+GRAPH = ".state/agents.json"
+DATABASE = ".state/agents.db"
+FINDINGS = "vulnerabilities.json"
+SARIF = "findings.sarif"
+STORES = tuple(
+    f".state/{name}.json"
+    for name in ("notes", "todos", "coverage", "threat_models", "test_objects")
+)
+RUNS_FOLDER = "strix_runs"
+
+_REPORT = r"vulnerabilities/vuln-\d+\.md"
+_MARKS = (GRAPH, DATABASE, "strix.log", "penetration_test_report.md")
+_LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
+
+
+class Strix(Agent):
+    name = "strix"
+    own_roots = (strix_outside.CLONES,)
+
+    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
+        if any(mark in paths for mark in _MARKS):
+            return True
+        if RECORD in paths:
+            with suppress(OSError):
+                return b'"targets_info"' in read_head(directory / RECORD, 2**16)
+        return False
+
+    def is_index(self, path: str) -> bool:
+        return path in _LOADED or path == SARIF
+
+    def follows_databases(self, path: str) -> bool:
+        return path.startswith("vulnerabilities/")
+
+    def needs(self, path: str) -> bool:
+        return path in _LOADED
+
+    def is_session_database(self, path: str) -> bool:
+        return path == DATABASE
+
+    def required_databases(self, view: RunView) -> list[str]:
+        return [DATABASE]
+
+    def attachments(self, view: RunView) -> list[Attachment]:
+        return strix_outside.clones(view, _record(view))
+
+    def inspect(self, view: RunView) -> Inspection:
+        findings = [
+            finding("file-missing", "is missing, and Strix cannot resume without it", path)
+            for path in (RECORD, GRAPH)
+            if not view.has_file(path)
+        ]
+        record = load_json(view, RECORD, dict, findings)
+        graph = load_json(view, GRAPH, dict, findings)
+        reports = load_json(view, FINDINGS, list, findings)
+        stores = {path: load_json(view, path, dict, findings) for path in STORES}
+        histories = _histories(view)
+        if record is not None:
+            findings += _check_record(record, histories)
+        if graph is not None:
+            findings += _check_graph(graph)
+            if histories is not None:
+                findings += _check_histories(graph, histories, _authors(record, graph, stores))
+        if reports is not None or not view.has_file(FINDINGS):
+            findings += _check_reports(view, dicts_in(reports), as_dict(record))
+        findings += strix_outside.missing_clones(view, as_dict(record))
+        return Inspection(
+            findings,
+            facts=_facts(view, as_dict(record), as_dict(graph), dicts_in(reports), histories),
+            marks=_marks(as_dict(record), as_dict(graph)),
+            finished=as_dict(record).get("status") == "completed",
+        )
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        findings = [
+            finding("file-missing", "is gone, and Strix would go on without its content", path)
+            for path in (FINDINGS, *STORES)
+            if path in before.entries and path not in view.entries
+        ]
+        for mark, reached in before.header.marks.items():
+            # A mark that cannot be taken now has a finding of its own.
+            if now.marks.get(mark, reached) < reached:
+                path = RECORD if mark == "requests" else GRAPH
+                message = f"{mark} fell from {reached} to {now.marks[mark]}"
+                findings.append(finding("history-rolled-back", message, path))
+        return findings
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        return strix_outside.missing_paths(view, _record(view))
+
+    def installed_version(self) -> str | None:
+        return strix_outside.installed_version()
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
+        resume = command("strix", f"--resume={directory.name}")
+        if directory.parent.name == RUNS_FOLDER:
+            return f"{command('cd', directory.parent.parent)} && {resume}"
+        # Strix looks nowhere else.
+        link = command("ln", "-s", directory, f"{RUNS_FOLDER}/")
+        return f"mkdir -p {RUNS_FOLDER} && {link} && {resume}"
+
+    def root_location(self, root: str, origin: str, to: Destination) -> Path | None:
+        return strix_outside.clones_location(origin, to) if root == strix_outside.CLONES else None
+
+    def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
+        return is_folder or "/" in path
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        record = _record(adaptation.view)
+        if changes := strix_outside.repoint(record, adaptation):
+            adaptation.write(RECORD, json.dumps(record, indent=2).encode())
+            for old, new in changes:
+                adaptation.note(RECORD, f"{old} is now {new}")
+
+
+def _record(view: RunView) -> dict[str, Any]:
+    return as_dict(load_json(view, RECORD, dict, []))
+
+
+def _histories(view: RunView) -> dict[str, History] | None:
+    if (database := view.database(DATABASE)) is None:
+        return None
+    return read_histories(database) if MESSAGES in table_names(database) else {}
+
+
+def _check_record(
+    record: dict[str, Any], histories: dict[str, History] | None
+) -> Iterator[Finding]:
+    if not any(record.get(key) for key in ("targets_info", "workspace_mount", "user_instruction")):
+        yield finding("json-invalid", "names no target, workspace or instruction", RECORD)
+    if histories and not isinstance(record.get("llm_usage"), dict):
+        yield finding("usage-missing", "has no llm_usage", RECORD)
+
+
+def _check_graph(graph: dict[str, Any]) -> Iterator[Finding]:
+    maps = ("statuses", "parent_of", "names", "metadata", "pending_counts", "errors")
+    if bad := [key for key in maps if not isinstance(graph.get(key, {}), dict)]:
+        yield finding("json-invalid", f"has a malformed {bad[0]}", GRAPH)
+    elif not all(isinstance(task, dict) for task in graph.get("metadata", {}).values()):
+        yield finding("json-invalid", "has malformed metadata", GRAPH)
+    elif None not in graph.get("parent_of", {}).values():
+        yield finding("json-invalid", "names no root agent", GRAPH)
+
+
+def _agent_ids(graph: dict[str, Any]) -> list[str]:
+    return list({**as_dict(graph.get("parent_of")), **as_dict(graph.get("statuses"))})
+
+
+def _usage_by_agent(record: object) -> dict[str, int]:
+    agents = dicts_in(as_dict(as_dict(record).get("llm_usage")).get("agents"))
+    return {as_text(agent.get("agent_id")): as_count(agent.get("requests")) for agent in agents}
+
+
+def _authors(record: object, graph: dict[str, Any], stores: dict[str, Any]) -> set[str]:
+    """The agents known to have worked. An agent's first row precedes all of these traces."""
+    authors = {agent for agent, requests in _usage_by_agent(record).items() if requests}
+    authors.update(map(as_text, as_dict(graph.get("parent_of")).values()))
+    authors.update(
+        a for a, status in as_dict(graph.get("statuses")).items() if status == "completed"
+    )
+    authors.update(agent for agent, todos in as_dict(stores[".state/todos.json"]).items() if todos)
+    for path in (".state/notes.json", ".state/coverage.json"):
+        authors.update(as_text(as_dict(i).get("agent_id")) for i in as_dict(stores[path]).values())
+    return authors
+
+
+def _check_histories(
+    graph: dict[str, Any], histories: dict[str, History], authors: set[str]
+) -> Iterator[Finding]:
+    agents, names = _agent_ids(graph), as_dict(graph.get("names"))
+    strangers = sorted(set(histories) - set(agents))
+    if strangers and agents and len(strangers) == len(histories):
+        message = f"belongs to another run: none of its agents is in {GRAPH}"
+        yield finding("history-missing", message, DATABASE)
+        return
+    for agent in agents:
+        label = f"agent {agent} ({names[agent]})" if agent in names else f"agent {agent}"
+        if agent not in histories and agent in authors:
+            yield finding(
+                "history-missing", f"has no history for {label}, which has worked", DATABASE
+            )
+        elif agent not in histories:
+            yield finding("history-not-started", f"has no history yet for {label}", DATABASE)
+        elif unreadable := histories[agent].unreadable:
+            message = f"{label} has {count(unreadable, 'item')} that Strix would skip as not JSON"
+            yield finding("history-damaged", message, DATABASE)
+    for agent in strangers:
+        # With its task alone it was spawned as the run was captured, and its parent will ask again.
+        yield finding(
+            "index-stale",
+            f"lacks agent {agent}, which has {count(histories[agent].items, 'item')} of history",
+            GRAPH,
+            severity="blocks" if histories[agent].items > 1 else "warns",
+        )
+
+
+def _check_reports(
+    view: RunView, reports: list[dict[str, Any]], record: dict[str, Any]
+) -> Iterator[Finding]:
+    def files_of(listed: list[dict[str, Any]]) -> set[str]:
+        return {f"vulnerabilities/{as_text(report.get('id'))}.md" for report in listed}
+
+    listed, present = files_of(reports), set(view.files(_REPORT))
+    withdrawn = files_of(dicts_in(record.get("deleted_vulnerability_reports")))
+    for path in sorted(listed - present):
+        if re.fullmatch(_REPORT, path):
+            yield finding("report-missing", f"is listed in {FINDINGS} but absent", path)
+    for path in sorted(present - listed - withdrawn):
+        yield finding("report-unlisted", f"is not listed in {FINDINGS}", path)
+
+
+def _facts(
+    view: RunView,
+    record: dict[str, Any],
+    graph: dict[str, Any],
+    reports: list[dict[str, Any]],
+    histories: dict[str, History] | None,
+) -> dict[str, Fact]:
+    usage = as_dict(record.get("llm_usage"))
+    runs = dicts_in(as_dict(load_json(view, SARIF, dict, [])).get("runs"))
+    driver = as_dict(as_dict(runs[0].get("tool")).get("driver")) if runs else {}
+    cost = usage.get("cost")
+    facts: dict[str, Fact] = {
+        "target": [as_text(t.get("original")) for t in dicts_in(record.get("targets_info"))],
+        "status": as_text(record.get("status")),
+        "agents": len(_agent_ids(graph)),
+        "items": sum(history.items for history in (histories or {}).values()),
+        "vulnerabilities": len(reports),
+        "requests": as_count(usage.get("requests")),
+        "cost": round(cost, 4) if isinstance(cost, float) and 0 <= cost < 1e9 else as_count(cost),
+        "model": sorted({as_text(a.get("model")) for a in dicts_in(usage.get("agents"))} - {""}),
+        "version": as_text(driver.get("version")),
+    }
+    return {name: value for name, value in facts.items() if value not in ("", [])}
+
+
+def _marks(record: dict[str, Any], graph: dict[str, Any]) -> dict[str, int]:
+    """Counts that only rise. Items are not among them: compaction shortens a history."""
+    marks = {}
+    if record:
+        marks["requests"] = as_count(as_dict(record.get("llm_usage")).get("requests"))
+    if graph:
+        marks["agents"] = len(_agent_ids(graph))
+    return marks

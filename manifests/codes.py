@@ -1,0 +1,239 @@
+"""Every finding code, with its usual weight, meaning and remedy. The codes are API."""
+
+from typing import Literal, NamedTuple
+
+Severity = Literal["blocks", "unchecked", "warns"]
+
+
+class Code(NamedTuple):
+    severity: Severity
+    meaning: str
+    remedy: str
+    waivable: bool = True
+
+
+RESTORE = "Copy the run again from its source, or restore it with `runsync pull --force URL DIR`."
+_HEAL = "Run `runsync scrub URL`, then push from a good copy; or pull with --salvage."
+
+CODES = {
+    # Any run
+    "run-empty": Code(
+        "blocks", "The directory holds no file.", "Check the path, and that it is mounted.", False
+    ),
+    "run-live": Code("warns", "An agent is working in the run.", "Stop it before you resume."),
+    "pull-unfinished": Code(
+        "blocks", "A pull was interrupted.", "Run the same pull again to finish it.", False
+    ),
+    "completeness-unchecked": Code(
+        "warns",
+        "No earlier manifest tells how much history there should be.",
+        "Move runs with `runsync push`, or run `runsync manifest DIR` before copying them.",
+    ),
+    "rules-failed": Code(
+        "unchecked",
+        "The agent's files have a shape that its rules do not know.",
+        "Check that --agent is right, or upgrade runsync.",
+    ),
+    "rules-unavailable": Code(
+        "unchecked",
+        "The run was judged by rules that are not on this machine.",
+        "Pass them with --agent FILE.toml, or upgrade runsync.",
+    ),
+    "network-filesystem": Code(
+        "warns",
+        "Locks on a network filesystem cannot be trusted.",
+        "Make sure that no other machine is writing to the run.",
+    ),
+    "expectation-unmet": Code(
+        "blocks", "A fact differs from --expect.", "Check that this is the run that you meant."
+    ),
+    "version-differs": Code(
+        "warns",
+        "The agent here is not the version that wrote the run.",
+        "Install that version if the resume misbehaves.",
+    ),
+    "not-writable": Code(
+        "blocks",
+        "This user cannot write what the agent must.",
+        "Mend the owner or mode with chown or chmod.",
+    ),
+    "path-missing": Code(
+        "blocks",
+        "The run needs a path outside itself that is not on this machine.",
+        "Put it there, or pull again with --map OLD=NEW.",
+    ),
+    # Files
+    "file-missing": Code("blocks", "A file that the run needs is absent.", RESTORE),
+    "file-changed": Code("blocks", "A file differs from the manifest.", RESTORE, False),
+    "file-added": Code(
+        "warns", "A file is not in the manifest.", "Remove it, or run `runsync manifest DIR`."
+    ),
+    "mode-changed": Code(
+        "warns", "A file's mode differs from the manifest.", "Restore it with chmod."
+    ),
+    "file-unreadable": Code(
+        "blocks",
+        "A file or folder cannot be read.",
+        "Mend its permissions, or leave it out with --exclude.",
+    ),
+    "file-unstable": Code(
+        "warns",
+        "A file was rewritten every time it was read.",
+        "Try again when the agent is quieter, or leave it out with --exclude.",
+    ),
+    "index-moving": Code(
+        "warns",
+        "An index file may be a moment older than the databases.",
+        "Push again once the agent has stopped.",
+    ),
+    "json-invalid": Code("blocks", "A JSON file is not what the agent can load.", RESTORE),
+    # Databases
+    "database-missing": Code("blocks", "A session database is absent.", RESTORE),
+    "database-empty": Code("blocks", "A session database holds nothing.", RESTORE),
+    "database-corrupt": Code("blocks", "A session database is damaged.", RESTORE),
+    "database-unchecked": Code(
+        "unchecked",
+        "A database is encrypted, or needs an extension to be checked.",
+        "Check it with the agent's own tools, then pass --accept database-unchecked.",
+    ),
+    "wal-orphaned": Code("blocks", "A write-ahead log has no database.", RESTORE),
+    "wal-missing": Code(
+        "blocks",
+        "A database lacks the write-ahead log that held its last commits.",
+        "Copy the -wal file too, or move the run with `runsync push` and `runsync pull`.",
+    ),
+    "wal-damaged": Code("blocks", "A write-ahead log lost commits.", RESTORE),
+    "wal-stale": Code(
+        "blocks",
+        "A write-ahead log is older than its database and would roll it back.",
+        "Move the -wal and -shm files out of the run before anything opens the database.",
+    ),
+    # History
+    "history-missing": Code("blocks", "An agent or session has lost all its history.", RESTORE),
+    "history-not-started": Code(
+        "warns",
+        "An agent was created but has no history yet.",
+        "Expect it to start without its task after a resume.",
+    ),
+    "history-damaged": Code("blocks", "Part of a history cannot be read.", RESTORE),
+    "history-rolled-back": Code(
+        "blocks",
+        "There is less history than the last resumable manifest recorded.",
+        f"{RESTORE} If you meant it, push with --accept history-rolled-back.",
+    ),
+    "index-stale": Code("blocks", "An index file is older than what it lists.", RESTORE),
+    "session-missing": Code(
+        "blocks",
+        "The session asked for is not in the run.",
+        "List the sessions with `runsync check DIR`.",
+    ),
+    # Strix
+    "report-missing": Code(
+        "warns",
+        "A finding has no Markdown report, and Strix will not write it again.",
+        "Copy the file from the source; vulnerabilities.json still holds its content.",
+    ),
+    "report-unlisted": Code(
+        "blocks",
+        "A Markdown report is not in vulnerabilities.json, so a new finding would overwrite it.",
+        "Restore vulnerabilities.json, or move the report out of the run.",
+    ),
+    "usage-missing": Code(
+        "warns", "The cost so far is not recorded.", "Expect cost and budget to restart at 0."
+    ),
+    # Sessions
+    "session-not-resumable": Code(
+        "blocks",
+        "The agent would refuse this session in its present state.",
+        "Choose another session with --session.",
+    ),
+    "session-unchecked": Code(
+        "unchecked",
+        "A session is kept somewhere, or in a form, that runsync cannot check.",
+        "Check it with the agent's own tools, then pass --accept session-unchecked.",
+    ),
+    "session-inconsistent": Code(
+        "warns",
+        "A session's bookkeeping is off in a way that the agent survives.",
+        "Resume it, and look over what the agent remembers.",
+    ),
+    "session-gone": Code(
+        "warns",
+        "A session in the last resumable manifest is no longer here.",
+        f"If nobody deleted it: {RESTORE[0].lower()}{RESTORE[1:]}",
+    ),
+    "tool-call-unanswered": Code(
+        "warns",
+        "A session ends in a tool call with no result.",
+        "Resume it with an agent version that fills one in.",
+    ),
+    "file-newer-than-read": Code(
+        "warns",
+        "A project file is newer than the agent's last read of it.",
+        "Expect the agent to read it again before it writes; copy with mtimes to avoid that.",
+    ),
+    "schema-mismatch": Code("blocks", "A database's tables do not fit its migrations.", RESTORE),
+    "schema-newer": Code(
+        "warns",
+        "A database has migrations that runsync does not know.",
+        "Resume with the version that wrote it.",
+    ),
+    "run-locked": Code(
+        "blocks", "Another process holds a lock that the agent needs.", "Stop that process."
+    ),
+    "checkpoint-gone": Code(
+        "warns",
+        "The checkpoint file is gone: the run is complete, or will start afresh.",
+        f"If it was not complete: {RESTORE[0].lower()}{RESTORE[1:]}",
+    ),
+    "rule-broken": Code("blocks", "A rule in the user's rules file does not hold.", RESTORE),
+    # Transcripts and Archon
+    "transcript-missing": Code("blocks", "A provider's session file is absent.", RESTORE),
+    "transcript-misplaced": Code(
+        "blocks",
+        "A session file is not where the provider will look for it.",
+        "Move the run with `runsync push` and `runsync pull --map OLD=NEW`.",
+    ),
+    "transcript-torn": Code(
+        "warns",
+        "A session file ends in half a line, which the provider drops.",
+        "Expect that last entry to be missing after a resume.",
+    ),
+    "transcript-expiring": Code(
+        "warns",
+        "A session file is old enough for the provider to delete it.",
+        "Touch the file before you start the provider.",
+    ),
+    "run-moved": Code(
+        "blocks",
+        "The run still records the paths of another place.",
+        "Push it with --map OLD=NEW and pull it, which rewrites them.",
+    ),
+    "worktree-broken": Code(
+        "blocks",
+        "A git worktree and its repository do not point to each other.",
+        "Run `git worktree repair WORKTREE` in the repository.",
+    ),
+    "source-changed": Code("blocks", "A captured workflow differs from its digest.", RESTORE),
+    # Stores and syncing
+    "stored-bytes-damaged": Code(
+        "blocks", "A file's stored bytes are missing or wrong.", _HEAL, False
+    ),
+    "record-damaged": Code(
+        "blocks",
+        "A record of the store's log cannot be read.",
+        "Push from a good copy, or pull with --fallback.",
+        False,
+    ),
+    "not-encrypted": Code(
+        "warns",
+        "A password was given, but the stored run is not encrypted.",
+        "If it should be, do not trust this store; push to a new URL with --encrypt.",
+    ),
+    "local-change": Code(
+        "blocks",
+        "A pull would overwrite or mix with a change made here.",
+        "",
+        False,
+    ),
+}

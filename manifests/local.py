@@ -1,0 +1,107 @@
+"""The jobs that need no store: check, manifest and verify."""
+
+from dataclasses import replace
+from typing import Any
+
+from manifests.capture import Captured, Purpose, capture
+from manifests.compare import mismatches
+from manifests.errors import NotFoundError
+from manifests.findings import Finding, finding
+from manifests.model import LeftOut, Manifest
+from manifests.report import Report, report_fields
+from manifests.rules import judge_machine
+from manifests.run import Run
+from manifests.state import MANIFEST
+from manifests.text import Text, command
+
+
+class CheckResult(Report):
+    directory: Text
+    resume_command: Text | None
+
+
+class ManifestResult(Report):
+    directory: Text
+    manifest: Text
+    left_out: list[LeftOut]
+    dry_run: bool
+
+
+class VerifyResult(Report):
+    """`directory` is set for a local run; `url` and `snapshot` for a stored one."""
+
+    directory: Text | None = None
+    url: Text | None = None
+    snapshot: int | None = None
+    quick: bool = False
+
+
+def check(run: Run) -> CheckResult:
+    with run.state.locked(run.meter, writing=False), capture(run, Purpose(hashes=False)) as found:
+        more = []
+        if run.state.baseline() is None and found.manifest.files:
+            more.append(
+                finding("completeness-unchecked", "no manifest, so completeness is unchecked")
+            )
+        fields = _judged_here(run, found, more)
+    resume = found.agent.resume_command(run.directory, found.manifest.header, run.options.session)
+    return CheckResult(
+        **fields,
+        directory=str(run.directory),
+        resume_command=resume if fields["verdict"] == "resumable" else None,
+    )
+
+
+def write_manifest(run: Run, *, dry_run: bool) -> ManifestResult:
+    state, writing = run.state, not (dry_run or run.is_empty())
+    with state.locked(run.meter, writing=writing):
+        run.refuse_unfinished_pull()
+        parent = state.folder if writing else None
+        with capture(run, Purpose(cache=state.stat_cache(), scratch_parent=parent)) as found:
+            if writing:
+                state.adopt(state.keep(found.manifest), found.manifest, found.cache)
+                run.remember_choices()
+    return ManifestResult(
+        **report_fields(found.manifest),
+        directory=str(run.directory),
+        manifest=str(state.folder / MANIFEST),
+        left_out=found.manifest.header.left_out,
+        dry_run=not writing,
+    )
+
+
+def verify(run: Run) -> VerifyResult:
+    with run.state.locked(run.meter, writing=False):
+        recorded = run.state.manifest()
+        if recorded is None:
+            run.refuse_unfinished_pull()
+            raise NotFoundError(
+                f"{run.directory} has no manifest to be verified against",
+                "Run `runsync manifest` on the original and copy it again, .runsync included; "
+                f"or judge it alone with {command('runsync', 'check', run.directory)}",
+            )
+        with capture(run, Purpose(wanted=recorded.entries)) as found:
+            fields = _judged_here(run, found, _differences(recorded, found.manifest))
+    return VerifyResult(**fields, directory=str(run.directory))
+
+
+def _differences(recorded: Manifest, actual: Manifest) -> list[Finding]:
+    # A copy made by another tool cannot bring attached roots; the rules say if that matters.
+    absent_roots = tuple(
+        f"{root}://" for root in recorded.header.roots.keys() - actual.header.roots
+    )
+    if absent_roots:
+        own = {p: e for p, e in recorded.entries.items() if not p.startswith(absent_roots)}
+        recorded = replace(recorded, entries=own)
+    return list(mismatches(recorded, actual))
+
+
+def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, Any]:
+    options, view = run.options, found.view
+    here = judge_machine(found.agent, view, found.manifest.header, options.expect)
+    if view.live:
+        who = f"{view.writers[0]} has {view.writers[0].path} open" if view.writers else "it changed"
+        here.append(finding("run-live", f"the run is live: {who}"))
+    findings = [*run.unfinished_pull(), *more, *here]
+    fields = report_fields(found.manifest, findings, accept=options.accept, session=options.session)
+    return {**fields, "live": view.live}

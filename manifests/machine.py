@@ -1,0 +1,75 @@
+"""The machine that a run is on, and how paths recorded elsewhere translate to it."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+_NETWORK_FILESYSTEMS = (
+    "nfs",
+    "cifs",
+    "smb",
+    "9p",
+    "ceph",
+    "afs",
+    "lustre",
+    "fuse.sshfs",
+    "gluster",
+)
+
+
+def relative_to(path: str, folder: str) -> str | None:
+    """The part of `path` below `folder` ("" for the folder itself), or None."""
+    folder = folder.rstrip("/")
+    if path == folder:
+        return ""
+    return path[len(folder) + 1 :] if path.startswith(folder + "/") else None
+
+
+@dataclass(frozen=True)
+class PathMap:
+    """Prefix replacements. The longest match wins; among equals, the first."""
+
+    pairs: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[str, str]]) -> "PathMap":
+        return cls(tuple(sorted(pairs, key=lambda pair: -len(pair[0]))))
+
+    def __bool__(self) -> bool:
+        return any(old != new for old, new in self.pairs)
+
+    def __call__(self, path: str) -> str:
+        for old, new in self.pairs:
+            if (below := relative_to(path, old)) is not None:
+                return os.path.join(new, below) if below else new
+        return path
+
+    def covers(self, path: str) -> bool:
+        return any(relative_to(path, old) is not None for old, _ in self.pairs)
+
+    def after(self, first: "PathMap") -> "PathMap":
+        """The map that applies `first` and then this one."""
+        return PathMap.of([*((old, self(new)) for old, new in first.pairs), *self.pairs])
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+def is_on_network_filesystem(directory: Path) -> bool:
+    try:
+        mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape")
+    except OSError:
+        return False
+    return filesystem_of(str(directory), mounts).startswith(_NETWORK_FILESYSTEMS)
+
+
+def filesystem_of(directory: str, mounts: str) -> str:
+    """The type of the innermost, latest mount that holds `directory`."""
+    depth, kind = -1, ""
+    for fields in map(str.split, mounts.splitlines()):
+        point = fields[1].replace("\\040", " ")
+        if len(point) >= depth and relative_to(directory, point) is not None:
+            depth, kind = len(point), fields[2]
+    return kind

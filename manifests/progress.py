@@ -1,0 +1,58 @@
+"""How long jobs tell their caller what is going on."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`done` of `total` bytes (or runs) in `stage`; or, with a `notice`, something to tell."""
+
+    stage: str
+    done: int = 0
+    total: int = 0
+    unit: str = "bytes"
+    notice: str = ""
+
+
+OnProgress = Callable[[Progress], None]
+
+
+class Meter:
+    """Counts from any thread and reports at a pace that a display can follow."""
+
+    def __init__(self, on_progress: OnProgress | None = None) -> None:
+        self._on_progress = on_progress
+        self._lock = threading.Lock()
+        self._stage, self._unit = "", "bytes"
+        self._done = self._total = 0
+        self._reported_at = 0.0
+
+    def start(self, stage: str, total: int = 0, unit: str = "bytes") -> None:
+        with self._lock:
+            self._stage, self._unit, self._done, self._total = stage, unit, 0, total
+            self._report()
+
+    def advance(self, amount: int) -> None:
+        if self._on_progress is None:
+            return
+        with self._lock:
+            self._done += amount
+            overdue = time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS
+            if overdue or self._done - amount < self._total <= self._done:
+                self._report()
+
+    def tell(self, notice: str) -> None:
+        if self._on_progress is not None:
+            with self._lock:
+                self._on_progress(Progress(self._stage, notice=notice))
+
+    def _report(self) -> None:
+        if self._on_progress is not None:
+            self._reported_at = time.monotonic()
+            total = self._total and max(self._total, self._done)
+            self._on_progress(Progress(self._stage, self._done, total, self._unit))

@@ -1,0 +1,85 @@
+"""The verdict on a run, as every command that gives one reports it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic import computed_field
+
+from manifests.codes import CODES
+from manifests.findings import (
+    EXIT_CODES,
+    Fact,
+    Finding,
+    Model,
+    Session,
+    Verdict,
+    verdict_of,
+    waive,
+    weigh,
+    with_verdicts,
+)
+from manifests.model import Header, Manifest
+from manifests.text import Text
+
+
+class Result(Model):
+    """What an API function returns, and `--json` prints."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exit_code(self) -> int:
+        return int(self._exit_code())
+
+    def _exit_code(self) -> int:
+        return 0
+
+
+class Report(Result):
+    verdict: Verdict
+    agent: Text
+    live: bool
+    finished: bool
+    files: int
+    size: int
+    facts: dict[str, Fact]
+    findings: list[Finding]
+    sessions: list[Session]
+
+    @property
+    def resumable(self) -> bool:
+        return self.verdict == "resumable"
+
+    def _exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+
+def report_fields(
+    manifest: Manifest,
+    more: Iterable[Finding] = (),
+    *,
+    accept: Sequence[str] = (),
+    session: str | None = None,
+) -> dict[str, Any]:
+    """A Report's fields, from a manifest's findings and `more` of them."""
+    header = manifest.header
+    waivable = [code for code in accept if CODES[code].waivable]
+    known = {(found.code, found.path) for found in header.findings if found.severity == "blocks"}
+    new = [found for found in more if found.path is None or (found.code, found.path) not in known]
+    findings = waive([*header.findings, *new], waivable)
+    weighed = weigh(findings, header.sessions, session)
+    return {
+        "verdict": verdict_of(weighed),
+        "agent": header.agent,
+        "live": header.live,
+        "finished": header.finished,
+        "files": manifest.files,
+        "size": manifest.size,
+        "facts": header.facts,
+        "findings": weighed,
+        "sessions": with_verdicts(header.sessions, findings),
+    }
+
+
+def stored_verdict(header: Header) -> Verdict:
+    """The verdict on the bytes alone."""
+    return verdict_of(weigh(header.findings, header.sessions, None))

@@ -1,0 +1,1 @@
+"""Taking a consistent copy of a SQLite database in any state, without changing it."""

@@ -1,0 +1,77 @@
+"""The database header, and the content hash that ignores its counters."""
+
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from manifests.model import CHUNK_SIZE
+
+MAGIC = b"SQLite format 3\0"
+HEADER_SIZE = 100
+SCHEMA_COOKIE_OFFSET = 40
+
+# These differ between a backup and the checkpointed file that holds the same pages.
+_COUNTERS = ((24, 28), (40, 44), (92, 100))
+
+
+class DatabaseHeader(NamedTuple):
+    page_size: int
+    pages: int  # 0 where the header's count is not valid
+    schema_cookie: int
+    uses_wal: bool
+    shrinks: bool
+
+    @classmethod
+    def parse(cls, head: bytes) -> "DatabaseHeader":
+        head = head[:HEADER_SIZE].ljust(HEADER_SIZE, b"\0")
+        (page_size,) = struct.unpack_from(">H", head, 16)
+        (pages,) = struct.unpack_from(">I", head, 28)
+        (cookie,) = struct.unpack_from(">I", head, SCHEMA_COOKIE_OFFSET)
+        return cls(
+            page_size=65536 if page_size == 1 else page_size,
+            pages=pages if head[24:28] == head[92:96] else 0,
+            schema_cookie=cookie,
+            uses_wal=head[18] == 2,
+            shrinks=head[52:56] != bytes(4),
+        )
+
+    @classmethod
+    def read(cls, file: Path) -> "DatabaseHeader":
+        return cls.parse(read_head(file))
+
+    @property
+    def length(self) -> int:
+        return self.pages * self.page_size
+
+
+def read_head(file: Path | str, size: int = HEADER_SIZE) -> bytes:
+    with open(file, "rb", buffering=0) as opened:
+        return opened.read(size)
+
+
+def content_piece(chunk: bytes | memoryview, offset: int, length: int, digest: str = "") -> str:
+    """A chunk's share of the content hash: most often just `digest`, its plain hash."""
+    if length and offset >= length:
+        return ""
+    if length and offset + len(chunk) > length:
+        chunk, digest = chunk[: length - offset], ""
+    if offset == 0:
+        first = bytearray(chunk)
+        for start, end in _COUNTERS:
+            first[start:end] = bytes(len(first[start:end]))
+        return blake3(first).hexdigest()
+    return digest or blake3(chunk).hexdigest()
+
+
+def join_content(pieces: Iterable[str]) -> str:
+    return blake3("".join(pieces).encode()).hexdigest()
+
+
+def content_hash(file: Path) -> str:
+    length = DatabaseHeader.read(file).length
+    with file.open("rb") as opened:
+        chunks = iter(lambda: opened.read(CHUNK_SIZE), b"")
+        return join_content(content_piece(c, n * CHUNK_SIZE, length) for n, c in enumerate(chunks))

@@ -1,0 +1,64 @@
+"""Evidence that a write-ahead log lost commits. SQLite itself drops them without a word."""
+
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from manifests.sqlite.header import read_head
+
+WAL_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
+_WAL_HEADER, _FRAME_HEADER, _INDEX_HEADER = 32, 24, 48
+_INDEX_VERSION = 3007000
+
+
+class WalIndex(NamedTuple):
+    """What the `-shm` file remembers of the last commit."""
+
+    frames: int
+    pages: int
+    salt: bytes
+    checkpointed: int
+
+
+def read_index(database: Path) -> WalIndex | None:
+    try:
+        head = read_head(f"{database}-shm", 2 * _INDEX_HEADER + 4)
+    except OSError:
+        return None
+    first, second = head[:_INDEX_HEADER], head[_INDEX_HEADER : 2 * _INDEX_HEADER]
+    if len(head) < 2 * _INDEX_HEADER + 4 or first != second:
+        return None
+    if struct.unpack_from("=I", head)[0] != _INDEX_VERSION:
+        return None
+    frames, pages = struct.unpack_from("=II", head, 16)
+    return WalIndex(frames, pages, head[32:40], struct.unpack_from("=I", head, 96)[0])
+
+
+class WalSurvey(NamedTuple):
+    salt: bytes
+    commits: list[int]  # frame numbers, whether or not their checksums hold
+
+
+def survey(wal: Path) -> WalSurvey:
+    with wal.open("rb", buffering=0) as file:
+        head = file.read(_WAL_HEADER).ljust(_WAL_HEADER, b"\0")
+        salt, step = head[16:24], _FRAME_HEADER + struct.unpack_from(">I", head, 8)[0]
+        if step < 512:
+            return WalSurvey(salt, [])
+        offsets = range(_WAL_HEADER, os.fstat(file.fileno()).st_size - step + 1, step)
+        frames = (os.pread(file.fileno(), 16, offset) for offset in offsets)
+        commits = [n for n, f in enumerate(frames, 1) if f[8:] == salt and f[4:8] != bytes(4)]
+    return WalSurvey(salt, commits)
+
+
+def loss(wal: WalSurvey, index: WalIndex | None, recovered_frames: int) -> str | None:
+    if (
+        index
+        and index.salt == wal.salt
+        and index.frames > max(recovered_frames, index.checkpointed)
+    ):
+        return f"only {recovered_frames} of its {index.frames} committed pages can be read"
+    # One bad commit at the end may be the write that a crash tore; two cannot.
+    stranded = sum(frame > recovered_frames for frame in wal.commits)
+    return f"{stranded} commits lie beyond a damaged page" if stranded > 1 else None

@@ -1,0 +1,88 @@
+"""Names and messages as JSON, terminals and shells must see them."""
+
+import os
+import re
+import shlex
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import AfterValidator, PlainSerializer
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_URL_SECRET = re.compile(r"(?i)([?&][\w.-]*(?:token|key|secret|pass|sig|auth)[\w.-]*=)[^&#\s]*")
+
+
+def to_json_text(text: str) -> str:
+    """JSON cannot hold bytes that are not UTF-8. No name holds NUL, so NUL escapes them."""
+    if text.isascii():
+        return text
+    with suppress(UnicodeError):
+        text = os.fsencode(text).decode("utf-8", "surrogateescape")
+    return _SURROGATE.sub(_escape_surrogate, text)
+
+
+def _escape_surrogate(match: re.Match[str]) -> str:
+    byte = ord(match[0]) - 0xDC00
+    return f"\0{byte:02x}" if 0x80 <= byte <= 0xFF else "\ufffd"
+
+
+def from_json_text(text: str) -> str:
+    if text.isascii() and "\0" not in text:
+        return text
+    text = _ESCAPED_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), text)
+    with suppress(UnicodeError):
+        return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+    return text
+
+
+Text = Annotated[
+    str,
+    AfterValidator(from_json_text),
+    PlainSerializer(to_json_text, return_type=str, when_used="json"),
+]
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would obey instead of show."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else _spelled(c) for c in text)
+
+
+def _spelled(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()
+
+
+def command(*words: object) -> str:
+    """A command line that is safe to print and means the same when pasted into a shell."""
+    return " ".join(_shell_word(str(word)) for word in words)
+
+
+def _shell_word(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    raw = word.encode("utf-8", "surrogateescape" if _is_path_text(word) else "replace")
+    plain = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in raw)
+    return f"$'{''.join(plain)}'"
+
+
+def _is_path_text(word: str) -> bool:
+    return all("\udc80" <= found <= "\udcff" for found in _SURROGATE.findall(word))
+
+
+def without_secrets(text: str) -> str:
+    """Drop logins and tokens from the URLs in `text`."""
+    return _URL_SECRET.sub(r"\1***", _URL_LOGIN.sub("", text))
+
+
+def as_fact(text: str, limit: int = 300) -> str:
+    """An agent's text, made fit to be stored in a record and shown."""
+    return _SURROGATE.sub("\ufffd", without_secrets(text))[:limit]
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -1,0 +1,79 @@
+"""Move an AI agent's run between machines, and know that it will resume."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "1.0.0"
+
+# Imported on first use, so that a local command never pays for the stores' imports.
+_EXPORTS = {
+    "manifests.adaptation": ("Adapted",),
+    "manifests.errors": (
+        "ConflictError",
+        "ExitCode",
+        "NotFoundError",
+        "NotResumableError",
+        "RunsyncError",
+        "UnavailableError",
+        "UsageError",
+    ),
+    "manifests.findings": ("Finding", "Session"),
+    "manifests.local": ("CheckResult", "ManifestResult", "VerifyResult"),
+    "manifests.model": ("LeftOut",),
+    "manifests.progress": ("Progress",),
+    "manifests.report": ("Report", "Result"),
+    "runsync._api.local": ("check", "manifest", "verify"),
+    "runsync._api.sync": ("log", "pull", "push", "status"),
+    "syncer.crypto": ("PasswordRequiredError", "WrongPasswordError"),
+    "syncer.push": ("PushResult",),
+    "syncer.restore": ("PullResult",),
+    "syncer.status": ("LogResult", "PathChange", "SnapshotInfo", "StatusResult", "TableChange"),
+    "syncer.stores.options": ("StoreOptions",),
+}
+
+if TYPE_CHECKING:
+    from manifests.adaptation import Adapted as Adapted
+    from manifests.errors import ConflictError as ConflictError
+    from manifests.errors import ExitCode as ExitCode
+    from manifests.errors import NotFoundError as NotFoundError
+    from manifests.errors import NotResumableError as NotResumableError
+    from manifests.errors import RunsyncError as RunsyncError
+    from manifests.errors import UnavailableError as UnavailableError
+    from manifests.errors import UsageError as UsageError
+    from manifests.findings import Finding as Finding
+    from manifests.findings import Session as Session
+    from manifests.local import CheckResult as CheckResult
+    from manifests.local import ManifestResult as ManifestResult
+    from manifests.local import VerifyResult as VerifyResult
+    from manifests.model import LeftOut as LeftOut
+    from manifests.progress import Progress as Progress
+    from manifests.report import Report as Report
+    from manifests.report import Result as Result
+    from runsync._api.local import check as check
+    from runsync._api.local import manifest as manifest
+    from runsync._api.local import verify as verify
+    from runsync._api.sync import log as log
+    from runsync._api.sync import pull as pull
+    from runsync._api.sync import push as push
+    from runsync._api.sync import status as status
+    from syncer.crypto import PasswordRequiredError as PasswordRequiredError
+    from syncer.crypto import WrongPasswordError as WrongPasswordError
+    from syncer.push import PushResult as PushResult
+    from syncer.restore import PullResult as PullResult
+    from syncer.status import LogResult as LogResult
+    from syncer.status import PathChange as PathChange
+    from syncer.status import SnapshotInfo as SnapshotInfo
+    from syncer.status import StatusResult as StatusResult
+    from syncer.status import TableChange as TableChange
+    from syncer.stores.options import StoreOptions as StoreOptions
+else:
+    __all__ = sorted(name for names in _EXPORTS.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'runsync' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

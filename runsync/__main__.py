@@ -1,0 +1,3 @@
+from runsync._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The API's functions. Import them from `runsync`."""

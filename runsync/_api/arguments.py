@@ -1,0 +1,116 @@
+"""Turn the API's arguments into what the other packages take."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from manifests.errors import UsageError
+from manifests.machine import PathMap
+from manifests.progress import Meter, OnProgress
+from manifests.run import Run, RunOptions
+from manifests.text import command, without_secrets
+from syncer.stores.address import Address, is_url
+from syncer.stores.options import StoreOptions
+
+if TYPE_CHECKING:
+    from syncer.log import Log
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Expect: TypeAlias = Mapping[str, str | Sequence[str]]
+Moves: TypeAlias = Mapping[str, StrPath]
+
+
+def run_options(
+    *,
+    agent: StrPath | None = None,
+    exclude: Sequence[str] = (),
+    accept: Sequence[str] = (),
+    expect: Expect | None = None,
+    path_map: Moves | None = None,
+    **others: Any,
+) -> RunOptions:
+    return RunOptions(
+        agent=None if agent is None else os.fspath(agent),
+        exclude=_several(exclude),
+        accept=_several(accept),
+        expect={name: _several(values) for name, values in (expect or {}).items()},
+        path_map=PathMap.of(_move(old, new) for old, new in (path_map or {}).items()),
+        **others,
+    )
+
+
+def local_path(directory: StrPath) -> Path:
+    text = os.fspath(directory)
+    if is_url(text):
+        raise UsageError(
+            f"{without_secrets(text)} is a URL, where a directory is due",
+            "Check the order: push DIR URL, pull URL DIR.",
+        )
+    if not text or "\0" in text:
+        raise UsageError("The directory's name is empty or malformed", "Use . for the current one.")
+    return Path(os.path.expanduser(text))
+
+
+def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | None) -> Run:
+    return Run.existing(local_path(directory), options, Meter(progress))
+
+
+def open_log(url: StrPath, store: StoreOptions | None) -> "Log":
+    from syncer.crypto import Keyring
+    from syncer.log import Log
+    from syncer.stores.store import Store
+
+    options = store or StoreOptions()
+    return Log(Store(Address.parse(url), options), Keyring(options))
+
+
+def log_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Log | None":
+    """The store named, or else the one that the directory remembers, with its endpoint."""
+    store, settings = store or StoreOptions(), run.state.settings
+    if url is None:
+        if (url := settings.url) is None:
+            return None
+        if not (store.profile or store.endpoint_url):
+            store = replace(store, profile=settings.profile, endpoint_url=settings.endpoint_url)
+    log = open_log(url, store)
+    endpoint = store.endpoint_url and without_secrets(store.endpoint_url)
+    run.remembered.update(url=log.url, profile=store.profile, endpoint_url=endpoint)
+    return log
+
+
+def required_log_of(run: Run, url: StrPath | None, store: StoreOptions | None, verb: str) -> "Log":
+    if (log := log_of(run, url, store)) is None:
+        known = next(iter(run.state.ledger.positions), "URL")
+        raise UsageError(
+            f"{run.directory} has no default URL on this machine",
+            f"Name it once: {command('runsync', verb, run.directory, known)}",
+        )
+    return log
+
+
+def is_stored_run(target: StrPath) -> bool:
+    """Whether a command that takes DIR or URL was given a store."""
+    if is_url(text := os.fspath(target)):
+        return True
+    folder = local_path(text)
+    if os.path.lexists(folder / ".runsync") or not os.path.isdir(folder / "log"):
+        return False
+    return any(
+        name[:12].isdigit() and name.endswith(".json") for name in os.listdir(folder / "log")
+    )
+
+
+def _several(values: str | Sequence[str]) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(map(str, values))
+
+
+def _move(old: StrPath, new: StrPath) -> tuple[str, str]:
+    old = os.path.expanduser(old)
+    if not os.path.isabs(old) or not os.fspath(new) or os.path.normpath(old) == "/":
+        raise UsageError(
+            f"Cannot map {old} to {os.fspath(new)}",
+            "Give OLD=NEW, where OLD is an absolute path below / as the run recorded it.",
+        )
+    return os.path.normpath(old), os.path.abspath(os.path.expanduser(new))

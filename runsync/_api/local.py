@@ -1,0 +1,111 @@
+"""check, manifest and verify."""
+
+import os
+from collections.abc import Sequence
+from datetime import datetime
+
+from manifests import local
+from manifests.errors import UsageError
+from manifests.local import CheckResult, ManifestResult, VerifyResult
+from manifests.progress import Meter, OnProgress
+from manifests.run import agent_from
+from runsync._api.arguments import (
+    Expect,
+    Moves,
+    StrPath,
+    is_stored_run,
+    open_log,
+    open_run,
+    run_options,
+)
+from runsync._isolation import isolated
+from syncer.stores.options import StoreOptions
+
+
+@isolated
+def check(
+    directory: StrPath,
+    *,
+    agent: StrPath | None = None,
+    session: str | None = None,
+    expect: Expect | None = None,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    deep: bool = False,
+    progress: OnProgress | None = None,
+) -> CheckResult:
+    """Could the agent resume this run, as it is now? Needs no manifest and writes nothing."""
+    options = run_options(
+        agent=agent, session=session, expect=expect, accept=accept, path_map=path_map, deep=deep
+    )
+    return local.check(open_run(directory, options, progress))
+
+
+@isolated
+def manifest(
+    directory: StrPath,
+    *,
+    agent: StrPath | None = None,
+    exclude: Sequence[str] = (),
+    reset_excludes: bool = False,
+    include_logins: bool = False,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    deep: bool = False,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    progress: OnProgress | None = None,
+) -> ManifestResult:
+    """Write the manifest into `.runsync/`, so that a copy made by any tool can be verified."""
+    options = run_options(
+        agent=agent,
+        exclude=exclude,
+        reset_excludes=reset_excludes,
+        include_logins=include_logins,
+        accept=accept,
+        path_map=path_map,
+        deep=deep,
+        jobs=jobs,
+    )
+    return local.write_manifest(open_run(directory, options, progress), dry_run=dry_run)
+
+
+@isolated
+def verify(
+    target: StrPath,
+    *,
+    at: int | str | datetime | None = None,
+    quick: bool = False,
+    agent: StrPath | None = None,
+    session: str | None = None,
+    expect: Expect | None = None,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    deep: bool = False,
+    jobs: int | None = None,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> VerifyResult:
+    """`check`, and every byte against the manifest, for a directory or a stored run."""
+    options = run_options(
+        agent=agent,
+        session=session,
+        expect=expect,
+        accept=accept,
+        path_map=path_map,
+        deep=deep,
+        jobs=jobs,
+    )
+    if not is_stored_run(target):
+        if at is not None or quick or (store and store.s3):
+            raise UsageError(
+                f"{os.fspath(target)} is a directory; --at, --quick and S3 options need a store",
+                "Drop them, or give the store's URL.",
+            )
+        return local.verify(open_run(target, options, progress))
+    if path_map or (quick and deep):
+        raise UsageError("A stored run takes no --map, and --quick no --deep", "Drop one of them.")
+    from syncer.verify import verify_stored
+
+    rules = agent_from(options.agent) if options.agent else None
+    return verify_stored(open_log(target, store), at, rules, options, Meter(progress), quick=quick)

@@ -1,0 +1,150 @@
+"""push, pull, status and log."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from manifests.errors import UsageError, disk_errors_explained
+from manifests.progress import Meter, OnProgress
+from manifests.run import Run
+from runsync._api.arguments import (
+    Expect,
+    Moves,
+    StrPath,
+    local_path,
+    log_of,
+    open_log,
+    open_run,
+    required_log_of,
+    run_options,
+)
+from runsync._isolation import isolated
+from syncer import pull as pulling
+from syncer import push as pushing
+from syncer import status as looking
+from syncer.push import PushRequest, PushResult
+from syncer.restore import PullRequest, PullResult
+from syncer.status import LogResult, StatusResult
+from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
+
+
+@isolated
+def push(
+    directory: StrPath,
+    url: StrPath | None = None,
+    *,
+    agent: StrPath | None = None,
+    exclude: Sequence[str] = (),
+    reset_excludes: bool = False,
+    include_logins: bool = False,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    encrypt: bool = False,
+    force: bool = False,
+    only_resumable: bool = False,
+    deep: bool = False,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> PushResult:
+    """Capture the run, upload what is new, read it back, and commit a snapshot.
+
+    A run that fails its rules is stored too, marked not resumable, unless `only_resumable`.
+    Raises ConflictError if the store has moved on and the run has changed.
+    """
+    options = run_options(
+        agent=agent,
+        exclude=exclude,
+        reset_excludes=reset_excludes,
+        include_logins=include_logins,
+        accept=accept,
+        path_map=path_map,
+        deep=deep,
+        jobs=jobs,
+    )
+    run = open_run(directory, options, progress)
+    request = PushRequest(force, dry_run, encrypt, only_resumable)
+    return pushing.push(run, required_log_of(run, url, store, "push"), request)
+
+
+@isolated
+def pull(
+    url: StrPath,
+    directory: StrPath | None = None,
+    *,
+    at: int | str | datetime | None = None,
+    agent: StrPath | None = None,
+    session: str | None = None,
+    expect: Expect | None = None,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    as_is: bool = False,
+    fallback: bool = False,
+    salvage: bool = False,
+    force: bool = False,
+    deep: bool = False,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> PullResult:
+    """Stage a snapshot, verify it, and put it in `directory` (by default, the URL's last part).
+
+    Raises NotResumableError or ConflictError with the directory left as it was. If intact files
+    cannot be resumed on this machine, they are installed and the result says why.
+    """
+    if fallback and salvage:
+        raise UsageError("--fallback and --salvage ask for different snapshots", "Choose one.")
+    options = run_options(
+        agent=agent,
+        session=session,
+        expect=expect,
+        accept=accept,
+        path_map=path_map,
+        deep=deep,
+        jobs=jobs,
+    )
+    address = Address.parse(url)
+    place = local_path(address.name if directory is None else directory).resolve()
+    _refuse_overlap(address, place)
+    run = Run(place, options, Meter(progress))
+    request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
+    return pulling.pull(run, required_log_of(run, url, store, "pull"), request)
+
+
+@isolated
+def status(
+    directory: StrPath,
+    url: StrPath | None = None,
+    *,
+    jobs: int | None = None,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> StatusResult:
+    """What changed here since the last push or pull, and whether the store has moved on."""
+    run = open_run(directory, run_options(jobs=jobs), progress)
+    return looking.status(run, log_of(run, url, store))
+
+
+def log(
+    url: StrPath,
+    *,
+    limit: int | None = None,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> LogResult:
+    """The stored snapshots, newest first."""
+    Meter(progress).start("Reading the log")
+    with disk_errors_explained():
+        return looking.read_log(open_log(url, store), limit)
+
+
+def _refuse_overlap(address: Address, directory: Path) -> None:
+    store = Path(address.path)
+    if not address.service and (directory.is_relative_to(store) or store.is_relative_to(directory)):
+        raise UsageError(
+            f"{directory} and the store {address} would overlap",
+            "Name another directory to pull to.",
+        )

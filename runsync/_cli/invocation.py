@@ -1,0 +1,88 @@
+"""What every command does: call one API function, and print its result."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from manifests.errors import UsageError
+from manifests.exclusions import parse_patterns
+from manifests.report import Result
+from runsync._cli.console import Console
+from runsync._cli.progress_bar import ProgressBar
+from runsync._isolation import declare_own_process
+from syncer.stores.options import StoreOptions
+
+Outcome = TypeVar("Outcome", bound=Result)
+
+
+def invoke(
+    function: Callable[..., Outcome],
+    show: Callable[[Console, Outcome], None],
+    flags: dict[str, Any],
+) -> int:
+    console = take_console(flags)
+    result = call(function, console, api_arguments(flags))
+    present(console, result, show)
+    return result.exit_code
+
+
+def present(console: Console, result: Outcome, show: Callable[[Console, Outcome], None]) -> None:
+    if console.as_json:
+        console.json(result.model_dump(mode="json"))
+    elif result.exit_code or not console.quiet:
+        show(console, result)
+
+
+def take_console(flags: dict[str, Any]) -> Console:
+    return Console(flags.pop("as_json"), flags.pop("quiet"), flags.pop("verbose"))
+
+
+def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags have the API's names, but for the store's options and the exclude file."""
+    arguments = dict(flags)
+    store = {f.name: arguments.pop(f.name) for f in fields(StoreOptions) if f.name in arguments}
+    if store:
+        arguments["store"] = StoreOptions(**store)
+    if (file := arguments.pop("exclude_from", None)) is not None:
+        try:
+            arguments["exclude"] = [*parse_patterns(Path(file).read_bytes()), *arguments["exclude"]]
+        except OSError as error:
+            raise UsageError(
+                f"The exclude file {file} cannot be read: {error.strerror}", "Check --exclude-from."
+            ) from None
+    return arguments
+
+
+def call(function: Callable[..., Outcome], console: Console, arguments: dict[str, Any]) -> Outcome:
+    """Asks for a password if one turns out to be needed and somebody is there to type it."""
+    declare_own_process()
+    try:
+        return _with_progress(function, console, arguments)
+    except UsageError as error:
+        if error.code != "password-required" or not can_prompt():
+            raise
+    arguments["store"] = with_typed_password(
+        arguments["store"], new=arguments.get("encrypt", False)
+    )
+    return _with_progress(function, console, arguments)
+
+
+def with_typed_password(store: StoreOptions, *, new: bool) -> StoreOptions:
+    password = click.prompt("Password", hide_input=True, confirmation_prompt=new, err=True)
+    return replace(store, password=password)
+
+
+def can_prompt() -> bool:
+    return os.isatty(0) and sys.stderr.isatty()
+
+
+def _with_progress(
+    function: Callable[..., Outcome], console: Console, arguments: dict[str, Any]
+) -> Outcome:
+    with ProgressBar(console) as bar:
+        return function(**arguments, progress=bar)

@@ -1,0 +1,117 @@
+"""The flags that commands share, spelled once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from runsync._cli.values import Moment, Pair, Rate
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def flag(name: str, help_text: str) -> Decorator:
+    return click.option(name, is_flag=True, help=help_text)
+
+
+def _grouped(_ctx: object, _param: object, pairs: tuple[tuple[str, str], ...]) -> object:
+    grouped: dict[str, list[str]] = {}
+    for name, value in pairs:
+        grouped.setdefault(name, []).append(value)
+    return grouped
+
+
+PATH = click.Path(readable=False)
+
+output = together(
+    click.option(
+        "--json", "as_json", is_flag=True, help="Print the result, or the error, as JSON."
+    ),
+    click.option("-q", "--quiet", is_flag=True, help="Print nothing unless something is wrong."),
+    click.option("-v", "--verbose", is_flag=True, help="Print every finding and path."),
+)
+agent = click.option(
+    "--agent", metavar="NAME|FILE.toml", help="Use these rules instead of detecting the agent."
+)
+accept = click.option(
+    "--accept", metavar="CODE", multiple=True, help="Waive the findings with this code."
+)
+path_map = click.option(
+    "--map",
+    "path_map",
+    type=Pair("OLD=NEW"),
+    multiple=True,
+    callback=lambda _ctx, _param, pairs: dict(pairs),
+    help="What the run recorded under OLD is under NEW here.",
+)
+deep = flag("--deep", "Run SQLite's full integrity check, not the quick one.")
+expect = click.option(
+    "--expect",
+    type=Pair("FACT=VALUE"),
+    multiple=True,
+    callback=_grouped,
+    help="Block unless the run has this fact, such as target=https://example.com.",
+)
+session = click.option(
+    "--session", metavar="ID", help="Judge this session rather than the most recent."
+)
+judging = together(agent, session, expect, accept, path_map, deep)
+selecting = together(
+    click.option(
+        "--exclude",
+        metavar="PATTERN",
+        multiple=True,
+        help="Leave out what this gitignore pattern matches. Remembered.",
+    ),
+    click.option("--exclude-from", type=PATH, metavar="FILE", help="Read such patterns from FILE."),
+    flag("--reset-excludes", "Forget the remembered patterns."),
+    flag("--include-logins", "Take login files along, such as auth.json."),
+)
+capturing = together(agent, selecting, accept, path_map, deep)
+at = click.option(
+    "--at",
+    type=Moment(),
+    metavar="N|ID|TIME",
+    help="Use this snapshot, or the newest one at this time or age.",
+)
+jobs = click.option(
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Cores to hash and compress on. Default: all.",
+)
+dry_run = flag("--dry-run", "Say what would be done, and change nothing.")
+encrypt = flag("--encrypt", "Encrypt a new stored run with a password.")
+store = together(
+    click.option("--profile", metavar="NAME", help="The AWS profile."),
+    click.option("--endpoint-url", metavar="URL", help="The address of an S3-compatible server."),
+    click.option(
+        "--password-file", type=PATH, metavar="FILE", help="The password; else RUNSYNC_PASSWORD."
+    ),
+)
+limit_rate = click.option(
+    "--limit-rate", type=Rate(), help="Bytes per second in each direction, such as 10M."
+)
+transfer = together(jobs, limit_rate, store)
+server_encryption = together(
+    click.option(
+        "--sse",
+        type=click.Choice(["AES256", "aws:kms", "aws:kms:dsse"]),
+        help="S3's server-side encryption.",
+    ),
+    click.option("--sse-kms-key-id", metavar="KEY", help="The KMS key for it."),
+)
+uploading = together(
+    transfer,
+    server_encryption,
+    click.option("--storage-class", metavar="CLASS", help="S3's storage class for packs."),
+)

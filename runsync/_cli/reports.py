@@ -1,0 +1,84 @@
+"""Verdicts, facts and sessions, for people."""
+
+from collections.abc import Mapping, Sequence
+
+from manifests.findings import Fact, Verdict
+from manifests.model import LeftOut
+from manifests.report import Report
+from manifests.text import count
+from runsync._cli.console import Console, Styled
+from runsync._cli.values import size
+
+_VERDICTS: dict[Verdict, Styled] = {
+    "resumable": Styled("resumable", "green"),
+    "not-resumable": Styled("NOT resumable", "red"),
+    "unchecked": Styled("unchecked", "yellow"),
+}
+_HEADLINES: dict[Verdict, Styled] = {
+    "resumable": Styled("Resumable: ", "green", bold=True),
+    "not-resumable": Styled("Not resumable: ", "red", bold=True),
+    "unchecked": Styled("Could not tell: ", "yellow", bold=True),
+}
+_WHY_LEFT_OUT = {
+    "login": "a login file; --include-logins takes it along",
+    "special": "a socket, FIFO or device",
+    "runsync": "runsync's own state",
+}
+_SESSIONS_SHOWN = 10
+_BRIEF_FACTS = ("status", "iteration", "target", "sessions", "cost")
+
+
+def verdict(value: Verdict) -> Styled:
+    return _VERDICTS[value]
+
+
+def extent(files: int, total: int) -> str:
+    return f"{count(files, 'file')}, {size(total)}"
+
+
+def fact_text(name: str, value: Fact) -> str:
+    if name == "cost" and isinstance(value, int | float):
+        return f"${value:,.2f}"
+    return ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def brief_facts(facts: Mapping[str, Fact]) -> str:
+    names = [name for name in _BRIEF_FACTS if name in facts] or list(facts)[:3]
+    bare = ("status", "target", "cost")
+    return ", ".join(("" if n in bare else f"{n} ") + fact_text(n, facts[n]) for n in names)
+
+
+def show_report(console: Console, report: Report, headline: str) -> None:
+    console.line(_HEADLINES[report.verdict], headline)
+    console.findings(report.findings)
+    facts = {"agent": report.agent, **{n: fact_text(n, v) for n, v in report.facts.items()}}
+    width = max(map(len, facts)) + 2
+    for name, text in facts.items():
+        console.line(Styled(f"  {name:{width}}", dim=True), text)
+    if report.sessions:
+        shown = report.sessions if console.verbose else report.sessions[:_SESSIONS_SHOWN]
+        rows = (
+            (s.id, verdict(s.verdict), s.status, "" if s.items is None else str(s.items), s.title)
+            for s in shown
+        )
+        console.table(["session", "verdict", "status", "items", "title"], rows, "  ")
+        if hidden := len(report.sessions) - len(shown):
+            console.line(Styled(f"  ... and {hidden:,} older (-v shows all)", dim=True))
+
+
+def show_left_out(console: Console, left_out: Sequence[LeftOut]) -> None:
+    notable = [left for left in left_out if console.verbose or left.reason in ("login", "special")]
+    console.some(
+        [
+            [f"  left out: {left.path} ({_WHY_LEFT_OUT.get(left.reason, left.reason)})"]
+            for left in notable
+        ],
+        most=5,
+    )
+    if excluded := sum(left.reason == "excluded" for left in left_out) * (not console.verbose):
+        console.line(f"  left out: {count(excluded, 'excluded path')} (-v lists them)")
+
+
+def show_resume(console: Console, resume_command: str | None) -> None:
+    if resume_command:
+        console.line("Resume with: ", Styled(resume_command, bold=True))

@@ -1,0 +1,151 @@
+"""AES-256-GCM under a random key per run, wrapped with Argon2id."""
+
+import os
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from manifests.errors import UsageError
+from manifests.findings import Model
+from syncer.stores.options import StoreOptions
+
+NONCE_SIZE, TAG_SIZE = 12, 16
+_KEY_PLACE = "key"
+
+
+class Derivation(Model):
+    """The bounds keep a store from making its reader spend hours or gigabytes."""
+
+    kdf: Literal["argon2id"] = "argon2id"
+    salt: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    memory_kib: Annotated[int, Field(ge=2**16, le=2**18)] = 2**16
+    iterations: Annotated[int, Field(ge=3, le=16)] = 3
+    lanes: Annotated[int, Field(ge=1, le=16)] = 4
+
+
+class WrappedKey(Model):
+    derivation: Derivation
+    wrapped: Annotated[str, Field(pattern=r"^[0-9a-f]{120}$")]
+
+
+class PasswordRequiredError(UsageError):
+    code = "password-required"
+
+
+class WrongPasswordError(UsageError):
+    code = "wrong-password"
+
+
+class Cipher:
+    """This base leaves bytes as they are. `place` binds a piece to where it is stored."""
+
+    key: WrappedKey | None = None
+
+    def seal(self, data: bytes, place: str) -> bytes:
+        return data
+
+    def open(self, data: bytes | memoryview, place: str) -> bytes | memoryview:
+        """Raises ValueError for bytes that were changed or moved."""
+        return data
+
+
+PLAIN = Cipher()
+
+
+class _Sealing(Cipher):
+    def __init__(self, secret: bytes, key: WrappedKey | None = None) -> None:
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self._aead, self.key = AESGCM(secret), key
+
+    def seal(self, data: bytes, place: str) -> bytes:
+        nonce = os.urandom(NONCE_SIZE)
+        return nonce + self._aead.encrypt(nonce, data, place.encode())
+
+    def open(self, data: bytes | memoryview, place: str) -> bytes:
+        from cryptography.exceptions import InvalidTag
+
+        try:
+            return self._aead.decrypt(data[:NONCE_SIZE], data[NONCE_SIZE:], place.encode())
+        except InvalidTag:
+            raise ValueError("it fails authentication") from None
+
+
+_derived: dict[tuple[bytes, Derivation], _Sealing] = {}
+_deriving = threading.Lock()
+
+
+class Keyring:
+    """New runs share the salt of one that was opened before, so a backup derives once."""
+
+    def __init__(self, options: StoreOptions) -> None:
+        self._options = options
+        self._derivation: Derivation | None = None
+
+    @cached_property
+    def password(self) -> bytes | None:
+        options = self._options
+        if options.password is not None:
+            password = os.fsencode(options.password)
+        elif options.password_file is not None:
+            password = _read_password(Path(options.password_file))
+        else:
+            return os.fsencode(os.environ.get("RUNSYNC_PASSWORD", "")) or None
+        if not password:
+            raise UsageError("The password is empty", "Give one of at least a few words.")
+        return password
+
+    def require_password(self, url: str) -> bytes:
+        if self.password is None:
+            raise PasswordRequiredError(
+                f"{url} needs a password for its encryption",
+                "Set RUNSYNC_PASSWORD, or pass --password-file FILE.",
+            )
+        return self.password
+
+    def unlock(self, key: WrappedKey, url: str) -> Cipher:
+        try:
+            secret = self._wrapper(key.derivation, url).open(bytes.fromhex(key.wrapped), _KEY_PLACE)
+        except ValueError:
+            raise WrongPasswordError(
+                f"The password for {url} is wrong", "Check RUNSYNC_PASSWORD or --password-file."
+            ) from None
+        self._derivation = self._derivation or key.derivation
+        return _Sealing(secret, key)
+
+    def new_cipher(self, url: str) -> Cipher:
+        with _deriving:
+            self._derivation = self._derivation or Derivation(salt=os.urandom(16).hex())
+        secret = os.urandom(32)
+        wrapped = self._wrapper(self._derivation, url).seal(secret, _KEY_PLACE)
+        return _Sealing(secret, WrappedKey(derivation=self._derivation, wrapped=wrapped.hex()))
+
+    def _wrapper(self, derivation: Derivation, url: str) -> _Sealing:
+        from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
+
+        password = self.require_password(url)
+        with _deriving:
+            if (password, derivation) not in _derived:
+                secret = Argon2id(
+                    salt=bytes.fromhex(derivation.salt),
+                    length=32,
+                    iterations=derivation.iterations,
+                    lanes=derivation.lanes,
+                    memory_cost=derivation.memory_kib,
+                ).derive(password)
+                _derived[password, derivation] = _Sealing(secret)
+            return _derived[password, derivation]
+
+
+def _read_password(file: Path) -> bytes:
+    """The first line, without the BOM and line end that an editor may add."""
+    try:
+        with file.open("rb") as opened:
+            return opened.readline(2**16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    except OSError as error:
+        raise UsageError(
+            f"The password file {file} cannot be read: {error.strerror}", "Check --password-file."
+        ) from None

@@ -1,0 +1,123 @@
+"""Where a snapshot's paths go on this machine. The machine decides; the store only asks."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from manifests.agents.base import Agent, Attachment, Destination
+from manifests.agents.registry import Unavailable
+from manifests.errors import NotResumableError, UsageError
+from manifests.machine import PathMap
+from manifests.model import Entry, Header, Manifest
+from manifests.paths import first_collision, first_unsafe, folding, split_root
+from manifests.rules import guarded
+
+
+@dataclass(frozen=True)
+class Placement:
+    to: Destination
+    roots: dict[str, Path]
+    entries: dict[str, Entry]  # under their new names
+    renamed: dict[str, str]  # old name -> new name
+
+    def location(self, path: str) -> Path:
+        root, below = split_root(path)
+        return (self.roots[root] if root else self.to.directory) / below
+
+    def attachments(self, agent: Agent, earlier: dict[str, Entry]) -> list[Attachment]:
+        """What to look at below each root: all of the run's own, else just our files."""
+        paths: dict[str, set[str]] = {root: set() for root in self.roots}
+        for path, entry in (*self.entries.items(), *earlier.items()):
+            root, below = split_root(path)
+            if root in paths and root in agent.own_roots:
+                paths[root].add(below.partition("/")[0])
+            elif root in paths and entry.kind != "directory":
+                paths[root].add(below)
+        return [Attachment(root, self.roots[root], sorted(paths[root])) for root in paths]
+
+
+def destination(header: Header, directory: Path, asked: PathMap) -> Destination:
+    implied = [(header.directory, str(directory)), (header.home, os.path.expanduser("~"))]
+    usable = [(old, new) for old, new in implied if old.startswith("/") and old != "/"]
+    # The user's own map beats a guess from the home, but not the directory they named.
+    here = PathMap.of(
+        [*usable[:1], *asked.pairs, *(p for p in usable[1:] if not asked.covers(p[0]))]
+    )
+    moved = here.after(PathMap.of(header.moved))
+    own = [pair for pair in moved.pairs if pair[1] == str(directory)]
+    return Destination(directory, asked, PathMap.of([*own, *asked.pairs, *moved.pairs]))
+
+
+def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> Placement:
+    header, entries = manifest.header, manifest.entries
+    used = {split_root(path)[0] for path in entries} - {""}
+    roots = {root: _root_location(agent, root, header.roots[root], to) for root in sorted(used)}
+    rename = None if as_is else guarded(lambda: agent.renaming(header, to), [])
+    renamed = {path: new for path in entries if (new := rename(path)) != path} if rename else {}
+    if renamed:
+        entries = _renamed(entries, renamed)
+    for path, entry in entries.items() if roots else ():
+        root, below = split_root(path)
+        kinds = {"is_folder": entry.kind == "directory", "is_link": entry.kind == "link"}
+        if root and not agent.admits(root, below, **kinds):
+            raise _refusal(f"{path} is not one of {agent.name}'s session files")
+    return Placement(to, roots, dict(entries), renamed)
+
+
+def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
+    """`probe_folder` is ours, and on the destination's filesystem."""
+    ignores_case, ignores_form = _folding_of(probe_folder)
+    if not (ignores_case or ignores_form):
+        return
+    if pair := first_collision(paths, folding(ignores_case, ignores_form)):
+        raise UsageError(
+            f"{pair[0]} and {pair[1]} would be one file on this filesystem; nothing was written",
+            "Pull to a filesystem that tells such names apart.",
+        )
+
+
+def _folding_of(folder: Path) -> tuple[bool, bool]:
+    probe = folder / os.fsdecode("probe-\u00e9".encode())
+    probe.touch()
+    try:
+        others = ("PROBE-\u00e9", "probe-e\u0301")
+        case, form = ((folder / os.fsdecode(name.encode())).exists() for name in others)
+        return case, form
+    finally:
+        probe.unlink()
+
+
+def _root_location(agent: Agent, root: str, origin: str, to: Destination) -> Path:
+    if isinstance(agent, Unavailable):
+        raise UsageError(
+            f"The run has attached files, and its rules ({agent.name}) are not on this machine",
+            "Pass them with --agent FILE.toml, or upgrade runsync.",
+        )
+    location = agent.root_location(root, origin, to)
+    if location is None:
+        raise _refusal(f"{agent.name} has no attached root called {root}")
+    location = location.resolve()
+    if location.is_relative_to(to.directory) or to.directory.is_relative_to(location):
+        raise UsageError(
+            f"The attached root {root} ({location}) and {to.directory} would overlap",
+            "Pull to another directory, or move the root with --map OLD=NEW.",
+        )
+    return location
+
+
+def _renamed(entries: dict[str, Entry], names: dict[str, str]) -> dict[str, Entry]:
+    result: dict[str, Entry] = {}
+    for path, entry in entries.items():
+        new = names.get(path, path)
+        other = result.setdefault(new, replace(entry, path=new) if new != path else entry)
+        if other.identity != entry.identity:
+            raise _refusal(f"two different files would both become {new}")
+    if unsafe := first_unsafe(result):
+        raise _refusal(f"{unsafe[0]} {unsafe[1]}")
+    return result
+
+
+def _refusal(reason: str) -> NotResumableError:
+    return NotResumableError(
+        f"The snapshot was refused: {reason}", "Nothing was written. Do not trust this store."
+    )

@@ -1,0 +1,90 @@
+"""Pull: choose a snapshot, and refuse one that could not be resumed."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from manifests.errors import NotResumableError
+from manifests.findings import Finding, finding
+from manifests.report import report_fields
+from manifests.run import Run
+from manifests.text import command
+from syncer.history import choose, resumable_history
+from syncer.log import Log
+from syncer.memo import recording
+from syncer.pack_reader import PackReader
+from syncer.records import Snapshot
+from syncer.restore import PullRequest, PullResult, Source, restore
+from syncer.stored_manifest import read_manifest
+
+_MOST_FALLBACKS = 20
+
+
+def pull(run: Run, log: Log, request: PullRequest) -> PullResult:
+    wanted = choose(log, request.at)
+    try:
+        if request.at is None and log.head.unreadable and not request.salvage:
+            raise NotResumableError(f"The newest record of {log.url} is damaged", "", log.damage())
+        return _pull_snapshot(run, log, request, wanted, skipped="")
+    except NotResumableError as refusal:
+        if request.fallback:
+            for earlier in islice(_earlier(log, wanted), _MOST_FALLBACKS):
+                with suppress(NotResumableError):
+                    skipped = log.head.tip if request.at is None else ""
+                    return _pull_snapshot(run, log, request, earlier, skipped, wanted.number)
+        if refusal.findings and not request.salvage:
+            refusal.remedy = _alternatives(run, log, wanted, tried=request.fallback)
+        raise
+
+
+def _earlier(log: Log, wanted: Snapshot) -> Iterator[Snapshot]:
+    """After a damaged record, the newest readable snapshot is itself a step back."""
+    last = wanted.record if log.head.unreadable else wanted.record - 1
+    marked = log.head.resumable
+    if marked and marked.record <= last:
+        yield marked
+        last = marked.record - 1
+    yield from (snapshot for snapshot in resumable_history(log) if snapshot.record <= last)
+
+
+def _alternatives(run: Run, log: Log, wanted: Snapshot, *, tried: bool) -> str:
+    again = command("runsync", "pull", log.url, run.directory)
+    salvage = f"{again} --salvage takes whatever is intact."
+    if tried or (earlier := next(_earlier(log, wanted), None)) is None:
+        return f"No earlier snapshot is resumable. {salvage}"
+    return (
+        f"The last resumable snapshot is {earlier.number}, from "
+        f"{earlier.created:%Y-%m-%d %H:%M:%S} UTC: {again} --fallback takes it. "
+        "--salvage takes whatever is intact of this one."
+    )
+
+
+def _pull_snapshot(
+    run: Run,
+    log: Log,
+    request: PullRequest,
+    snapshot: Snapshot,
+    skipped: str,
+    instead_of: int | None = None,
+) -> PullResult:
+    reader, pieces = PackReader(log.store, log.cipher, run.options.threads), dict[str, bytes]()
+    manifest, index = read_manifest(snapshot, recording(reader.read, pieces))
+    options = run.options
+    stored = report_fields(
+        manifest, damage_mark(log, snapshot), accept=options.accept, session=options.session
+    )
+    if stored["verdict"] == "not-resumable" and not request.salvage:
+        raise NotResumableError(
+            f"Snapshot {snapshot.number} of {log.url} is not resumable", "", stored["findings"]
+        )
+    kept = [pieces[chunk.blake3] for chunk in (*snapshot.root, *index.root.chunks)]
+    pieces.clear()
+    source = Source(log, reader, index, manifest, kept, skipped, instead_of)
+    return restore(run, source, request)
+
+
+def damage_mark(log: Log, snapshot: Snapshot) -> list[Finding]:
+    if not log.head.is_damaged(snapshot):
+        return []
+    remedy = "Push from a good copy to heal the run."
+    return [finding("stored-bytes-damaged", "a scrub found packs of it damaged", remedy=remedy)]

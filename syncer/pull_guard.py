@@ -1,0 +1,49 @@
+"""A pull never writes under a working agent, whatever --force says."""
+
+from collections.abc import Iterable
+
+from manifests.capture import Captured
+from manifests.errors import ConflictError
+from manifests.liveness import Writer, writers_under
+from manifests.paths import parents_of, split_root, under_root
+from manifests.scan import stamp_of
+from manifests.view import RunView
+from syncer.placement import Placement
+
+_STOP_IT = "Stop the agent and pull again, or pull to another directory."
+
+
+def refuse_live_agent(local: RunView, placement: Placement) -> None:
+    attached = [
+        Writer(writer.pid, under_root(root, writer.path))
+        for root, location in placement.roots.items()
+        for writer in writers_under(location)
+    ]
+    for writer in (*local.writers, *(w for w in attached if w.path in placement.entries)):
+        message = f"{placement.to.directory} is in use: {writer} has {writer.path} open"
+        raise ConflictError(message, _STOP_IT)
+    if local.change_seen:
+        raise ConflictError(f"{placement.to.directory} is in use: its files are changing", _STOP_IT)
+
+
+def refuse_changes_since(
+    local: Captured, placement: Placement, paths: Iterable[str], *, is_new: bool
+) -> None:
+    """The download took time, and an agent may have started meanwhile."""
+    local.view.look_again()
+    refuse_live_agent(local.view, placement)
+    seen = local.listing.stamps
+    for path in paths:
+        if is_new and not split_root(path)[0]:
+            continue
+        for each in (path, f"{path}-wal") if path in local.view.databases else (path,):
+            now = stamp_of(placement.location(each))
+            before = seen.get(each)
+            is_ignored = before is None and any(left.path == each for left in local.view.left_out)
+            if now != before and not is_ignored and not _under_link(each, local.view):
+                raise ConflictError(f"{placement.location(each)} changed during the pull", _STOP_IT)
+
+
+def _under_link(path: str, local: RunView) -> bool:
+    """What lies behind a link that is about to be replaced is not the run's."""
+    return any(local.entries[p].kind == "link" for p in parents_of(path) if p in local.entries)

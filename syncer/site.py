@@ -1,0 +1,121 @@
+"""The place that a pull works in: locked while it does, and cleaned whatever happens."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+from manifests import disk
+from manifests.errors import ConflictError, UnavailableError, UsageError
+from manifests.paths import STATE_FOLDER
+from manifests.run import Run
+from manifests.scratch import Scratch
+from manifests.state import State
+from syncer.staging import Staging, owner_for
+
+REPLACED = "replaced"
+_STAGING = "staging"
+
+
+@dataclass(frozen=True)
+class Site:
+    """For a new directory, `here` is an empty run in the folder that will be renamed to it."""
+
+    here: Run
+    state: State
+    staging: Staging
+    is_new: bool
+
+
+@contextmanager
+def site_for(run: Run, *, dry_run: bool) -> Iterator[Site]:
+    directory = run.directory
+    if os.path.lexists(directory) and not directory.is_dir():
+        raise UsageError(f"{directory} is not a directory", "Pull to another path.")
+    if dry_run:
+        with run.state.locked(run.meter, writing=False), Scratch() as scratch:
+            (empty := scratch.new_file()).mkdir()
+            here = run if directory.exists() else Run(empty, run.options, run.meter)
+            yield Site(here, run.state, Staging(empty, empty), here is not run)
+    elif directory.exists():
+        with _existing(run) as site:
+            yield site
+    else:
+        with _new(run) as site:
+            yield site
+
+
+def publish(site: Site, directory: Path) -> None:
+    disk.remove_tree(site.staging.attached.parent)
+    try:
+        if os.path.lexists(directory):
+            raise FileExistsError
+        os.rename(site.staging.tree, directory)
+    except FileExistsError:
+        raise ConflictError(f"{directory} appeared during the pull", "Pull again.") from None
+    disk.flush_path(directory.parent)
+
+
+@contextmanager
+def _existing(run: Run) -> Iterator[Site]:
+    state = run.state
+    if state.folder != run.directory / STATE_FOLDER:
+        raise UnavailableError(
+            f"{run.directory} is read-only", "Mend that, or pull to another path."
+        )
+    had_state, work = state.folder.exists(), state.folder / _STAGING
+    with state.locked(run.meter, writing=True):
+        try:
+            disk.remove_tree(work)
+            disk.make_folders(work)
+            disk.make_folders(work / "run")
+            staging = Staging(work / "run", work / "attached", owner_for(run.directory))
+            yield Site(run, state, staging, is_new=False)
+        finally:
+            disk.remove_tree(work)
+            if not had_state and not state.holds_anything():
+                disk.remove_tree(state.folder)
+
+
+@contextmanager
+def _new(run: Run) -> Iterator[Site]:
+    directory = run.directory
+    missing = [parent for parent in directory.parents if not parent.exists()]
+    disk.make_folders(directory.parent, 0o777)
+    # The name is fixed, so that the next pull clears away what a crash left.
+    tree = directory.with_name(f".runsync-pull-{blake3(os.fsencode(directory.name)).hexdigest(6)}")
+    if tree.is_symlink():
+        raise UnavailableError(f"{tree} is a symbolic link", "Remove it.")
+    disk.make_folders(tree)
+    state = State(directory, tree / STATE_FOLDER)
+    with state.locked(run.meter, writing=True):
+        if directory.exists() or not state.folder.exists():
+            raise ConflictError(f"Another pull was making {directory}", "Pull again.")
+        try:
+            _empty(tree)
+            state.forget()
+            staging = Staging(tree, state.folder / _STAGING / "attached", owner_for(tree.parent))
+            yield Site(Run(tree, run.options, run.meter), state, staging, is_new=True)
+        finally:
+            if tree.exists() and not directory.exists():
+                _empty(tree)
+                if not (state.folder / REPLACED).exists():
+                    disk.remove_tree(tree)
+                with suppress(OSError):
+                    for parent in missing:
+                        parent.rmdir()
+
+
+def _empty(tree: Path) -> None:
+    """Spares the lock, and any of the user's files that an earlier try had set aside."""
+    tree.chmod(0o700)
+    state = tree / STATE_FOLDER
+    spared = {state, state / "lock", state / ".gitignore", state / REPLACED}
+    for child in {*tree.iterdir(), *state.iterdir()} - spared:
+        if child.is_dir() and not child.is_symlink():
+            disk.remove_tree(child)
+        else:
+            child.unlink()

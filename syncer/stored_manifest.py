@@ -1,0 +1,237 @@
+"""A manifest as it is stored: in pieces, so that a small change makes a small push.
+
+The root holds the header and locates two streams of JSON lines: the entries, and the
+places of their chunks. Lines end where a path or a hash says, so they survive insertions.
+"""
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, TypeVar
+
+from blake3 import blake3
+from pydantic import Field, TypeAdapter
+
+from manifests.encoding import entries_from_json, entries_to_json
+from manifests.errors import NotResumableError, UsageError
+from manifests.findings import Model, finding
+from manifests.model import CHUNK_SIZE, Entry, Header, Manifest
+from manifests.paths import first_unsafe, split_root
+from syncer.contents import Contents
+from syncer.frames import Chunk, Digest, PackInfo, PackName
+from syncer.pack_writer import PackWriter
+from syncer.records import Snapshot
+
+MAX_ENTRIES = 2_000_000
+MAX_CHUNKS = 8_000_000
+MAX_ROOT_SIZE = 32 * 2**20
+MAX_STREAM_SIZE = 2**30
+MAX_LINE_SIZE = 16 * 2**20
+
+_USUAL_LINE, _LONGEST_LINE = 256, 1024
+
+Row = TypeVar("Row")
+Count = Annotated[int, Field(ge=0, le=MAX_CHUNKS)]
+
+
+class Root(Model):
+    """`files` gives the first row and the row count, in `chunks`, of each file that has several."""
+
+    header: Header
+    entries: list[Chunk]
+    chunks: list[Chunk]
+    files: dict[Digest, tuple[Count, Count]]
+    packs: dict[PackName, PackInfo]
+
+
+class DamagedSnapshotError(NotResumableError):
+    """The snapshot's stored bytes are missing or wrong, or its manifest is not a valid one."""
+
+
+@dataclass(frozen=True)
+class Index:
+    """All of a snapshot but its entries: enough to push after it, prune around it or scrub it."""
+
+    snapshot: Snapshot
+    root: Root
+    contents: Contents
+
+
+@cache
+def chunk_list() -> TypeAdapter[list[Chunk]]:
+    return TypeAdapter(list[Chunk])
+
+
+def write_manifest(
+    manifest: Manifest, writer: PackWriter, keep: Callable[[bytes], None]
+) -> tuple[list[Chunk], Root, set[str]]:
+    """Returns the root's chunks, the root, and all packs that the snapshot uses.
+
+    `keep` is given the root and the chunk stream, which is what `read_index` needs.
+    """
+    contents, entries = writer.contents, manifest.entries.values()
+    rows, files = _rows(contents, entries)
+    if len(entries) > MAX_ENTRIES or len(rows) > MAX_CHUNKS:
+        raise _too_large(f"over {MAX_ENTRIES:,} paths or {MAX_CHUNKS:,} chunks")
+
+    def store(lines: Iterable[bytes], *, kept: bool) -> list[Chunk]:
+        pieces = [
+            (blake3(piece).hexdigest(), piece)
+            for line in lines
+            for piece in (line[at : at + CHUNK_SIZE] for at in range(0, len(line), CHUNK_SIZE))
+        ]
+        if sum(len(piece) for _, piece in pieces) > MAX_STREAM_SIZE:
+            raise _too_large(f"a manifest of over {MAX_STREAM_SIZE:,} bytes")
+        writer.add_chunks(pieces)
+        if kept:
+            for _, piece in pieces:
+                keep(piece)
+        return [contents.chunks[digest] for digest, _ in pieces]
+
+    entry_lines = _lines(entries, lambda entry: zlib.crc32(os.fsencode(entry.path)))
+    chunk_lines = _lines(rows, lambda chunk: int(chunk.blake3[:4], 16))
+    entry_stream = store((entries_to_json(line) + b"\n" for line in entry_lines), kept=False)
+    chunk_stream = store((chunk_list().dump_json(line) + b"\n" for line in chunk_lines), kept=True)
+    used = {chunk.pack for chunks in (rows, entry_stream, chunk_stream) for chunk in chunks}
+    root = Root.model_construct(
+        header=manifest.header,
+        entries=entry_stream,
+        chunks=chunk_stream,
+        files=files,
+        packs={pack: contents.packs[pack] for pack in sorted(used) if pack in contents.packs},
+    )
+    document = root.model_dump_json().encode()
+    if len(document) > MAX_ROOT_SIZE:
+        raise _too_large(f"a manifest root of over {MAX_ROOT_SIZE:,} bytes")
+    root_chunks = store([document], kept=True)
+    return root_chunks, root, used | {chunk.pack for chunk in root_chunks}
+
+
+Fetch = Callable[[Sequence[Chunk]], Iterable[bytes | None]]
+
+
+def read_root(snapshot: Snapshot, fetch: Fetch) -> Root:
+    try:
+        return Root.model_validate_json(b"".join(_pieces(snapshot.root, fetch, MAX_ROOT_SIZE)))
+    except ValueError as error:
+        raise _invalid(snapshot, error) from None
+
+
+def packs_of(snapshot: Snapshot, root: Root) -> dict[str, PackInfo]:
+    return {**root.packs, **snapshot.packs}
+
+
+def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> Index:
+    root = root or read_root(snapshot, fetch)
+    rows: list[Chunk] = []
+    try:
+        for line in _stream_lines(root.chunks, fetch):
+            rows += chunk_list().validate_json(line)
+            if len(rows) > MAX_CHUNKS:
+                raise ValueError(f"it has over {MAX_CHUNKS:,} chunks")
+        if sum(count for _, count in root.files.values()) > len(rows):
+            raise ValueError("its files have more chunks than it lists")
+        own = (*snapshot.root, *root.entries, *root.chunks)
+        contents = Contents(
+            chunks={chunk.blake3: chunk for chunks in (own, rows) for chunk in chunks},
+            files={d: [c.blake3 for c in rows[at : at + n]] for d, (at, n) in root.files.items()},
+            packs=packs_of(snapshot, root),
+        )
+        if not {chunk.pack for chunk in contents.chunks.values()} <= contents.packs.keys():
+            raise ValueError("it uses a pack that it does not list")
+    except ValueError as error:
+        raise _invalid(snapshot, error) from None
+    return Index(snapshot, root, contents)
+
+
+def read_entries(snapshot: Snapshot, root: Root, fetch: Fetch) -> Manifest:
+    """The manifest, once every path in it is known to be safe to write."""
+    entries: dict[str, Entry] = {}
+    try:
+        for line in _stream_lines(root.entries, fetch):
+            for entry in entries_from_json(line):
+                if entries.setdefault(entry.path, entry) is not entry:
+                    raise ValueError(f"it lists {entry.path} twice")
+            if len(entries) > MAX_ENTRIES:
+                raise ValueError(f"it has over {MAX_ENTRIES:,} paths")
+        if unsafe := first_unsafe(entries):
+            raise ValueError(f"{unsafe[0][:200]} {unsafe[1]}")
+        if strange := {split_root(path)[0] for path in entries} - {"", *root.header.roots}:
+            raise ValueError(f"it does not declare the attached root {min(strange)}")
+    except ValueError as error:
+        raise _invalid(snapshot, error) from None
+    return Manifest(root.header, entries)
+
+
+def read_manifest(snapshot: Snapshot, fetch: Fetch) -> tuple[Manifest, Index]:
+    root = read_root(snapshot, fetch)
+    manifest, index = read_entries(snapshot, root, fetch), read_index(snapshot, fetch, root)
+    contents = index.contents
+    for entry in manifest.entries.values():
+        chunks = [contents.chunks.get(digest) for digest in contents.digests_of(entry)]
+        if not all(chunks) or sum(chunk.size for chunk in chunks if chunk) != entry.size:
+            raise _invalid(snapshot, ValueError(f"the chunks of {entry.path} do not add up"))
+    return manifest, index
+
+
+def _rows(
+    contents: Contents, entries: Iterable[Entry]
+) -> tuple[list[Chunk], dict[str, tuple[int, int]]]:
+    rows: list[Chunk] = []
+    files: dict[str, tuple[int, int]] = {}
+    for digest in dict.fromkeys(entry.blake3 for entry in entries if entry.size):
+        if digest in contents.files:
+            files[digest] = (len(rows), len(contents.files[digest]))
+            rows += [contents.chunks[chunk] for chunk in contents.files[digest]]
+        else:
+            rows.append(contents.chunks[digest])
+    return rows, files
+
+
+def _lines(rows: Iterable[Row], fingerprint: Callable[[Row], int]) -> Iterator[list[Row]]:
+    line: list[Row] = []
+    for row in rows:
+        line.append(row)
+        if fingerprint(row) % _USUAL_LINE == 0 or len(line) == _LONGEST_LINE:
+            yield line
+            line = []
+    if line:
+        yield line
+
+
+def _pieces(chunks: Sequence[Chunk], fetch: Fetch, limit: int) -> Iterator[bytes]:
+    if sum(chunk.size for chunk in chunks) > limit:
+        raise ValueError(f"it is over {limit:,} bytes")
+    for chunk, piece in zip(chunks, fetch(chunks), strict=True):
+        if piece is None:
+            raise ValueError(f"pack {chunk.pack} is missing or damaged")
+        yield piece
+
+
+def _stream_lines(chunks: Sequence[Chunk], fetch: Fetch) -> Iterator[bytes]:
+    rest = b""
+    for piece in _pieces(chunks, fetch, MAX_STREAM_SIZE):
+        *lines, rest = (rest + piece).split(b"\n")
+        if len(rest) > MAX_LINE_SIZE:
+            raise ValueError(f"it has a line of over {MAX_LINE_SIZE:,} bytes")
+        yield from lines
+    if rest:
+        raise ValueError("it ends in the middle of a line")
+
+
+def _invalid(snapshot: Snapshot, error: ValueError) -> DamagedSnapshotError:
+    reason = "it is malformed" if hasattr(error, "errors") else str(error)
+    found = finding(
+        "stored-bytes-damaged", f"the manifest, and so every file, is unusable: {reason}"
+    )
+    return DamagedSnapshotError(
+        f"The manifest of snapshot {snapshot.number} is unusable: {reason}",
+        "Pull an earlier snapshot with --fallback. Scrub, then push from a good copy, to heal it.",
+        [found],
+    )
+
+
+def _too_large(what: str) -> UsageError:
+    return UsageError(f"The run is too large: {what}", "Leave some of it out with --exclude.")

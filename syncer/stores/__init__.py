@@ -1,0 +1,1 @@
+"""One narrow interface to disk, S3 and other fsspec filesystems."""

@@ -1,0 +1,139 @@
+"""A store in a local directory. fsspec's own neither flushes nor creates atomically."""
+
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from manifests import disk
+from manifests.errors import disk_errors_explained
+from manifests.reading import read_fully
+from syncer.stores.base import (
+    Backend,
+    CreateUnsupportedError,
+    KeyExistsError,
+    MissingKeyError,
+    Stored,
+)
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class DiskBackend(Backend):
+    def read(self, key: str, offset: int, length: int) -> bytes:
+        with _opened(key) as descriptor:
+            left = os.fstat(descriptor).st_size - offset
+            return read_fully(descriptor, max(min(length, left), 0), offset)
+
+    def read_back(self, key: str, limit: int) -> tuple[bytes, str]:
+        with _opened(key) as descriptor:
+            if sys.platform == "darwin":
+                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+            else:
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            stored = _stored(key, os.fstat(descriptor))
+            return read_fully(descriptor, min(limit, stored.size), 0), stored.tag
+
+    def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
+        path = Path(key)
+        with disk_errors_explained():
+            disk.make_folders(path.parent.parent)
+            disk.make_folders(path.parent)
+            if bulk:
+                disk.write_new(path, [data])
+                disk.flush_path(path.parent)
+            else:
+                disk.replace_file(path, [data])
+
+    def create(self, key: str, data: bytes) -> None:
+        path = Path(key)
+        with disk_errors_explained():
+            disk.make_folders(path.parent)
+            if os.path.lexists(path):
+                raise KeyExistsError(key)
+            with _unnamed_file(path.parent, data) as (source, folder):
+                try:
+                    os.link(source, path.name, dst_dir_fd=folder, follow_symlinks=True)
+                except FileExistsError:
+                    raise KeyExistsError(key) from None
+                except OSError as error:
+                    if error.errno in _NO_HARD_LINKS:
+                        raise CreateUnsupportedError(key) from None
+                    raise
+                disk.hand_over(path, path.parent)
+                disk.flush(folder)
+
+    def stat(self, key: str) -> Stored | None:
+        with disk_errors_explained(), suppress(FileNotFoundError):
+            return _stored(key, os.stat(key))
+        return None
+
+    def objects(self, folder: str, prefix: str = "", limit: int | None = None) -> list[Stored]:
+        found: list[Stored] = []
+        for name in self.children(folder):
+            if len(found) == limit:
+                break
+            wanted = name.startswith(prefix) and not name.endswith("/")
+            if wanted and (stored := self.stat(f"{folder}/{name}")):
+                found.append(stored)
+        return found
+
+    def children(self, folder: str, limit: int | None = None) -> list[str]:
+        with disk_errors_explained(), suppress(FileNotFoundError), os.scandir(folder) as found:
+            return sorted(child.name + "/" * child.is_dir() for child in found)[:limit]
+        return []
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with disk_errors_explained():
+            for key in keys:
+                Path(key).unlink(missing_ok=True)
+
+    def remove_empty_folder(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def _stored(key: str, status: os.stat_result) -> Stored:
+    tag = f"{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+    return Stored(os.path.basename(key), status.st_size, tag, status.st_mtime)
+
+
+@contextmanager
+def _opened(key: str) -> Iterator[int]:
+    with disk_errors_explained():
+        try:
+            descriptor = os.open(key, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            raise MissingKeyError(key) from None
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _unnamed_file(parent: Path, data: bytes) -> Iterator[tuple[str, int]]:
+    """A flushed file to link from, and its folder. On Linux a crash leaves no trace of it."""
+    folder = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
+    temporary = parent / f".{os.urandom(8).hex()}{disk.TEMPORARY_SUFFIX}"
+    try:
+        descriptor = None
+        if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+            with suppress(OSError):
+                descriptor = os.open(parent, os.O_TMPFILE | os.O_WRONLY, 0o600)
+        if descriptor is None:
+            disk.write_new(temporary, [data])
+            yield str(temporary), folder
+            return
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            disk.flush(descriptor)
+            yield f"/proc/self/fd/{descriptor}", folder
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+        os.close(folder)

@@ -1,0 +1,113 @@
+"""A backend at one URL, and the connections that stores share."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, lru_cache
+
+from manifests.errors import UsageError
+from syncer.stores.address import Address
+from syncer.stores.base import Backend, Stored
+from syncer.stores.disk import DiskBackend
+from syncer.stores.options import S3Options, StoreOptions
+from syncer.stores.retrying import Patience
+
+# A worker process points this at its parent, where a filesystem such as memory:// lives.
+borrow_backend: Callable[[str], Backend] | None = None
+patience = Patience()
+
+_opening = threading.Lock()
+
+
+class RateLimit:
+    """Spaces requests out so that the average holds."""
+
+    def __init__(self, bytes_per_second: int | None) -> None:
+        self.rate = bytes_per_second
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> None:
+        if self.rate:
+            with self._lock:
+                self._free_at = max(self._free_at, time.monotonic()) + size / self.rate
+                wait = self._free_at - time.monotonic()
+            time.sleep(max(wait, 0))
+
+
+@cache
+def _rate_limits(rate: int | None) -> tuple[RateLimit, RateLimit]:
+    """One pair for the process, so that the runs of a backup share the rate."""
+    return RateLimit(rate), RateLimit(rate)
+
+
+class Store:
+    """Keys are relative to the URL. Connects, and imports s3fs, on first use."""
+
+    def __init__(self, address: Address, options: StoreOptions) -> None:
+        if options.s3 and address.service != "s3://":
+            raise UsageError(f"S3 options do not apply to {address}", "Drop them, or use s3://")
+        self.address, self.options, self.url = address, options, str(address)
+        self._up, self._down = _rate_limits(options.limit_rate)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return open_backend(self.address.service, self.options.s3)
+
+    def read(self, key: str, offset: int, length: int) -> bytes:
+        data = self.backend.read(self._key(key), offset, length)
+        self._down.take(len(data))
+        return data
+
+    def read_back(self, key: str, limit: int) -> tuple[bytes, str]:
+        data, tag = self.backend.read_back(self._key(key), limit)
+        self._down.take(len(data))
+        return data, tag
+
+    def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
+        self._up.take(len(data))
+        self.backend.write(self._key(key), data, bulk=bulk)
+
+    def create(self, key: str, data: bytes) -> None:
+        self.backend.create(self._key(key), data)
+
+    def stat(self, key: str) -> Stored | None:
+        return self.backend.stat(self._key(key))
+
+    def objects(self, folder: str, prefix: str = "", limit: int | None = None) -> list[Stored]:
+        return self.backend.objects(self._key(folder), prefix, limit)
+
+    def children(self, limit: int | None = None) -> list[str]:
+        return self.backend.children(self.address.key, limit)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self.backend.delete([self._key(key) for key in keys])
+
+    def remove_empty_folder(self, folder: str = "") -> None:
+        self.backend.remove_empty_folder(self._key(folder).rstrip("/"))
+
+    def _key(self, key: str) -> str:
+        return f"{self.address.key}/{key}"
+
+
+def open_backend(service: str, options: S3Options) -> Backend:
+    if not service:
+        return DiskBackend()
+    if borrow_backend and service != "s3://" and not service.startswith(("sftp:", "ssh:")):
+        return borrow_backend(service)
+    settings = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "HOME")))
+    with _opening:
+        return _connection(service, options, patience, settings)
+
+
+@lru_cache(maxsize=8)
+def _connection(service: str, options: S3Options, patience: Patience, _settings: object) -> Backend:
+    """Kept warm for as long as nothing that it was made from changes."""
+    if service == "s3://":
+        from syncer.stores.s3 import S3Backend
+
+        return S3Backend(options, patience)
+    from syncer.stores.other import FsspecBackend
+
+    return FsspecBackend(service, patience)

@@ -1,0 +1,92 @@
+"""What a push must learn from the store. It runs beside the capture."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from manifests.disk import TEMPORARY_SUFFIX
+from manifests.errors import UsageError
+from manifests.run import Run
+from manifests.text import command
+from manifests.workers import Pool
+from syncer.confirm import confirm_packs
+from syncer.contents import Contents
+from syncer.crypto import PLAIN, Cipher, WrongPasswordError
+from syncer.frames import PackInfo
+from syncer.log import OWN_NAMES, Log
+from syncer.memo import Sent
+from syncer.standing import Standing, find_standing
+
+_HARMLESS_NAMES = {"lost+found/", ".DS_Store"}
+
+
+@dataclass(frozen=True)
+class Survey:
+    standing: Standing
+    usable: dict[str, PackInfo]
+    taken_at: float = field(default_factory=time.monotonic)
+
+
+def refuse_overlap(run: Run, log: Log) -> None:
+    address = log.store.address
+    if not address.service and Path(address.path).is_relative_to(run.directory):
+        outside = run.directory.parent / f"{run.directory.name}-store"
+        raise UsageError(
+            f"{log.url} lies inside the run",
+            f"Push it elsewhere: {command('runsync', 'push', run.directory, outside)}",
+        )
+
+
+def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool, probe: bool) -> None:
+    """Refresh the head, make sure that the place may be written, and settle the cipher."""
+    with Pool(2) as pool:
+        is_known = log.url in run.state.ledger.positions
+        # Where we have pushed before, these need not wait for the head; elsewhere the probe must.
+        early = pool.submit(lambda: probe and log.is_exclusive) if is_known else None
+        children = None if is_known else pool.submit(log.store.children, 20)
+        head = log.refresh()
+        if head.number == 0:
+            _refuse_occupied(run, log, children.result() if children else log.store.children(20))
+        if early:
+            early.exception()  # a key that may only read can still say "unchanged"
+    if not head.records:
+        log.cipher = _first_cipher(log, sent) if encrypt else PLAIN
+    elif encrypt and log.cipher.key is None:
+        raise UsageError(
+            f"{log.url} is stored in clear, and this run must be encrypted",
+            "Encryption is fixed by the first push: push to a new URL.",
+        )
+
+
+def survey(run: Run, log: Log, known: Contents, packs: dict[str, PackInfo]) -> Survey:
+    """After `read_head`. `packs` are those of `known` to confirm."""
+    usable = confirm_packs(log, packs, lambda: list(known.chunks.values()))
+    return Survey(find_standing(run.state, log), usable)
+
+
+def _first_cipher(log: Log, sent: list[Sent]) -> Cipher:
+    """An interrupted first push left packs under a key that is worth keeping."""
+    if log.cipher.key is not None:
+        return log.cipher
+    if sent and (key := sent[-1].key):
+        with suppress(WrongPasswordError):
+            return log.keyring.unlock(key, log.url)
+    return log.keyring.new_cipher(log.url)
+
+
+def _refuse_occupied(run: Run, log: Log, children: list[str]) -> None:
+    foreign = [
+        name
+        for name in children
+        if name not in OWN_NAMES | _HARMLESS_NAMES and not name.endswith(TEMPORARY_SUFFIX)
+    ]
+    if not foreign and "log/" in children:
+        foreign = [f"log/{found.name}" for found in log.store.objects("log", limit=20)]
+        foreign = [name for name in foreign if not name.endswith((TEMPORARY_SUFFIX, ".json"))]
+    if foreign:
+        better = f"{log.url}/{run.directory.name}"
+        raise UsageError(
+            f"{log.url} already holds other things, such as {foreign[0]}",
+            f"A URL names one run: {command('runsync', 'push', run.directory, better)}",
+        )

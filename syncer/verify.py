@@ -1,0 +1,98 @@
+"""Verify a stored snapshot: every byte against its manifest, and the rules on those bytes."""
+
+from collections import deque
+from contextlib import closing
+from pathlib import Path
+
+from manifests.agents import registry
+from manifests.agents.base import Agent
+from manifests.findings import Finding, finding
+from manifests.local import VerifyResult
+from manifests.model import Entry, Header, Manifest
+from manifests.progress import Meter
+from manifests.report import report_fields
+from manifests.rules import unmet_expectations
+from manifests.run import RunOptions
+from manifests.scratch import Scratch
+from manifests.sqlite.health import examine
+from syncer.assembly import Assembly
+from syncer.confirm import find_packs
+from syncer.history import At, choose
+from syncer.log import Log
+from syncer.pack_reader import PackReader
+from syncer.pull import damage_mark
+from syncer.rejudge import database_states, origin_view, rejudged
+from syncer.stored_manifest import Index, read_manifest
+
+
+def verify_stored(
+    log: Log, at: At | None, agent: Agent | None, options: RunOptions, meter: Meter, *, quick: bool
+) -> VerifyResult:
+    snapshot = choose(log, at)
+    reader = PackReader(log.store, log.cipher, options.threads)
+    manifest, index = read_manifest(snapshot, reader.read)
+    header = manifest.header
+    if quick:
+        damage = _absent_packs(log, manifest, index)
+    else:
+        assembly = Assembly(index.contents, reader, meter)
+        meter.start("Verifying", manifest.size)
+        header = _read_and_judge(
+            manifest, assembly, agent or registry.recorded(header.agent), options
+        )
+        damage = list(assembly.damaged.values())
+    more = [*(damage or damage_mark(log, snapshot)), *unmet_expectations(header, options.expect)]
+    if at is None:
+        more += log.damage()
+    report = report_fields(
+        Manifest(header, manifest.entries), more, accept=options.accept, session=options.session
+    )
+    return VerifyResult(**report, url=log.url, snapshot=snapshot.number, quick=quick)
+
+
+def _absent_packs(log: Log, manifest: Manifest, index: Index) -> list[Finding]:
+    packs = index.contents.packs
+    found = find_packs(log.store, packs.keys(), log.head.number)
+    bad = {name for name in packs if name not in found or found[name].size != packs[name].size}
+    findings = []
+    for entry in manifest.entries.values() if bad else ():
+        if pack := next((c.pack for c in index.contents.chunks_of(entry) if c.pack in bad), None):
+            state = "of the wrong size" if pack in found else "missing"
+            message = f"has bytes in pack {pack}, which is {state}"
+            findings.append(finding("stored-bytes-damaged", message, entry.path))
+    return findings
+
+
+def _read_and_judge(
+    manifest: Manifest, assembly: Assembly, agent: Agent, options: RunOptions
+) -> Header:
+    """Only what rules are likely to read is kept on disk; anything else is fetched if they do."""
+    header, entries = manifest.header, manifest.entries
+    with Scratch() as scratch:
+        kept: dict[str, Path] = {}
+
+        def fetch(wanted: list[Entry], *, keep_all: bool) -> None:
+            for entry, data in assembly.files(wanted):
+                if keep_all or entry.kind == "database" or entry.path.endswith((".json", ".jsonl")):
+                    kept[entry.path] = scratch.new_file()
+                    with kept[entry.path].open("wb") as file:
+                        file.writelines(data)
+                else:
+                    deque(data, maxlen=0)
+
+        def source(entry: Entry) -> Path:
+            if entry.path not in kept:
+                fetch([entry], keep_all=True)
+            return kept[entry.path]
+
+        fetch([entry for entry in entries.values() if entry.has_bytes], keep_all=False)
+        if assembly.damaged:
+            return header
+        examined = {
+            path: examine(kept[path], path, deep=options.deep)
+            for path, entry in entries.items()
+            if entry.kind == "database"
+        }
+        databases = database_states(header, entries, examined)
+        with closing(origin_view(header, entries, source, databases)) as view:
+            return rejudged(header, agent, view, options.accept)

@@ -1,0 +1,94 @@
+"""What every backend must do."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from syncer.stores.address import Address
+from syncer.stores.base import KeyExistsError, MissingKeyError
+from syncer.stores.options import StoreOptions
+from syncer.stores.store import Store
+
+
+def open_store(url):
+    return Store(Address.parse(url), StoreOptions())
+
+
+class Contract:
+    """Subclasses supply the `store` fixture."""
+
+    def test_reads_exact_ranges(self, store):
+        store.write("packs/a", b"0123456789", bulk=True)
+        assert store.read("packs/a", 0, 10) == b"0123456789"
+        assert store.read("packs/a", 3, 4) == b"3456"
+        assert store.read("packs/a", 8, 100) == b"89"
+        assert store.read("packs/a", 10, 5) == b""
+
+    def test_read_back_is_bounded_and_agrees_with_listing_and_stat(self, store):
+        store.write("packs/a", b"x" * 300_000, bulk=True)
+        data, tag = store.read_back("packs/a", 300_001)
+        (listed,) = store.objects("packs")
+        assert data == b"x" * 300_000
+        assert listed[:3] == store.stat("packs/a")[:3] == ("a", 300_000, tag)
+        assert store.read_back("packs/a", 5)[0] == b"xxxxx"
+
+    def test_absence_is_told_apart(self, store):
+        assert (store.objects("log"), store.children(), store.stat("log/a")) == ([], [], None)
+        with pytest.raises(MissingKeyError):
+            store.read("log/a", 0, 1)
+        with pytest.raises(MissingKeyError):
+            store.read_back("log/a", 1)
+
+    def test_listings_are_sorted_limited_and_fresh(self, store):
+        for name in ("3", "10", "2-b", "2-a"):
+            store.write(f"log/{name}", b"r")
+        store.write("probe", b"p")
+        assert [found.name for found in store.objects("log")] == ["10", "2-a", "2-b", "3"]
+        assert [found.name for found in store.objects("log", limit=2)] == ["10", "2-a"]
+        assert [found.name for found in store.objects("log", "2-")] == ["2-a", "2-b"]
+        assert store.children() == ["log/", "probe"]
+        store.write("log/0", b"r")
+        assert store.objects("log", limit=1)[0].name == "0"
+
+    def test_delete_is_literal_and_repeatable(self, store):
+        store.write("packs/r1", b"1", bulk=True)
+        store.write("packs/r[1]", b"2", bulk=True)
+        for _ in range(2):
+            store.delete(["packs/r[1]"])
+        assert [found.name for found in store.objects("packs")] == ["r1"]
+
+
+class CreateOnlyContract(Contract):
+    def test_create_keeps_the_first_value(self, store):
+        store.create("log/k", b"first")
+        with pytest.raises(KeyExistsError):
+            store.create("log/k", b"second")
+        assert store.read("log/k", 0, 100) == b"first"
+
+    def test_one_of_many_racing_creates_wins(self, store):
+        def race(number):
+            with suppress(KeyExistsError):
+                store.create("log/k", b"%d" % number)
+                return b"%d" % number
+
+        with ThreadPoolExecutor(8) as pool:
+            winners = [winner for winner in pool.map(race, range(8)) if winner]
+        assert winners == [store.read("log/k", 0, 100)]
+
+
+class TestBuiltInBackends(CreateOnlyContract):
+    @pytest.fixture
+    def store(self, any_url):
+        return open_store(f"{any_url}/odd name #1?%2F")
+
+
+def test_s3_listings_go_on_past_one_page(s3_url, monkeypatch):
+    monkeypatch.setattr("syncer.stores.s3._PAGE", 3)
+    store = open_store(s3_url)
+    keys = [f"packs/{number:02}" for number in range(10)]
+    for key in keys:
+        store.write(key, b"p", bulk=True)
+    assert len(store.objects("packs")) == 10
+    store.delete(keys)
+    assert store.objects("packs") == []
