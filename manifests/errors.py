@@ -79,6 +79,17 @@ def disk_error(error: OSError) -> UnavailableError:
     return UnavailableError(f"{place}{error.strerror or error}", remedy)
 
 
+def explained(error: Exception) -> RunsyncError:
+    if isinstance(error, RunsyncError):
+        return error
+    if isinstance(error, OSError):
+        return disk_error(error)
+    return UnavailableError(
+        f"runsync met a fault of its own: {type(error).__name__}: {error}",
+        "Set RUNSYNC_DEBUG=1 for the traceback, and report it.",
+    )
+
+
 @contextmanager
 def disk_errors_explained() -> Iterator[None]:
     try:

@@ -51,6 +51,10 @@ class Meter:
             with self._lock:
                 self._on_progress(Progress(self._stage, notice=notice))
 
+    def notices_only(self) -> "Meter":
+        """For one of many jobs, whose bytes would not add up to one bar."""
+        return Meter(lambda progress: self.tell(progress.notice) if progress.notice else None)
+
     def _report(self) -> None:
         if self._on_progress is not None:
             self._reported_at = time.monotonic()

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import computed_field
 
 from manifests.codes import CODES
+from manifests.errors import RunsyncError
 from manifests.findings import (
     EXIT_CODES,
     Fact,
@@ -19,7 +20,7 @@ from manifests.findings import (
     with_verdicts,
 )
 from manifests.model import Header, Manifest
-from manifests.text import Text
+from manifests.text import Text, without_secrets
 
 
 class Result(Model):
@@ -32,6 +33,28 @@ class Result(Model):
 
     def _exit_code(self) -> int:
         return 0
+
+
+class ErrorInfo(Model):
+    """An error as data."""
+
+    code: str
+    exit_code: int
+    message: Text
+    remedy: Text
+    findings: list[Finding]
+
+    @classmethod
+    def of(cls, error: RunsyncError) -> "ErrorInfo":
+        # Only a usage error repeats what was typed, which may hold a login.
+        message = without_secrets(error.message) if error.code == "usage" else error.message
+        return cls(
+            code=error.code,
+            exit_code=int(error.exit_code),
+            message=message,
+            remedy=error.remedy,
+            findings=error.findings,
+        )
 
 
 class Report(Result):

@@ -21,12 +21,22 @@ _EXPORTS = {
     "manifests.local": ("CheckResult", "ManifestResult", "VerifyResult"),
     "manifests.model": ("LeftOut",),
     "manifests.progress": ("Progress",),
-    "manifests.report": ("Report", "Result"),
+    "manifests.report": ("ErrorInfo", "Report", "Result"),
+    "runsync._api.browse": ("cat", "diff", "ls"),
+    "runsync._api.checkpointer": ("Checkpoint",),
     "runsync._api.local": ("check", "manifest", "verify"),
+    "runsync._api.running": ("Job", "RunResult", "run"),
     "runsync._api.sync": ("log", "pull", "push", "status"),
+    "runsync._api.upkeep": ("backup", "prune", "restore", "rm", "scrub"),
+    "syncer.browse": ("CatResult", "DiffResult", "FileInfo", "RunInfo", "Side"),
     "syncer.crypto": ("PasswordRequiredError", "WrongPasswordError"),
+    "syncer.fleet": ("RunOutcome", "RunsResult"),
+    "syncer.prune": ("PruneResult",),
     "syncer.push": ("PushResult",),
+    "syncer.remove": ("RemoveResult",),
     "syncer.restore": ("PullResult",),
+    "syncer.scrub": ("ScrubResult",),
+    "syncer.start": ("StartResult",),
     "syncer.status": ("LogResult", "PathChange", "SnapshotInfo", "StatusResult", "TableChange"),
     "syncer.stores.options": ("StoreOptions",),
 }
@@ -47,19 +57,43 @@ if TYPE_CHECKING:
     from manifests.local import VerifyResult as VerifyResult
     from manifests.model import LeftOut as LeftOut
     from manifests.progress import Progress as Progress
+    from manifests.report import ErrorInfo as ErrorInfo
     from manifests.report import Report as Report
     from manifests.report import Result as Result
+    from runsync._api.browse import cat as cat
+    from runsync._api.browse import diff as diff
+    from runsync._api.browse import ls as ls
+    from runsync._api.checkpointer import Checkpoint as Checkpoint
     from runsync._api.local import check as check
     from runsync._api.local import manifest as manifest
     from runsync._api.local import verify as verify
+    from runsync._api.running import Job as Job
+    from runsync._api.running import RunResult as RunResult
+    from runsync._api.running import run as run
     from runsync._api.sync import log as log
     from runsync._api.sync import pull as pull
     from runsync._api.sync import push as push
     from runsync._api.sync import status as status
+    from runsync._api.upkeep import backup as backup
+    from runsync._api.upkeep import prune as prune
+    from runsync._api.upkeep import restore as restore
+    from runsync._api.upkeep import rm as rm
+    from runsync._api.upkeep import scrub as scrub
+    from syncer.browse import CatResult as CatResult
+    from syncer.browse import DiffResult as DiffResult
+    from syncer.browse import FileInfo as FileInfo
+    from syncer.browse import RunInfo as RunInfo
+    from syncer.browse import Side as Side
     from syncer.crypto import PasswordRequiredError as PasswordRequiredError
     from syncer.crypto import WrongPasswordError as WrongPasswordError
+    from syncer.fleet import RunOutcome as RunOutcome
+    from syncer.fleet import RunsResult as RunsResult
+    from syncer.prune import PruneResult as PruneResult
     from syncer.push import PushResult as PushResult
+    from syncer.remove import RemoveResult as RemoveResult
     from syncer.restore import PullResult as PullResult
+    from syncer.scrub import ScrubResult as ScrubResult
+    from syncer.start import StartResult as StartResult
     from syncer.status import LogResult as LogResult
     from syncer.status import PathChange as PathChange
     from syncer.status import SnapshotInfo as SnapshotInfo

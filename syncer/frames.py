@@ -1,5 +1,6 @@
 """Chunks, and the zstd frames in packs that hold them."""
 
+import re
 import threading
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple
@@ -14,9 +15,10 @@ from syncer.crypto import Cipher
 PACKS = "packs"
 MAX_FRAME_CONTENT = 4 * CHUNK_SIZE
 MAX_PACK_SIZE = 64 * 2**20
+_PACK_NAME = r"^[0-9a-f]{32}$"
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-PackName = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+PackName = Annotated[str, Field(pattern=_PACK_NAME)]
 
 _contexts = threading.local()
 
@@ -38,6 +40,10 @@ class PackInfo(NamedTuple):
     size: Annotated[int, Field(ge=0, le=MAX_PACK_SIZE)]
     tag: str
     content: int
+
+
+def is_pack_name(name: str) -> bool:
+    return re.fullmatch(_PACK_NAME, name) is not None
 
 
 def pack_key(pack: str) -> str:

@@ -1,17 +1,18 @@
 """The snapshots that a log keeps, and the choice of one by number, id or time."""
 
-import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
+from typing import TypeVar
 
 from manifests.errors import ConflictError, NotFoundError, NotResumableError
 from manifests.text import command
 from manifests.workers import in_order
-from syncer.log import Log
-from syncer.records import Snapshot, numbers_in
+from syncer.log import COMMIT_ROUNDS, Log
+from syncer.records import Snapshot, numbers_in, within
 
 At = int | str | datetime
+Answer = TypeVar("Answer")
 
 _READS_AT_ONCE = 16
 _MOST_UNREADABLE = 200
@@ -72,8 +73,25 @@ def choose(log: Log, at: At | None) -> Snapshot:
     return found[0]
 
 
-def is_snapshot_id(text: str) -> bool:
-    return re.fullmatch(r"[0-9a-f]{8,32}", text) is not None
+def with_snapshot(
+    log: Log, at: At | None, use: Callable[[Snapshot], Answer], *, retry: bool = True
+) -> Answer:
+    """Choose a snapshot and use it. What a prune deletes meanwhile must not look like damage."""
+    for _ in range(COMMIT_ROUNDS):
+        snapshot = choose(log, at)
+        try:
+            return use(snapshot)
+        except NotResumableError:
+            if not was_pruned(log, snapshot):
+                raise
+        if not retry:
+            raise NotFoundError(f"Snapshot {snapshot.number} was pruned meanwhile", "Try again.")
+    raise log.too_busy()
+
+
+def was_pruned(log: Log, snapshot: Snapshot) -> bool:
+    head = log.refresh()
+    return not head.unreadable and not within(head.kept, snapshot.record)
 
 
 def _numbered(log: Log, wanted: int) -> list[Snapshot]:

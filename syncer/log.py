@@ -29,14 +29,15 @@ from syncer.stores.store import Store
 
 LOG, PROBE = "log", "probe"
 OWN_NAMES = {f"{LOG}/", f"{PACKS}/", PROBE}
+COMMIT_ROUNDS = 12
 
-_NAME = re.compile(r"\d{12}(?:-[0-9a-f]{32})?\.json")
+_NAME = re.compile(r"[0-9]{12}(?:-[0-9a-f]{32})?\.json")
 _FIRST_LOOK = 8
 _MOST_DAMAGED_RECORDS = 50
 _USUAL_RECORD_SIZE = 2**16
 
 
-class RecordGarbledError(Exception):
+class RecordGarbledError(NotResumableError):
     """The store took our record and returns other bytes."""
 
 
@@ -80,6 +81,11 @@ class Log:
             finding("record-damaged", f"record {number} is damaged", f"{LOG}/{_stem(number)}.json")
             for number in self.head.unreadable
         ]
+
+    def too_busy(self) -> UnavailableError:
+        return UnavailableError(
+            f"Others committed to {self.url} first, {COMMIT_ROUNDS} times", "Run the command again."
+        )
 
     def refuse_fork(self) -> None:
         if len(rivals := self.head.rivals) > 1:
@@ -129,7 +135,10 @@ class Log:
         if not self._holds(key, data):
             if taken:
                 return False
-            raise RecordGarbledError
+            raise RecordGarbledError(
+                f"{self.url} does not return the bytes of record {record.number} as they were sent",
+                "Check the store and any proxy before it, or push somewhere else.",
+            )
         # Alone at the top now means that every later record will descend from this one.
         if not self.is_exclusive:
             top = next(groupby(self._names(), _number_of), (0, iter(())))[1]
@@ -209,5 +218,9 @@ def _number_of(name: str) -> int:
     return MAX_RECORD_NUMBER - int(name[:12])
 
 
+def is_record_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None and _number_of(name) > 0
+
+
 def _record_names(listed: list[Stored]) -> list[str]:
-    return [f.name for f in listed if _NAME.fullmatch(f.name) and _number_of(f.name) > 0]
+    return [found.name for found in listed if is_record_name(found.name)]

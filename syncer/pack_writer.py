@@ -160,7 +160,7 @@ class PackWriter:
                 return
             self.failed.add(pack.name)
         if len(self.failed) > _BAD_PACKS_FORGIVEN + len(self.stored):
-            raise wrong_bytes_error(self._store.url)
+            raise _wrong_bytes_error(self._store.url)
 
     def _read_back(self, pack: _Pack, cipher: Cipher) -> str | None:
         """The pack's tag, if the store returns every chunk intact."""
@@ -177,7 +177,7 @@ def holds(data: bytes, chunks: list[Chunk], cipher: Cipher) -> bool:
     return all(content is not None for _, content in extract(data, 0, chunks, cipher))
 
 
-def wrong_bytes_error(url: str) -> NotResumableError:
+def _wrong_bytes_error(url: str) -> NotResumableError:
     return NotResumableError(
         f"{url} does not return the bytes that were sent, so nothing was marked resumable",
         "Check the store and any proxy before it, or push somewhere else.",

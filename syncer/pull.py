@@ -9,7 +9,7 @@ from manifests.findings import Finding, finding
 from manifests.report import report_fields
 from manifests.run import Run
 from manifests.text import command
-from syncer.history import choose, resumable_history
+from syncer.history import resumable_history, was_pruned, with_snapshot
 from syncer.log import Log
 from syncer.memo import recording
 from syncer.pack_reader import PackReader
@@ -21,16 +21,24 @@ _MOST_FALLBACKS = 20
 
 
 def pull(run: Run, log: Log, request: PullRequest) -> PullResult:
-    wanted = choose(log, request.at)
+    return with_snapshot(
+        log, request.at, lambda wanted: _pull_or_fall_back(run, log, request, wanted)
+    )
+
+
+def _pull_or_fall_back(run: Run, log: Log, request: PullRequest, wanted: Snapshot) -> PullResult:
     try:
         if request.at is None and log.head.unreadable and not request.salvage:
             raise NotResumableError(f"The newest record of {log.url} is damaged", "", log.damage())
         return _pull_snapshot(run, log, request, wanted, skipped="")
     except NotResumableError as refusal:
+        tip = log.head.tip
+        if was_pruned(log, wanted):
+            raise
         if request.fallback:
             for earlier in islice(_earlier(log, wanted), _MOST_FALLBACKS):
                 with suppress(NotResumableError):
-                    skipped = log.head.tip if request.at is None else ""
+                    skipped = tip if request.at is None else ""
                     return _pull_snapshot(run, log, request, earlier, skipped, wanted.number)
         if refusal.findings and not request.salvage:
             refusal.remedy = _alternatives(run, log, wanted, tried=request.fallback)

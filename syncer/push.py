@@ -22,10 +22,10 @@ from manifests.workers import Pool
 from syncer.contents import Contents, live_bytes
 from syncer.crypto import Cipher
 from syncer.frames import Chunk, PackInfo
-from syncer.log import Log, RecordGarbledError
+from syncer.log import COMMIT_ROUNDS, Log, RecordGarbledError
 from syncer.memo import Memo, with_sent
 from syncer.pack_reader import PackReader
-from syncer.pack_writer import PACKS_IN_FLIGHT, SMALLEST_FULL_PACK, PackWriter, wrong_bytes_error
+from syncer.pack_writer import PACKS_IN_FLIGHT, SMALLEST_FULL_PACK, PackWriter
 from syncer.push_plan import Action, decide, diverged_error, has_changed
 from syncer.records import Snapshot
 from syncer.repack import packs_to_retire, resend
@@ -42,7 +42,6 @@ from syncer.survey import Survey, read_head, refuse_overlap, survey
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
 
 _CAPTURES = 4
-_COMMIT_ROUNDS = 12
 _GARBLED_RECORDS_FORGIVEN = 1
 _CONFIRMATION_SECONDS = 30
 _MOST_REASONS = 5
@@ -166,8 +165,7 @@ class _Pusher:
             contents.forget(known.keys() - self._survey.result().usable.keys())
 
     def _read_head(self) -> None:
-        writing = not self._request.dry_run
-        read_head(self._run, self._log, self._sent, encrypt=self._encrypt, probe=writing)
+        read_head(self._run, self._log, self._sent, encrypt=self._encrypt)
 
     def _load_parent(self) -> None:
         newest = self._log.head.newest
@@ -207,7 +205,7 @@ class _Pusher:
         if request.only_resumable and stored_verdict(manifest.header) != "resumable":
             return self._result(got, "skipped", None)
         found, key = self._survey.result(), log.cipher.key
-        for _ in range(_COMMIT_ROUNDS):
+        for _ in range(COMMIT_ROUNDS):
             action = self._decide(found, manifest)
             if action == "diverged" and self._equals_newest(manifest):
                 return self._adopt_newest(got)
@@ -227,7 +225,7 @@ class _Pusher:
             self._reused |= self._writer.stored
             packs = self._writer.contents.packs
             found = self._confirm(self._writer.contents, {n: packs[n] for n in self._reused})
-        raise UnavailableError(f"{log.url} is too busy to commit to", "Run the command again.")
+        raise log.too_busy()
 
     def _decide(self, found: Survey, manifest: Manifest) -> Action:
         head, standing = self._log.head, found.standing
@@ -317,7 +315,7 @@ class _Pusher:
         except RecordGarbledError:
             self._garbled += 1
             if self._garbled > _GARBLED_RECORDS_FORGIVEN:
-                raise wrong_bytes_error(self._log.url) from None
+                raise
             return False
 
     def _snapshot(self, manifest: Manifest, root: list[Chunk]) -> Snapshot:

@@ -12,7 +12,7 @@ from manifests.adaptation import Adaptation, Adapted
 from manifests.agents import registry
 from manifests.capture import Captured, Purpose, capture
 from manifests.compare import RESTORED_MODE_BITS
-from manifests.errors import ConflictError, NotResumableError
+from manifests.errors import ConflictError, NotResumableError, UsageError
 from manifests.findings import Finding, finding
 from manifests.machine import host_name
 from manifests.model import DatabaseState, Entry, Header, Manifest, Time
@@ -46,6 +46,10 @@ class PullRequest:
     salvage: bool = False
     as_is: bool = False
     dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fallback and self.salvage:
+            raise UsageError("--fallback and --salvage ask for different snapshots", "Choose one.")
 
 
 class PullResult(Report):

@@ -38,18 +38,14 @@ def refuse_overlap(run: Run, log: Log) -> None:
         )
 
 
-def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool, probe: bool) -> None:
+def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool) -> None:
     """Refresh the head, make sure that the place may be written, and settle the cipher."""
-    with Pool(2) as pool:
+    with Pool(1) as pool:
         is_known = log.url in run.state.ledger.positions
-        # Where we have pushed before, these need not wait for the head; elsewhere the probe must.
-        early = pool.submit(lambda: probe and log.is_exclusive) if is_known else None
         children = None if is_known else pool.submit(log.store.children, 20)
         head = log.refresh()
         if head.number == 0:
             _refuse_occupied(run, log, children.result() if children else log.store.children(20))
-        if early:
-            early.exception()  # a key that may only read can still say "unchanged"
     if not head.records:
         log.cipher = _first_cipher(log, sent) if encrypt else PLAIN
     elif encrypt and log.cipher.key is None:

@@ -1,11 +1,13 @@
 """Verify a stored snapshot: every byte against its manifest, and the rules on those bytes."""
 
 from collections import deque
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
 from manifests.agents import registry
 from manifests.agents.base import Agent
+from manifests.errors import NotResumableError
 from manifests.findings import Finding, finding
 from manifests.local import VerifyResult
 from manifests.model import Entry, Header, Manifest
@@ -17,10 +19,12 @@ from manifests.scratch import Scratch
 from manifests.sqlite.health import examine
 from syncer.assembly import Assembly
 from syncer.confirm import find_packs
-from syncer.history import At, choose
+from syncer.contents import Contents
+from syncer.history import At, was_pruned, with_snapshot
 from syncer.log import Log
 from syncer.pack_reader import PackReader
 from syncer.pull import damage_mark
+from syncer.records import Snapshot
 from syncer.rejudge import database_states, origin_view, rejudged
 from syncer.stored_manifest import Index, read_manifest
 
@@ -28,7 +32,25 @@ from syncer.stored_manifest import Index, read_manifest
 def verify_stored(
     log: Log, at: At | None, agent: Agent | None, options: RunOptions, meter: Meter, *, quick: bool
 ) -> VerifyResult:
-    snapshot = choose(log, at)
+    def verify(snapshot: Snapshot) -> VerifyResult:
+        result = _verify(log, snapshot, agent, options, meter, quick, is_newest=at is None)
+        if not result.resumable and was_pruned(log, snapshot):
+            raise NotResumableError("pruned meanwhile")
+        return result
+
+    return with_snapshot(log, at, verify)
+
+
+def _verify(
+    log: Log,
+    snapshot: Snapshot,
+    agent: Agent | None,
+    options: RunOptions,
+    meter: Meter,
+    quick: bool,
+    *,
+    is_newest: bool,
+) -> VerifyResult:
     reader = PackReader(log.store, log.cipher, options.threads)
     manifest, index = read_manifest(snapshot, reader.read)
     header = manifest.header
@@ -42,7 +64,7 @@ def verify_stored(
         )
         damage = list(assembly.damaged.values())
     more = [*(damage or damage_mark(log, snapshot)), *unmet_expectations(header, options.expect)]
-    if at is None:
+    if is_newest:
         more += log.damage()
     report = report_fields(
         Manifest(header, manifest.entries), more, accept=options.accept, session=options.session
@@ -53,12 +75,20 @@ def verify_stored(
 def _absent_packs(log: Log, manifest: Manifest, index: Index) -> list[Finding]:
     packs = index.contents.packs
     found = find_packs(log.store, packs.keys(), log.head.number)
-    bad = {name for name in packs if name not in found or found[name].size != packs[name].size}
+    bad = {
+        name: "of the wrong size" if name in found else "missing"
+        for name in packs
+        if name not in found or found[name].size != packs[name].size
+    }
+    return files_in_packs(manifest, index.contents, bad)
+
+
+def files_in_packs(manifest: Manifest, contents: Contents, bad: Mapping[str, str]) -> list[Finding]:
+    """`bad` says what is wrong with each pack."""
     findings = []
     for entry in manifest.entries.values() if bad else ():
-        if pack := next((c.pack for c in index.contents.chunks_of(entry) if c.pack in bad), None):
-            state = "of the wrong size" if pack in found else "missing"
-            message = f"has bytes in pack {pack}, which is {state}"
+        if pack := next((c.pack for c in contents.chunks_of(entry) if c.pack in bad), None):
+            message = f"has bytes in pack {pack}, which is {bad[pack]}"
             findings.append(finding("stored-bytes-damaged", message, entry.path))
     return findings
 

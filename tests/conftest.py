@@ -2,13 +2,16 @@ import os
 import random
 import shutil
 import tempfile
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import runsync
 from runsync import _isolation
+from syncer.stores.retrying import Patience
 from tests.support import runs, servers, tools
+from tests.support.proxy import proxy_to
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -54,6 +57,21 @@ def s3_server(tmp_path_factory):
 def s3_url(s3_server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
     return s3_server.new_url()
+
+
+@pytest.fixture
+def proxy(s3_server, s3_url, monkeypatch):
+    """Stands between runsync and the server of `s3_url`."""
+    with proxy_to(s3_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+
+
+@pytest.fixture
+def impatient(in_process, monkeypatch):
+    """The same retries and deadlines, scaled down. The soak measures the real ones."""
+    patience = Patience(first_pause=0.005, call_seconds=2, slowest_bytes_per_second=10**7)
+    monkeypatch.setattr("syncer.stores.store.patience", replace(patience, silence_seconds=4))
 
 
 @pytest.fixture(params=["disk", "memory", "s3"])

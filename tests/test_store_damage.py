@@ -7,12 +7,8 @@ import pytest
 import runsync
 from tests.support import cli
 from tests.support.faults import intercept
+from tests.support.proxy import flipped
 from tests.support.runs import add_history, blocking, flip_bit, packs, tree
-
-
-def flipped(data):
-    middle = len(data) // 2
-    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
 def keeps_wrong_bytes(method, args, proceed):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 Expect: TypeAlias = Mapping[str, str | Sequence[str]]
 Moves: TypeAlias = Mapping[str, StrPath]
+Seconds: TypeAlias = float | timedelta
 
 
 def run_options(
@@ -39,6 +41,13 @@ def run_options(
         path_map=PathMap.of(_move(old, new) for old, new in (path_map or {}).items()),
         **others,
     )
+
+
+def duration(value: Seconds, name: str) -> timedelta:
+    span = value if isinstance(value, timedelta) else timedelta(seconds=value)
+    if span < timedelta(0):
+        raise UsageError(f"{name} is negative", "Give seconds, or a timedelta.")
+    return span
 
 
 def local_path(directory: StrPath) -> Path:
@@ -75,8 +84,7 @@ def log_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Log | 
         if not (store.profile or store.endpoint_url):
             store = replace(store, profile=settings.profile, endpoint_url=settings.endpoint_url)
     log = open_log(url, store)
-    endpoint = store.endpoint_url and without_secrets(store.endpoint_url)
-    run.remembered.update(url=log.url, profile=store.profile, endpoint_url=endpoint)
+    run.remembered.update(log.store.settings())
     return log
 
 

@@ -95,8 +95,6 @@ def pull(
     Raises NotResumableError or ConflictError with the directory left as it was. If intact files
     cannot be resumed on this machine, they are installed and the result says why.
     """
-    if fallback and salvage:
-        raise UsageError("--fallback and --salvage ask for different snapshots", "Choose one.")
     options = run_options(
         agent=agent,
         session=session,

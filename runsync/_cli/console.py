@@ -10,9 +10,9 @@ from typing import TextIO
 
 import click
 
-from manifests.errors import RunsyncError
 from manifests.findings import Finding
-from manifests.text import printable, to_json_text, without_secrets
+from manifests.report import ErrorInfo
+from manifests.text import printable
 
 _COLOURS = {"blocks": "red", "unchecked": "yellow", "warns": "yellow"}
 _LABELS = {"blocks": "blocks", "unchecked": "unchecked", "warns": "warning"}
@@ -80,24 +80,19 @@ class Console:
             if remedy and not all(found.accepted for found in alike):
                 self.line(Styled(f"      {remedy}", dim=True))
 
-    def fail(self, error: RunsyncError, code: int) -> None:
-        message = without_secrets(error.message) if error.code == "usage" else error.message
+    def fail(self, error: ErrorInfo) -> None:
         if self.as_json:
-            details = {
-                "code": error.code,
-                "message": to_json_text(message),
-                "remedy": to_json_text(error.remedy),
-                "findings": [found.model_dump(mode="json") for found in error.findings],
-            }
-            self.json({"error": details, "exit_code": int(code)})
-            return
-        out = self.errors()
-        out.line(Styled("error: ", "red", bold=True), message)
+            self.json({"error": error.model_dump(mode="json"), "exit_code": error.exit_code})
+        else:
+            self.errors().error(error, "error: ")
+
+    def error(self, error: ErrorInfo, label: str) -> None:
+        self.line(Styled(label, "red", bold=True), error.message)
         hidden = {"remedy": ""} if error.remedy else {}
         shown = [f for f in error.findings if f.severity != "warns" or self.verbose]
-        out.findings([found.model_copy(update=hidden) for found in shown])
+        self.findings([found.model_copy(update=hidden) for found in shown])
         if error.remedy:
-            out.line("  ", error.remedy)
+            self.line("  ", error.remedy)
 
     def json(self, document: object) -> None:
         sys.stdout.write(json.dumps(document, indent=2) + "\n")

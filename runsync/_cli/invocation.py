@@ -62,7 +62,10 @@ def call(function: Callable[..., Outcome], console: Console, arguments: dict[str
     """Asks for a password if one turns out to be needed and somebody is there to type it."""
     declare_own_process()
     try:
-        return _with_progress(function, console, arguments)
+        result = _with_progress(function, console, arguments)
+        errors = {run.error.code for run in getattr(result, "runs", ()) if run.error}
+        if "password-required" not in errors or not can_prompt() or arguments.get("scheduler"):
+            return result
     except UsageError as error:
         if error.code != "password-required" or not can_prompt():
             raise

@@ -12,7 +12,7 @@ from typing import NoReturn
 import click
 
 import runsync
-from manifests.errors import RunsyncError, UnavailableError, UsageError, disk_error
+from manifests.errors import RunsyncError, UsageError, explained
 
 # In the order of the help. Each is imported only when it is used.
 _COMMANDS = {
@@ -23,6 +23,15 @@ _COMMANDS = {
     "verify": "local",
     "status": "sync",
     "log": "sync",
+    "diff": "browse",
+    "ls": "browse",
+    "cat": "browse",
+    "backup": "upkeep",
+    "restore": "upkeep",
+    "scrub": "upkeep",
+    "prune": "upkeep",
+    "rm": "upkeep",
+    "run": "run",
 }
 
 
@@ -55,14 +64,20 @@ def cli() -> None:
     """
 
 
-class InterruptedByUserError(RunsyncError):
+class _InterruptedError(RunsyncError):
     code = "interrupted"
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM cleans up as Ctrl-C does."""
+
+    number = signal.SIGTERM
 
 
 def main() -> NoReturn:
     # Start-up makes objects by the hundred thousand, and next to no garbage.
     gc.set_threshold(200_000, 20, 20)
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGTERM, _terminate)
     code = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
@@ -71,44 +86,35 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    code = None
     try:
         return int(cli.main(arguments, prog_name="runsync", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return int(UsageError.exit_code)
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "runsync"
+        failure: RunsyncError = UsageError(error.format_message(), f"See {path} --help")
     except (click.Abort, KeyboardInterrupt) as stop:
-        cause = stop.__cause__ or stop
-        code = 128 + (cause.args[0] if cause.args else signal.SIGINT)
-        failure: RunsyncError = InterruptedByUserError(
-            "Interrupted", "Nothing is lost; run the command again to go on."
-        )
+        code = 128 + getattr(stop.__cause__ or stop, "number", signal.SIGINT)
+        failure = _InterruptedError("Interrupted", "Nothing is lost; run the command again.")
     except Exception as error:
-        if os.environ.get("RUNSYNC_DEBUG") and not isinstance(
-            error, RunsyncError | click.UsageError
-        ):
+        if os.environ.get("RUNSYNC_DEBUG") and not isinstance(error, RunsyncError):
             raise
-        failure = _explained(error)
-        code = failure.exit_code
+        failure = explained(error)
+    return _report(failure, code, arguments)
+
+
+def _report(failure: RunsyncError, code: int | None, arguments: Sequence[str]) -> int:
+    from manifests.report import ErrorInfo
     from runsync._cli.console import Console
 
-    Console(as_json="--json" in own, verbose="-v" in own or "--verbose" in own).fail(failure, code)
-    return int(code)
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    error = ErrorInfo.of(failure).model_copy(update={"exit_code": code} if code else {})
+    with suppress(OSError):
+        Console(as_json="--json" in own, verbose="-v" in own or "--verbose" in own).fail(error)
+    return error.exit_code
 
 
-def _explained(error: Exception) -> RunsyncError:
-    if isinstance(error, RunsyncError):
-        return error
-    if isinstance(error, click.UsageError):
-        path = error.ctx.command_path if error.ctx else "runsync"
-        return UsageError(error.format_message(), f"See {path} --help")
-    if isinstance(error, OSError):
-        return disk_error(error)
-    return UnavailableError(
-        f"runsync met a fault of its own: {type(error).__name__}: {error}",
-        "Set RUNSYNC_DEBUG=1 for the traceback, and report it.",
-    )
-
-
-def _interrupt(number: int, _frame: object) -> NoReturn:
-    raise KeyboardInterrupt(number)
+def _terminate(_number: int, _frame: object) -> NoReturn:
+    raise _Terminated

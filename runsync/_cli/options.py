@@ -91,9 +91,18 @@ jobs = click.option(
 )
 dry_run = flag("--dry-run", "Say what would be done, and change nothing.")
 encrypt = flag("--encrypt", "Encrypt a new stored run with a password.")
-store = together(
+pulling = together(
+    flag("--as-is", "Do not adapt the run's paths to this machine."),
+    flag("--fallback", "If the newest snapshot is not resumable, take the last that is."),
+    flag("--salvage", "Take whatever is intact, resumable or not."),
+    flag("--force", "Move local changes into .runsync/replaced/ and go on."),
+)
+connection = together(
     click.option("--profile", metavar="NAME", help="The AWS profile."),
     click.option("--endpoint-url", metavar="URL", help="The address of an S3-compatible server."),
+)
+store = together(
+    connection,
     click.option(
         "--password-file", type=PATH, metavar="FILE", help="The password; else RUNSYNC_PASSWORD."
     ),

@@ -1,13 +1,17 @@
 """Verdicts, facts and sessions, for people."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
+import runsync
 from manifests.findings import Fact, Verdict
 from manifests.model import LeftOut
-from manifests.report import Report
+from manifests.report import Report, Result
 from manifests.text import count
 from runsync._cli.console import Console, Styled
 from runsync._cli.values import size
+
+Outcome = TypeVar("Outcome", bound=Result)
 
 _VERDICTS: dict[Verdict, Styled] = {
     "resumable": Styled("resumable", "green"),
@@ -24,6 +28,7 @@ _WHY_LEFT_OUT = {
     "special": "a socket, FIFO or device",
     "runsync": "runsync's own state",
 }
+_CHANGE_COLOURS = {"added": "green", "removed": "red", "modified": "yellow", "mode": None}
 _SESSIONS_SHOWN = 10
 _BRIEF_FACTS = ("status", "iteration", "target", "sessions", "cost")
 
@@ -82,3 +87,43 @@ def show_left_out(console: Console, left_out: Sequence[LeftOut]) -> None:
 def show_resume(console: Console, resume_command: str | None) -> None:
     if resume_command:
         console.line("Resume with: ", Styled(resume_command, bold=True))
+
+
+def show_changes(console: Console, changes: Sequence["runsync.PathChange"], most: int = 20) -> None:
+    lines: list[list[str | Styled]] = []
+    for change in changes:
+        sizes = ""
+        if change.change == "modified" and change.old_size != change.new_size:
+            sizes = f"  {size(change.old_size or 0)} -> {size(change.new_size or 0)}"
+        label = Styled(f"  {change.change:10}", _CHANGE_COLOURS[change.change])
+        lines.append([label, change.path, Styled(sizes, dim=True)])
+        for table in change.tables:
+            old, new = ("none" if n is None else f"{n:,}" for n in (table.old_rows, table.new_rows))
+            lines.append([f"{'':14}{table.table}: {old} -> {new} rows"])
+    console.some(lines, most)
+
+
+def show_runs(
+    console: Console,
+    result: "runsync.RunsResult[Outcome]",
+    heads: Sequence[str],
+    row: Callable[[Outcome], Sequence[str | Styled]],
+) -> None:
+    """A table with a row per run, then what is wrong with each bad one."""
+    bad = [run for run in result.runs if run.exit_code]
+    blanks = [""] * (len(heads) - 1)
+    rows = (
+        (run.name, *(row(run.result) if run.result else (Styled("FAILED", "red"), *blanks)))
+        for run in (bad if console.quiet else result.runs)
+    )
+    console.table(["run", *heads], rows)
+    for run in bad:
+        findings = getattr(run.result, "findings", [])
+        if run.error is not None:
+            console.error(run.error, f"{run.name}: ")
+        elif findings:
+            console.line(Styled(f"{run.name}:", bold=True))
+            console.findings([f for f in findings if f.severity != "warns" or console.verbose])
+    if len(result.runs) > 1:
+        trouble = f", {len(bad):,} in trouble" if bad else ""
+        console.line(Styled(f"{count(len(result.runs), 'run')}{trouble}", bold=True))

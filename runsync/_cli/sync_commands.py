@@ -1,6 +1,5 @@
 """push, pull, status and log."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -13,14 +12,13 @@ from runsync._cli.invocation import invoke
 from runsync._cli.reports import (
     brief_facts,
     extent,
+    show_changes,
     show_left_out,
     show_report,
     show_resume,
     verdict,
 )
 from runsync._cli.values import age, local_time, size
-
-_CHANGE_COLOURS = {"added": "green", "removed": "red", "modified": "yellow", "mode": None}
 
 
 @click.command(short_help="Store a snapshot of a run, and read it back.")
@@ -50,10 +48,7 @@ def push(**flags: Any) -> int:
 @click.argument("directory", metavar="[DIR]", required=False, type=options.PATH)
 @options.at
 @options.judging
-@options.flag("--as-is", "Do not adapt the run's paths to this machine.")
-@options.flag("--fallback", "If the newest snapshot is not resumable, take the last that is.")
-@options.flag("--salvage", "Take whatever is intact, resumable or not.")
-@options.flag("--force", "Move local changes into .runsync/replaced/ and go on.")
+@options.pulling
 @options.transfer
 @options.dry_run
 @options.output
@@ -173,20 +168,6 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
     show_changes(console, result.changes)
     if advice:
         console.line("Next: ", Styled(advice, bold=True))
-
-
-def show_changes(console: Console, changes: Sequence["runsync.PathChange"], most: int = 20) -> None:
-    lines: list[list[str | Styled]] = []
-    for change in changes:
-        sizes = ""
-        if change.change == "modified" and change.old_size != change.new_size:
-            sizes = f"  {size(change.old_size or 0)} -> {size(change.new_size or 0)}"
-        label = Styled(f"  {change.change:10}", _CHANGE_COLOURS[change.change])
-        lines.append([label, change.path, Styled(sizes, dim=True)])
-        for table in change.tables:
-            old, new = ("none" if n is None else f"{n:,}" for n in (table.old_rows, table.new_rows))
-            lines.append([f"{'':14}{table.table}: {old} -> {new} rows"])
-    console.some(lines, most)
 
 
 def _show_log(console: Console, result: "runsync.LogResult") -> None:

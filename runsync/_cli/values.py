@@ -48,6 +48,13 @@ class Rate(_Text):
         return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+class Percent(_Text):
+    name, expected = "percent", "a percentage such as 10"
+
+    def parse(self, text: str) -> object:
+        return float(text.rstrip("%")) if re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text) else None
+
+
 class Moment(_Text):
     name = "snapshot"
     expected = "a snapshot's number or id, a time such as 2026-03-01T14:00, or an age such as 2h"

@@ -1,6 +1,6 @@
 """How to reach a store."""
 
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 from manifests.errors import UsageError
 
@@ -42,6 +42,10 @@ class StoreOptions:
             raise UsageError("A KMS key does not go with --sse AES256", "Use --sse aws:kms.")
         if self.limit_rate is not None and self.limit_rate < 1000:
             raise UsageError(f"{self.limit_rate} bytes per second is too slow", "Give 1K or more.")
+
+    def for_workers(self) -> "StoreOptions":
+        """Credentials and passwords come from each worker's own environment, never from us."""
+        return replace(self, profile=None, password=None, password_file=None)
 
     @property
     def s3(self) -> S3Options:

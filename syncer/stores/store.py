@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
 
 from manifests.errors import UsageError
+from manifests.text import without_secrets
 from syncer.stores.address import Address
 from syncer.stores.base import Backend, Stored
 from syncer.stores.disk import DiskBackend
@@ -54,6 +55,11 @@ class Store:
     @cached_property
     def backend(self) -> Backend:
         return open_backend(self.address.service, self.options.s3)
+
+    def settings(self) -> dict[str, str | None]:
+        """What a directory remembers, to find this store again."""
+        endpoint = self.options.endpoint_url and without_secrets(self.options.endpoint_url)
+        return {"url": self.url, "profile": self.options.profile, "endpoint_url": endpoint}
 
     def read(self, key: str, offset: int, length: int) -> bytes:
         data = self.backend.read(self._key(key), offset, length)

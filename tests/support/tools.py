@@ -25,7 +25,14 @@ PACKAGES = {
     "rclone": "rclone",
     "restic": "restic",
 }
-AGENT_REQUIREMENTS = ["strix-agent==1.8.0", "openai-agents==0.19.4"]
+# The last three are for an example that imports runsync there.
+AGENT_REQUIREMENTS = [
+    "strix-agent==1.8.0",
+    "openai-agents==0.19.4",
+    "blake3",
+    "zstandard",
+    "platformdirs",
+]
 
 # Installers need the user's real settings, which the tests replace with scratch ones.
 _ENVIRONMENT = dict(os.environ)

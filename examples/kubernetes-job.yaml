@@ -1,0 +1,44 @@
+# Every new pod runs the same line, and carries on from the last checkpoint.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: job1
+spec:
+  backoffLimit: 20
+  podReplacementPolicy: Failed # never two pods at once
+  podFailurePolicy:
+    rules:
+      - action: Ignore # an eviction uses up no retry
+        onPodConditions:
+          - type: DisruptionTarget
+  template:
+    spec:
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 90 # --grace, plus time for the final push
+      containers:
+        - name: agent
+          image: registry.example.com/my-agent:1 # with runsync installed
+          workingDir: /work
+          command:
+            - runsync
+            - run
+            - job1
+            - s3://bucket/runs/job1
+            - --every=30s
+            - --grace=30s
+            - --keep-last=20
+            - --encrypt
+            - --log=/dev/stderr
+            - --resume=agent --resume job1
+            - --
+            - agent
+            - --name=job1
+          envFrom:
+            - secretRef:
+                name: runsync # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, RUNSYNC_PASSWORD
+          volumeMounts:
+            - name: work
+              mountPath: /work
+      volumes:
+        - name: work
+          emptyDir: {}

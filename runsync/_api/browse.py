@@ -1,0 +1,105 @@
+"""ls, cat and diff."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import islice
+from typing import BinaryIO
+
+from manifests.errors import NotFoundError, UsageError, disk_errors_explained
+from manifests.progress import Meter, OnProgress
+from manifests.run import RunOptions
+from runsync._api.arguments import (
+    Seconds,
+    StrPath,
+    duration,
+    is_stored_run,
+    open_log,
+    open_run,
+    required_log_of,
+)
+from runsync._isolation import isolated
+from syncer import browse
+from syncer.browse import CatResult, Comparand, DiffResult, RunInfo
+from syncer.fleet import RunsResult, for_each, require_runs
+from syncer.history import At, history
+from syncer.log import Log
+from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
+
+_RUNS_AT_ONCE = 16
+
+
+def ls(
+    url: StrPath,
+    *,
+    files: bool = False,
+    at: int | str | datetime | None = None,
+    max_age: Seconds | None = None,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> RunsResult[RunInfo]:
+    """The run at `url`, or the runs under it, each with its newest snapshot or the one `at`."""
+    prefix, store = Address.parse(url), store or StoreOptions()
+    limit = None if max_age is None else duration(max_age, "max_age")
+
+    def describe(log: Log, _name: str) -> RunInfo:
+        return browse.run_info(log, at, limit, files=files)
+
+    with disk_errors_explained():
+        names = require_runs(prefix, store)
+        return for_each(describe, prefix, names, store, Meter(progress), at_once=_RUNS_AT_ONCE)
+
+
+def cat(
+    url: StrPath,
+    path: str,
+    *,
+    at: int | str | datetime | None = None,
+    output: BinaryIO | None = None,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> CatResult:
+    """One stored file, checked against its hash: written to `output`, or else in the result."""
+    return browse.cat(open_log(url, store), path, at, output, Meter(progress))
+
+
+@isolated
+def diff(
+    old: StrPath,
+    new: StrPath | None = None,
+    *,
+    at: Sequence[int | str | datetime] = (),
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> DiffResult:
+    """What differs between two directories or snapshots; `at` picks the stored sides, in order.
+
+    A directory alone is compared with its store; a stored run alone, with its previous snapshot.
+    """
+    moments: list[At] = [at] if isinstance(at, int | str | datetime) else list(at)
+
+    def side(place: StrPath) -> Comparand:
+        if not is_stored_run(place):
+            return open_run(place, RunOptions(), progress)
+        return open_log(place, store), moments.pop(0) if moments else None
+
+    first = side(old)
+    if new is not None:
+        second = side(new)
+    elif isinstance(first, tuple):
+        second = side(old)
+        first = first if first[1] is not None else (first[0], _previous(first[0]))
+    else:
+        log = required_log_of(first, None, store, "diff")
+        first, second = (log, moments.pop(0) if moments else None), first
+    if moments:
+        raise UsageError(f"--at {moments[0]} has no stored run to apply to", "Give one per URL.")
+    return browse.diff(first, second, Meter(progress))
+
+
+def _previous(log: Log) -> str:
+    log.open()
+    newest = list(islice(history(log), 2))
+    if len(newest) < 2:
+        raise NotFoundError(f"{log.url} has only one snapshot", "Name a directory to compare with.")
+    return newest[1].id

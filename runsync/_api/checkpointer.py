@@ -1,0 +1,173 @@
+"""Checkpoint a directory while an agent works in it."""
+
+import logging
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Literal
+
+from manifests.errors import (
+    ConflictError,
+    NotFoundError,
+    NotResumableError,
+    RunsyncError,
+    UsageError,
+    explained,
+)
+from manifests.findings import Model
+from manifests.report import ErrorInfo
+from manifests.state import Position
+from manifests.text import printable
+from manifests.watch import Watch
+from runsync._api.checkpoint_steps import Target, keep_only, push_checkpoint
+from syncer.start import is_pattern, matches
+
+logger = logging.getLogger("runsync")
+
+Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]
+
+_SECONDS_BETWEEN_LOOKS_FOR_A_MATCH = 1.0
+
+
+class Checkpoint(Model):
+    """`waiting`: no run yet. `skipped`: not resumable. `stopped`: another machine pushed."""
+
+    outcome: Outcome
+    snapshot: int | None = None
+    error: ErrorInfo | None = None
+
+    @property
+    def saved(self) -> bool:
+        return self.outcome in ("pushed", "unchanged")
+
+
+class Checkpointer:
+    """Nothing here raises while the agent works, and nothing opens its files."""
+
+    def __init__(
+        self, place: Path, target: Target, keep_last: int | None, follows: Position | None
+    ) -> None:
+        self._place, self._target, self._keep_last, self._follows = (
+            place,
+            target,
+            keep_last,
+            follows,
+        )
+        self.directory = None if is_pattern(place) else place
+        self._already_there = set() if self.directory else matches(place)
+        self._watch = Watch(tuple(target.options.exclude))
+        self._settled: int | None = None  # the fingerprint that needs no further checkpoint
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._timer: threading.Thread | None = None
+        self.last = Checkpoint(outcome="waiting")
+        self.error: RunsyncError | None = None
+        self.snapshot: int | None = None
+        self.counts = {"pushed": 0, "skipped": 0, "failed": 0}
+        self.bytes_sent = 0
+
+    def start(self, every: timedelta) -> None:
+        self._timer = threading.Thread(
+            target=self._tick, args=(every.total_seconds(),), daemon=True
+        )
+        self._timer.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._timer is not None:
+            self._timer.join()
+
+    def checkpoint(self, *, final: bool = False) -> Checkpoint:
+        """The final one asks the store even if nothing has changed."""
+        with self._lock:
+            if self.last.outcome != "stopped":
+                try:
+                    self.last = self._attempt(final)
+                except ConflictError as error:
+                    self.last = self._trouble("stopped", error)
+                except Exception as error:
+                    self.last = self._trouble("failed", explained(error))
+            return self.last
+
+    def prune(self, last: int) -> ErrorInfo | None:
+        try:
+            keep_only(last, self._target)
+        except Exception as error:
+            logger.warning("Prune failed: %s", printable(explained(error).message))
+            return ErrorInfo.of(explained(error))
+        return None
+
+    def _tick(self, every: float) -> None:
+        due = time.monotonic() + every
+        while self.last.outcome != "stopped":
+            wait = max(due - time.monotonic(), 0)
+            if self.directory is None:  # the sooner it is seen, the surer that it is our agent's
+                wait = min(wait, _SECONDS_BETWEEN_LOOKS_FOR_A_MATCH)
+            if self._stop.wait(wait):
+                return
+            if time.monotonic() >= due:
+                due = time.monotonic() + every
+                self.checkpoint()
+            elif self.directory is None and len(new := self._new_matches()) == 1:
+                self.directory = new[0]
+
+    def _new_matches(self) -> list[Path]:
+        return sorted(matches(self._place) - self._already_there)
+
+    def _attempt(self, final: bool) -> Checkpoint:
+        if self.directory is None and (new := self._new_matches()):
+            if len(new) > 1:
+                raise UsageError(
+                    f"Both {new[0]} and {new[1]} appeared", "Give each agent a folder of its own."
+                )
+            self.directory = new[0]
+        if self.directory is None or not self.directory.is_dir():
+            absent = NotFoundError(f"{self.directory or self._place} is not there", "Check DIR.")
+            return self._trouble("waiting", absent)
+        # Taken before the push, so that whatever is written during it counts as new.
+        fingerprint = self._watch.fingerprint(self.directory)
+        if not final and fingerprint is not None and fingerprint == self._settled:
+            unchanged = Checkpoint(outcome="unchanged", snapshot=self.snapshot)
+            return unchanged if self.last.saved else self.last
+        self._settled = None
+        checkpoint = self._push(self.directory)
+        self._settled = fingerprint
+        return checkpoint
+
+    def _push(self, directory: Path) -> Checkpoint:
+        try:
+            result, watch = push_checkpoint(directory, self._target, self._follows)
+        except NotResumableError as error:
+            if [found.code for found in error.findings] != ["run-empty"]:
+                raise
+            return self._trouble("waiting", error)
+        self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
+        if result.outcome == "behind":
+            raise ConflictError(
+                f"Another machine has pushed to {result.url}",
+                "See `runsync status` when it is done.",
+            )
+        if result.outcome == "skipped":
+            reasons = [found for found in result.findings if found.severity != "warns"]
+            message = f"{directory} is not resumable as it is, so it was not stored"
+            remedy = "To store it all the same, use `runsync push`."
+            return self._trouble("skipped", NotResumableError(message, remedy, reasons))
+        self.snapshot, self.error = result.snapshot, None
+        if result.outcome == "unchanged":
+            return Checkpoint(outcome="unchanged", snapshot=result.snapshot)
+        self.counts["pushed"] += 1
+        logger.info("Pushed snapshot %s (%s bytes sent)", result.snapshot, f"{result.bytes_sent:,}")
+        if self._keep_last is not None:
+            self.prune(self._keep_last)
+        return Checkpoint(outcome="pushed", snapshot=result.snapshot)
+
+    def _trouble(self, outcome: Outcome, error: RunsyncError) -> Checkpoint:
+        self.error = error
+        if outcome in self.counts:
+            self.counts[outcome] += 1
+        if outcome != "waiting":
+            codes = "".join(f" [{found.code}]" for found in error.findings[:3])
+            kept = "; the local work is kept" * (outcome == "stopped")
+            what = "Checkpoints stopped" if outcome == "stopped" else f"Checkpoint {outcome}"
+            logger.warning("%s: %s%s%s", what, printable(error.message), codes, kept)
+        return Checkpoint(outcome=outcome, snapshot=self.snapshot, error=ErrorInfo.of(error))

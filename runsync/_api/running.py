@@ -1,0 +1,186 @@
+"""run: pull, check, checkpoint while the agent works, and push once more at the end."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from manifests.errors import UsageError
+from manifests.progress import OnProgress
+from manifests.report import ErrorInfo, Result
+from manifests.text import Text
+from runsync._api.arguments import (
+    Expect,
+    Moves,
+    Seconds,
+    StrPath,
+    duration,
+    local_path,
+    run_options,
+)
+from runsync._api.checkpoint_steps import Target, prepare
+from runsync._api.checkpointer import Checkpoint, Checkpointer
+from syncer.retention import Policy
+from syncer.start import StartRequest, StartResult, is_pattern
+from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
+
+
+class RunResult(Result):
+    """The exit code is the agent's, unless that is 0 and the final push failed."""
+
+    directory: Text | None
+    url: Text
+    start: StartResult | None
+    final: Checkpoint
+    pushed: int
+    skipped: int
+    failed: int
+    bytes_sent: int
+    agent_exit_code: int | None
+    cleanup_error: ErrorInfo | None
+
+    def _exit_code(self) -> int:
+        return self.agent_exit_code or (self.final.error.exit_code if self.final.error else 0)
+
+
+class Job:
+    """A run under checkpoints. Use it in `with` or `async with`, before the agent opens its files.
+
+    Entering pulls and checks, and raises if the agent should not start. Leaving makes the final
+    push, and raises if that fails while no other error is on its way.
+    """
+
+    def __init__(
+        self,
+        directory: StrPath,
+        url: StrPath,
+        *,
+        every: Seconds | None = 30,
+        fallback: bool = False,
+        or_fresh: bool = False,
+        attach: bool = False,
+        keep_last: int | None = None,
+        cleanup: bool = False,
+        agent: StrPath | None = None,
+        session: str | None = None,
+        expect: Expect | None = None,
+        exclude: Sequence[str] = (),
+        reset_excludes: bool = False,
+        include_logins: bool = False,
+        accept: Sequence[str] = (),
+        path_map: Moves | None = None,
+        encrypt: bool = False,
+        deep: bool = False,
+        jobs: int | None = None,
+        store: StoreOptions | None = None,
+        progress: OnProgress | None = None,
+    ) -> None:
+        """`every=None` leaves checkpoints to you. `attach` skips the pull and the check, for a
+        directory that something is already writing.
+        """
+        self._every = None if every is None else duration(every, "every")
+        if self._every is not None and self._every.total_seconds() < 0.1:
+            raise UsageError("--every is under 0.1s", "Give a longer interval.")
+        if keep_last is not None:
+            Policy(last=keep_last)
+        options = run_options(
+            agent=agent,
+            session=session,
+            expect=expect,
+            exclude=exclude,
+            reset_excludes=reset_excludes,
+            include_logins=include_logins,
+            accept=accept,
+            path_map=path_map,
+            deep=deep,
+            jobs=jobs,
+        )
+        self.url = str(Address.parse(url))
+        self._place = local_path(directory).resolve()
+        self._target = Target(self.url, options, store or StoreOptions(), encrypt)
+        self._request = StartRequest(fallback, or_fresh, encrypt, attach)
+        self._keep_last, self._cleanup, self._progress = keep_last, cleanup, progress
+        self._running: Checkpointer | None = None
+        self.start: StartResult | None = None
+        self.result: RunResult | None = None
+
+    @property
+    def resumed(self) -> bool:
+        return self.start is not None and self.start.resumed
+
+    @property
+    def directory(self) -> Path | None:
+        """None while a pattern has no match yet."""
+        if self._running is not None:
+            return self._running.directory
+        return None if is_pattern(self._place) else self._place
+
+    @property
+    def stopped(self) -> bool:
+        """Whether checkpoints have ended because another machine pushed to the URL."""
+        return self._running is not None and self._running.last.outcome == "stopped"
+
+    def checkpoint(self) -> Checkpoint:
+        """Push now if anything has changed. Trouble is in the result, never raised."""
+        return self._checkpointer().checkpoint()
+
+    async def acheckpoint(self) -> Checkpoint:
+        from asyncio import to_thread
+
+        return await to_thread(self.checkpoint)
+
+    def begin(self) -> StartResult:
+        """What entering the block does."""
+        self.start = start = prepare(
+            self._place, self._target, self._request, progress=self._progress
+        )
+        place = Path(start.directory) if start.directory else self._place
+        self._running = Checkpointer(place, self._target, self._keep_last, start.follows)
+        if self._every is not None:
+            self._running.start(self._every)
+        return start
+
+    def finish(self, *, succeeded: bool, agent_exit_code: int | None = None) -> RunResult:
+        """What leaving the block does, without raising."""
+        running = self._checkpointer()
+        running.stop()
+        final = running.checkpoint(final=True)
+        tidy = self._cleanup and succeeded and final.saved
+        self.result = RunResult(
+            directory=str(running.directory) if running.directory else None,
+            url=self.url,
+            start=self.start,
+            final=final,
+            **running.counts,
+            bytes_sent=running.bytes_sent,
+            agent_exit_code=agent_exit_code,
+            cleanup_error=running.prune(1) if tidy else None,
+        )
+        return self.result
+
+    def __enter__(self) -> Self:
+        self.begin()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        saved = self.finish(succeeded=kind is None).final.saved
+        if kind is None and not saved and (error := self._checkpointer().error):
+            raise error
+
+    async def __aenter__(self) -> Self:
+        from asyncio import to_thread
+
+        return await to_thread(self.__enter__)
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        from asyncio import to_thread
+
+        await to_thread(self.__exit__, kind)
+
+    def _checkpointer(self) -> Checkpointer:
+        if self._running is None:
+            raise UsageError("The job has not begun", "Use it as `with runsync.run(...) as job`.")
+        return self._running
+
+
+run = Job

@@ -1,0 +1,179 @@
+"""backup, restore, prune, scrub and rm."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import partial
+
+from manifests.errors import UsageError, disk_errors_explained
+from manifests.progress import Meter, OnProgress
+from manifests.run import RunOptions
+from runsync._api.arguments import (
+    Moves,
+    Seconds,
+    StrPath,
+    duration,
+    local_path,
+    open_log,
+    open_run,
+    run_options,
+)
+from runsync._isolation import isolated
+from syncer import backup as backing_up
+from syncer import prune as pruning
+from syncer import scrub as scrubbing
+from syncer.fleet import RunsResult, for_each, require_runs
+from syncer.log import Log
+from syncer.prune import DEFAULT_GRACE, PruneResult
+from syncer.push import PushRequest, PushResult
+from syncer.remove import RemoveResult, remove
+from syncer.restore import PullRequest, PullResult
+from syncer.retention import Policy
+from syncer.scrub import ScrubResult
+from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
+
+_PRUNES_AT_ONCE = 8
+_SCRUBS_AT_ONCE = 2  # each keeps several requests going by itself
+
+
+@isolated
+def backup(
+    root: StrPath,
+    url: StrPath,
+    *,
+    glob: str = "*",
+    agent: StrPath | None = None,
+    exclude: Sequence[str] = (),
+    reset_excludes: bool = False,
+    include_logins: bool = False,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    encrypt: bool = False,
+    deep: bool = False,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> RunsResult[PushResult]:
+    """Push each folder of `root` that `glob` matches to `url`/NAME. One bad run stops no other."""
+    options = run_options(
+        agent=agent,
+        exclude=exclude,
+        reset_excludes=reset_excludes,
+        include_logins=include_logins,
+        accept=accept,
+        path_map=path_map,
+        deep=deep,
+        jobs=jobs,
+    )
+    folder = open_run(root, options, None).directory
+    request = PushRequest(dry_run=dry_run, encrypt=encrypt)
+    return backing_up.backup(
+        folder, Address.parse(url), glob, options, store or StoreOptions(), request, Meter(progress)
+    )
+
+
+@isolated
+def restore(
+    url: StrPath,
+    root: StrPath,
+    *,
+    glob: str | None = None,
+    at: int | str | datetime | None = None,
+    agent: StrPath | None = None,
+    accept: Sequence[str] = (),
+    path_map: Moves | None = None,
+    as_is: bool = False,
+    fallback: bool = False,
+    salvage: bool = False,
+    force: bool = False,
+    deep: bool = False,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> RunsResult[PullResult]:
+    """Pull each run under `url` into `root`/NAME. One bad run stops no other."""
+    options = run_options(agent=agent, accept=accept, path_map=path_map, deep=deep, jobs=jobs)
+    request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
+    prefix, folder = Address.parse(url), local_path(root).resolve()
+    return backing_up.restore_all(
+        prefix, folder, glob, options, store or StoreOptions(), request, Meter(progress)
+    )
+
+
+def prune(
+    url: StrPath,
+    *,
+    keep_last: int | None = None,
+    keep_within: Seconds | None = None,
+    keep_hourly: int | None = None,
+    keep_daily: int | None = None,
+    keep_weekly: int | None = None,
+    keep_monthly: int | None = None,
+    grace: Seconds = DEFAULT_GRACE,
+    scheduler: str | None = None,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> RunsResult[PruneResult]:
+    """Drop the snapshots that no rule keeps, from one run or all under a prefix, and free space.
+
+    The newest snapshot and the newest resumable one always stay.
+    """
+    within = None if keep_within is None else duration(keep_within, "keep_within")
+    policy = Policy(keep_last, within, keep_hourly, keep_daily, keep_weekly, keep_monthly)
+    job = partial(_prune_one, policy, duration(grace, "grace"), dry_run)
+    prefix, store, meter = Address.parse(url), store or StoreOptions(), Meter(progress)
+    with disk_errors_explained():
+        names = require_runs(prefix, store)
+        return for_each(
+            job, prefix, names, store, meter, at_once=_PRUNES_AT_ONCE, scheduler=scheduler
+        )
+
+
+def scrub(
+    url: StrPath,
+    *,
+    sample: float = 100,
+    scheduler: str | None = None,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> RunsResult[ScrubResult]:
+    """Read back `sample` percent of the packs of one run or many, and record any damage."""
+    if not 0 < sample <= 100:
+        raise UsageError(f"--sample is {sample}", "Give a percentage above 0, up to 100.")
+    prefix, store, meter = Address.parse(url), store or StoreOptions(), Meter(progress)
+    with disk_errors_explained():
+        names = require_runs(prefix, store)
+        own_meter = meter if names == [""] and scheduler is None else None
+        job = partial(_scrub_one, sample, RunOptions(jobs=jobs), dry_run, own_meter)
+        return for_each(
+            job, prefix, names, store, meter, at_once=_SCRUBS_AT_ONCE, scheduler=scheduler
+        )
+
+
+def rm(
+    url: StrPath,
+    *,
+    dry_run: bool = False,
+    store: StoreOptions | None = None,
+    progress: OnProgress | None = None,
+) -> RemoveResult:
+    """Delete one stored run with all its snapshots. It does not ask."""
+    Meter(progress).start("Removing")
+    return remove(open_log(url, store), dry_run=dry_run)
+
+
+def _prune_one(
+    policy: Policy, grace: timedelta, dry_run: bool, log: Log, _name: str
+) -> PruneResult:
+    return pruning.prune(log, policy, grace, dry_run=dry_run)
+
+
+def _scrub_one(
+    sample: float, options: RunOptions, dry_run: bool, meter: Meter | None, log: Log, _name: str
+) -> ScrubResult:
+    return scrubbing.scrub(log, sample, options.threads, meter or Meter(), dry_run=dry_run)

@@ -1,0 +1,190 @@
+"""run."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+import runsync
+from manifests import disk
+from manifests.errors import UsageError
+from manifests.text import command, count, printable
+from runsync._cli import options
+from runsync._cli.agent_process import Signals, supervise
+from runsync._cli.console import Console, Styled
+from runsync._cli.invocation import api_arguments, call, present, take_console
+from runsync._cli.reports import brief_facts
+from runsync._cli.values import Duration, age, size
+
+
+@click.command(short_help="Run an agent so that it survives the loss of its machine.")
+@click.argument("directory", metavar="DIR", type=options.PATH)
+@click.argument("url")
+@click.argument("words", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--resume",
+    metavar="COMMAND",
+    help="Start this instead when there is a run to resume. {name} and {dir} are filled in.",
+)
+@click.option("--every", type=Duration(), default="30s", help="Between checkpoints. Default: 30s")
+@click.option(
+    "--grace", type=Duration(), default="15s", help="For the agent after SIGTERM. Default: 15s"
+)
+@options.flag("--fallback", "If the run is not resumable, go back to the last snapshot that is.")
+@options.flag("--or-fresh", "If the run is not resumable, set its files aside and start anew.")
+@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Prune to N as it goes.")
+@options.flag("--cleanup", "After a successful finish, prune to the final snapshot.")
+@click.option("--log", "log_file", type=options.PATH, metavar="FILE", help="Log checkpoints here.")
+@options.judging
+@options.selecting
+@options.encrypt
+@options.uploading
+@options.output
+def run(
+    words: tuple[str, ...], resume: str | None, grace: timedelta, log_file: str | None, **flags: Any
+) -> int:
+    """Pull DIR if URL has a newer run, check it, start COMMAND, and checkpoint while it works.
+
+    The same line, run again on any machine, carries on. The agent sees RUNSYNC_RESUMED=1 or 0.
+    For an agent that names its own directory, end DIR in a quoted *. With no COMMAND, checkpoint
+    a directory that something else is writing, until stopped.
+
+    \b
+    Example:
+      runsync run job1 s3://bucket/runs/job1 --resume 'agent --resume job1' -- agent --name job1
+      runsync run 'strix_runs/*' s3://bucket/runs/scan1 \\
+          --resume 'strix -n --resume {name}' -- strix -n -t https://app.example.com
+    """
+    console = take_console(flags)
+    resume_words = _resume_words(resume, words, flags)
+    log_path = _start_log(log_file, flags["directory"], also_stderr=not (words or console.quiet))
+    jobs: list[runsync.Job] = []
+
+    def begin(**arguments: Any) -> "runsync.StartResult":
+        jobs.append(runsync.run(**arguments, attach=not words))
+        return jobs[-1].begin()
+
+    start = call(begin, console, api_arguments(flags))
+    job, signals, code = jobs[-1], Signals(), None
+    _show_start(console.errors(), start, attached=not words)
+    if words:
+        chosen = _filled_in(resume_words, job.directory) if start.resumed and resume else words
+        code = supervise(chosen, _agent_environment(job), signals, grace.total_seconds())
+    else:
+        signals.wait(lambda: job.stopped)
+    signals.guard_final_push(console.errors().line)
+    result = job.finish(succeeded=code == 0 and not signals.was_stopped, agent_exit_code=code)
+    with suppress(OSError):  # after SIGHUP there is no terminal to tell
+        present(console, result, lambda out, ended: _show_end(out.errors(), ended, log_path))
+    return result.exit_code
+
+
+def _resume_words(resume: str | None, words: Sequence[str], flags: dict[str, Any]) -> list[str]:
+    """A mistake in --resume must show at the first start, not after the machine is lost."""
+    if not words and (resume or any(flags[name] for name in ("fallback", "or_fresh", "cleanup"))):
+        raise UsageError(
+            "--resume, --fallback, --or-fresh and --cleanup need a command",
+            "Put the command that starts the agent after --",
+        )
+    if words and Path(words[0]).is_dir() and not shutil.which(words[0]):
+        raise UsageError(f"{words[0]} is a directory, not a command", "Quote a DIR that ends in *.")
+    try:
+        resume_words = shlex.split(resume or "")
+    except ValueError as error:
+        raise UsageError(f"--resume cannot be split: {error}", "Check its quotes.") from None
+    if resume is not None and not resume_words:
+        raise UsageError("--resume is empty", "Give a command, or drop it.")
+    for program in (*words[:1], *resume_words[:1]):
+        # A path may lie in the run, which is not here yet.
+        if "/" not in program and not shutil.which(program):
+            raise UsageError(
+                f"There is no program {command(program)}",
+                "Check PATH. --resume is not run by a shell; use sh -c '...' if it needs one.",
+            )
+    return resume_words
+
+
+def _filled_in(words: Sequence[str], directory: Path | None) -> list[str]:
+    values = {"{name}": directory.name if directory else "", "{dir}": str(directory)}
+    return [re.sub(r"\{(name|dir)\}", lambda found: values[found[0]], word) for word in words]
+
+
+def _agent_environment(job: "runsync.Job") -> dict[str, str]:
+    # Agents copy their environment into their history, which the password is to protect.
+    environment = {name: value for name, value in os.environ.items() if name != "RUNSYNC_PASSWORD"}
+    environment["RUNSYNC_RESUMED"] = str(int(job.resumed))
+    return environment | ({"RUNSYNC_DIR": str(job.directory)} if job.directory else {})
+
+
+def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path | None:
+    from platformdirs import user_log_path
+
+    logger, logging.raiseExceptions = logging.getLogger("runsync"), False
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(logging.StreamHandler(sys.stderr) if also_stderr else logging.NullHandler())
+    path = Path(asked) if asked else user_log_path("runsync") / "run.log"
+    try:
+        disk.make_folders(path.parent)
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    except OSError as error:
+        if asked:
+            raise UsageError(
+                f"{path} cannot be written: {error.strerror}", "Check --log."
+            ) from None
+        return None  # a container without a home is no reason not to run
+    handler = logging.StreamHandler(os.fdopen(descriptor, "w", errors="backslashreplace"))
+    label = printable(directory).replace("%", "%%")
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {label} [%(process)d] %(message)s"))
+    logger.addHandler(handler)
+    return path
+
+
+def _show_start(console: Console, start: "runsync.StartResult", *, attached: bool) -> None:
+    if not console.quiet:
+        console.line(Styled(_start_line(start, attached), bold=True))
+        console.findings(start.findings)
+    for loss in start.lost:
+        console.line(Styled("  Going on without ", "yellow"), loss)
+
+
+def _start_line(start: "runsync.StartResult", attached: bool) -> str:
+    if attached:
+        return f"Checkpointing to {start.url} until stopped"
+    if not start.resumed:
+        return f"Starting a new run, with checkpoints to {start.url}"
+    facts = brief_facts(start.facts)
+    if start.created is not None:
+        parts = [f"snapshot {start.snapshot}", facts, f"saved {age(start.created)} on {start.host}"]
+    else:
+        ahead = f"ahead of snapshot {start.snapshot}" if start.snapshot else "not stored yet"
+        parts = ["the local run", ahead, facts]
+    return "Resuming from " + ", ".join(filter(None, parts))
+
+
+def _show_end(console: Console, result: "runsync.RunResult", log_path: Path | None) -> None:
+    final = result.final
+    troubles = [f"{n} {what}" for what in ("skipped", "failed") if (n := getattr(result, what))]
+    tally = ", ".join(
+        [count(result.pushed, "checkpoint"), *troubles, f"{size(result.bytes_sent)} sent"]
+    )
+    if final.error is None:
+        saved = f"snapshot {final.snapshot} of {result.url} is resumable ({tally})"
+        console.line(Styled("Saved: ", "green", bold=True), saved)
+    else:
+        console.error(final.error, "Not saved: ")
+        last = f"snapshot {final.snapshot}" if final.snapshot else "none"
+        console.line(f"  The local work is kept. The last checkpoint: {last} ({tally})")
+    if result.cleanup_error is not None:
+        console.error(result.cleanup_error, "Not cleaned up: ")
+    if log_path is not None and (troubles or final.error or console.verbose):
+        console.line(f"  Log: {log_path}")

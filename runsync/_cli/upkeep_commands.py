@@ -1,0 +1,200 @@
+"""backup, restore, prune, scrub and rm."""
+
+from typing import Any
+
+import click
+
+import runsync
+from manifests.errors import UsageError
+from manifests.text import command, count, printable
+from runsync._cli import options
+from runsync._cli.console import Console, Styled
+from runsync._cli.invocation import api_arguments, call, can_prompt, invoke, present, take_console
+from runsync._cli.reports import brief_facts, show_runs, verdict
+from runsync._cli.values import Duration, Percent, size
+
+_SCHEDULER = click.option(
+    "--scheduler", metavar="ADDRESS", help="Spread the runs over this Dask cluster."
+)
+
+
+def _keep(period: str, unit: str) -> options.Decorator:
+    help_text = f"Keep one snapshot for each of the last N {unit} that have any (UTC)."
+    return click.option(f"--keep-{period}", type=click.IntRange(1), metavar="N", help=help_text)
+
+
+@click.command(short_help="Push every run under a folder.")
+@click.argument("root", type=options.PATH)
+@click.argument("url")
+@click.option("--glob", default="*", metavar="PATTERN", help="Which folders are runs. Default: *")
+@options.capturing
+@options.encrypt
+@options.uploading
+@options.dry_run
+@options.output
+def backup(**flags: Any) -> int:
+    """Push each run under ROOT to URL/NAME, several at once.
+
+    One bad run stops no other, and the exit code is the worst. A run deleted here stays stored.
+
+    \b
+    Example:
+      runsync backup strix_runs s3://bucket/runs -q
+      runsync backup ~/src s3://bucket/crush --glob '*/.crush' --encrypt
+    """
+    return invoke(runsync.backup, _show_backup, flags)
+
+
+@click.command(short_help="Pull every run under a prefix.")
+@click.argument("url")
+@click.argument("root", type=options.PATH)
+@click.option("--glob", metavar="PATTERN", help="Only the runs whose names match.")
+@options.at
+@options.agent
+@options.accept
+@options.path_map
+@options.deep
+@options.pulling
+@options.transfer
+@options.dry_run
+@options.output
+def restore(**flags: Any) -> int:
+    """Pull each run under URL into ROOT/NAME: the reverse of `backup`.
+
+    \b
+    Example:
+      runsync restore s3://bucket/runs strix_runs --fallback
+    """
+    return invoke(runsync.restore, _show_restore, flags)
+
+
+@click.command(short_help="Drop old snapshots and free their space.")
+@click.argument("url")
+@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Keep the newest N.")
+@click.option("--keep-within", type=Duration(), help="Keep all that are younger than this.")
+@_keep("hourly", "hours")
+@_keep("daily", "days")
+@_keep("weekly", "weeks")
+@_keep("monthly", "months")
+@click.option(
+    "--grace",
+    type=Duration(),
+    default="24h",
+    help="How long packs of unfinished pushes stay. Default: 24h",
+)
+@_SCHEDULER
+@options.store
+@options.server_encryption
+@options.dry_run
+@options.output
+def prune(**flags: Any) -> int:
+    """Drop the snapshots that no --keep rule keeps, from the run at URL or all runs under it.
+
+    The newest snapshot and the newest resumable one always stay. Safe beside pushes.
+
+    \b
+    Example:
+      runsync prune s3://bucket/runs --keep-last 10 --keep-daily 30 --keep-monthly 24
+    """
+    return invoke(runsync.prune, _show_prune, flags)
+
+
+@click.command(short_help="Read stored runs back and record damage.")
+@click.argument("url")
+@click.option("--sample", type=Percent(), default="100", help="Read only this share of the packs.")
+@_SCHEDULER
+@options.transfer
+@options.server_encryption
+@options.dry_run
+@options.output
+def scrub(**flags: Any) -> int:
+    """Read back the run at URL, or all runs under it, and record any damage.
+
+    That unmarks the snapshots affected, and the next push heals the run. Deletes nothing.
+
+    \b
+    Example:
+      runsync scrub s3://bucket/runs --sample 10
+    """
+    return invoke(runsync.scrub, _show_scrub, flags)
+
+
+@click.command(short_help="Delete a stored run.")
+@click.argument("url")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@options.connection
+@options.dry_run
+@options.output
+def rm(yes: bool, **flags: Any) -> int:
+    """Delete the run at URL with all its snapshots, after asking.
+
+    \b
+    Example:
+      runsync rm s3://bucket/runs/scan1 --yes
+    """
+    console, arguments = take_console(flags), api_arguments(flags)
+    if not (yes or arguments["dry_run"]):
+        found = call(runsync.rm, console, {**arguments, "dry_run": True})
+        question = f"Delete {printable(found.url)} ({size(found.bytes_freed)}) for good?"
+        if not (can_prompt() and click.confirm(question, err=True)):
+            raise UsageError(
+                f"{found.url} was not removed, as that was not confirmed",
+                f"To remove it unasked: {command('runsync', 'rm', found.url, '--yes')}",
+            )
+    present(console, call(runsync.rm, console, arguments), _show_rm)
+    return 0
+
+
+def _show_backup(console: Console, result: "runsync.RunsResult[runsync.PushResult]") -> None:
+    def row(push: "runsync.PushResult") -> list[str | Styled]:
+        outcome = "to push" if push.dry_run and push.snapshot is None else push.outcome
+        cells = [str(push.snapshot or ""), size(push.size), size(push.bytes_sent)]
+        return [verdict(push.verdict), outcome, *cells, brief_facts(push.facts)]
+
+    show_runs(console, result, ["verdict", "outcome", "snapshot", "size", "sent", "facts"], row)
+
+
+def _show_restore(console: Console, result: "runsync.RunsResult[runsync.PullResult]") -> None:
+    def row(pull: "runsync.PullResult") -> list[str | Styled]:
+        notes = [
+            "dry run" * pull.dry_run,
+            f"fell back from {pull.instead_of}" if pull.instead_of else "",
+            count(len(pull.adapted), "adaptation") if pull.adapted else "",
+            f"local files moved to {pull.set_aside_in}" if pull.set_aside else "",
+        ]
+        cells = [str(pull.snapshot), str(pull.written), size(pull.bytes_received)]
+        return [verdict(pull.verdict), *cells, ", ".join(filter(None, notes))]
+
+    show_runs(console, result, ["verdict", "snapshot", "written", "received", "notes"], row)
+
+
+def _show_prune(console: Console, result: "runsync.RunsResult[runsync.PruneResult]") -> None:
+    def row(prune: "runsync.PruneResult") -> list[str | Styled]:
+        note = "dry run: nothing was changed" * prune.dry_run
+        if prune.packs_waiting:
+            note = f"{count(prune.packs_waiting, 'pack')} will go with the next prune"
+        if console.verbose and prune.dropped:
+            note = f"{note}; dropped {', '.join(map(str, prune.dropped))}".lstrip("; ")
+        return [str(len(prune.kept)), str(len(prune.dropped)), size(prune.bytes_freed), note]
+
+    show_runs(console, result, ["kept", "dropped", "freed", ""], row)
+
+
+def _show_scrub(console: Console, result: "runsync.RunsResult[runsync.ScrubResult]") -> None:
+    def row(scrub: "runsync.ScrubResult") -> list[str | Styled]:
+        state = Styled("healed", "yellow") if scrub.findings else Styled("intact", "green")
+        return [
+            Styled("DAMAGED", "red") if scrub.exit_code else state,
+            str(scrub.snapshots),
+            f"{scrub.packs_read} of {scrub.packs}",
+            size(scrub.bytes_received),
+            "" if scrub.recorded else "not recorded in the store",
+        ]
+
+    show_runs(console, result, ["state", "snapshots", "packs read", "received", ""], row)
+
+
+def _show_rm(console: Console, result: "runsync.RemoveResult") -> None:
+    amounts = f"{count(result.records, 'record')}, {count(result.packs, 'pack')}"
+    verb = "Would remove" if result.dry_run else "Removed"
+    console.line(f"{verb} {result.url} ({amounts}, {size(result.bytes_freed)})")

@@ -1,0 +1,125 @@
+"""Push every run under a folder, and pull every run under a prefix."""
+
+import glob
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from manifests.errors import NotFoundError, NotResumableError, UsageError
+from manifests.paths import is_plain_relative, parents_of
+from manifests.progress import Meter
+from manifests.run import Run, RunOptions
+from manifests.text import command
+from syncer.crypto import Keyring, WrongPasswordError
+from syncer.fleet import RunsResult, for_each, is_run, log_at, require_runs
+from syncer.log import Log
+from syncer.pull import pull
+from syncer.push import PushRequest, PushResult, push
+from syncer.restore import PullRequest, PullResult
+from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
+from syncer.stores.store import Store
+
+_RUNS_AT_ONCE = 4
+_RUNS_TRIED_FOR_A_KEY = 8
+
+
+def local_runs(root: Path, pattern: str, store: Address) -> list[str]:
+    if not is_plain_relative(pattern := pattern.removeprefix("./").rstrip("/")):
+        raise UsageError(f"The pattern {pattern} is not below ROOT", "Give one such as '*/.crush'.")
+    os.listdir(root)  # glob would take an unreadable folder for an empty one
+    names = [
+        name
+        for name in glob.glob(pattern, root_dir=root, recursive=True)
+        if (root / name).is_dir()
+        and name != "lost+found"
+        and (store.service or not Path(store.path).is_relative_to((root / name).resolve()))
+    ]
+    if not names:
+        raise NotFoundError(
+            f"No folder in {root} matches {pattern}",
+            "Check ROOT and --glob, and that it is mounted.",
+        )
+    found = set(names)
+    return sorted(name for name in found if found.isdisjoint(parents_of(name)))
+
+
+def backup(
+    root: Path,
+    prefix: Address,
+    pattern: str,
+    options: RunOptions,
+    store: StoreOptions,
+    request: PushRequest,
+    meter: Meter,
+) -> RunsResult[PushResult]:
+    names, keyring = local_runs(root, pattern, prefix), Keyring(store)
+    # Also the one place where an unreachable store fails, rather than once per run.
+    if is_run(Store(prefix, store)):
+        raise UsageError(
+            f"{prefix} is one run, and a backup needs a prefix",
+            f"Choose another URL, or use {command('runsync', 'push', 'DIR', prefix)}",
+        )
+    if request.encrypt:
+        keyring.require_password(str(prefix))
+        _try_password(prefix, store, keyring)
+
+    def push_one(log: Log, name: str) -> PushResult:
+        run = Run.existing(root / name, options, meter.notices_only())
+        run.remembered.update(log.store.settings())
+        return push(run, log, request)
+
+    at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
+    return for_each(push_one, prefix, names, store, meter, at_once=at_once, keyring=keyring)
+
+
+def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> None:
+    """Open a stored run first: new ones then share its salt, and a typo starts no second key."""
+    wrong = None
+    level = [""]
+    for _ in range(_RUNS_TRIED_FOR_A_KEY):
+        if not level:
+            break
+        with suppress(UsageError):
+            log = log_at(prefix, name := level.pop(), store, keyring)
+            try:
+                if not log.refresh().number:
+                    level += [
+                        f"{name}/{c}".strip("/") for c in log.store.children() if c[-1] == "/"
+                    ]
+            except WrongPasswordError as error:
+                wrong = error
+            if log.cipher.key is not None:
+                return
+    if wrong is not None:
+        raise wrong
+
+
+def restore_all(
+    prefix: Address,
+    root: Path,
+    pattern: str | None,
+    options: RunOptions,
+    store: StoreOptions,
+    request: PullRequest,
+    meter: Meter,
+) -> RunsResult[PullResult]:
+    names = require_runs(prefix, store)
+    if names == [""]:
+        raise UsageError(
+            f"{prefix} is one run, not a prefix", f"Use {command('runsync', 'pull', prefix, root)}"
+        )
+    if pattern is not None and not (names := [n for n in names if Path(n).match(pattern)]):
+        raise NotFoundError(f"No run under {prefix} matches {pattern}", "Check --glob.")
+
+    def pull_one(log: Log, name: str) -> PullResult:
+        if not is_plain_relative(name) or any((root / p).is_symlink() for p in parents_of(name)):
+            raise NotResumableError(
+                f"The name {name} would lead out of {root}", "Pull it by itself."
+            )
+        run = Run((root / name).resolve(), options, meter.notices_only())
+        run.remembered.update(log.store.settings())
+        return pull(run, log, request)
+
+    at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
+    return for_each(pull_one, prefix, names, store, meter, at_once=at_once)

@@ -1,0 +1,220 @@
+"""Look inside stored runs without restoring them: ls, cat and diff."""
+
+import base64
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import BinaryIO
+
+from manifests.capture import Purpose, capture
+from manifests.compare import differences
+from manifests.errors import ExitCode, NotFoundError, UsageError
+from manifests.findings import Finding, Model
+from manifests.model import Entry, Kind, Manifest, Time
+from manifests.progress import Meter
+from manifests.report import Result
+from manifests.run import Run
+from manifests.scratch import Scratch
+from manifests.sqlite.health import connect_still, quoted, table_names
+from manifests.text import Text, command
+from manifests.workers import usable_cores
+from syncer.assembly import Assembly
+from syncer.history import At, with_snapshot
+from syncer.log import Log
+from syncer.pack_reader import PackReader
+from syncer.records import Snapshot
+from syncer.status import PathChange, SnapshotInfo, TableChange, describe, path_changes
+from syncer.stored_manifest import DamagedSnapshotError, read_manifest
+
+
+class FileInfo(Model):
+    path: Text
+    kind: Kind
+    mode: int
+    mtime_ns: int
+    size: int
+    blake3: str | None
+    target: Text | None
+
+
+class RunInfo(Result):
+    """`stale`: with a maximum age, the run is unfinished and has no resumable snapshot that new."""
+
+    url: Text
+    encrypted: bool
+    snapshot: SnapshotInfo
+    last_resumable: Time | None
+    stale: bool
+    findings: list[Finding]
+    files: list[FileInfo] | None
+
+    def _exit_code(self) -> int:
+        return ExitCode.NOT_RESUMABLE if self.stale or self.findings else ExitCode.OK
+
+
+class CatResult(Result):
+    """`content_base64` is None when the bytes went to a stream."""
+
+    url: Text
+    snapshot: int
+    file: FileInfo
+    content_base64: str | None
+
+    @property
+    def content(self) -> bytes:
+        return base64.b64decode(self.content_base64 or "")
+
+
+class Side(Model):
+    place: Text
+    snapshot: int | None
+
+
+class DiffResult(Result):
+    old: Side
+    new: Side
+    changes: list[PathChange]
+
+
+def is_stale(resumable: Snapshot | None, max_age: timedelta, now: datetime) -> bool:
+    return resumable is None or (not resumable.finished and now - resumable.created > max_age)
+
+
+def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
+    def info(snapshot: Snapshot) -> RunInfo:
+        resumable = log.head.resumable
+        entries = _open(log, snapshot, Meter())[0].entries.values() if files else None
+        return RunInfo(
+            url=log.url,
+            encrypted=log.cipher.key is not None,
+            snapshot=describe(log, snapshot),
+            last_resumable=resumable.created if resumable else None,
+            stale=max_age is not None and is_stale(resumable, max_age, datetime.now(UTC)),
+            findings=log.damage(),
+            files=None
+            if entries is None
+            else sorted(map(_file_info, entries), key=lambda f: f.path),
+        )
+
+    return with_snapshot(log, at, info)
+
+
+def cat(log: Log, path: str, at: At | None, output: BinaryIO | None, meter: Meter) -> CatResult:
+    def read(snapshot: Snapshot) -> CatResult:
+        manifest, assembly = _open(log, snapshot, meter)
+        entry = manifest.entries.get(path.removeprefix("./").rstrip("/"))
+        if entry is None:
+            raise NotFoundError(
+                f"Snapshot {snapshot.number} of {log.url} has no {path}",
+                f"List its files with {command('runsync', 'ls', log.url, '--files')}",
+            )
+        if not entry.has_bytes:
+            what = f"a link to {entry.target}" if entry.kind == "link" else "a folder"
+            raise UsageError(f"{path} is {what}", "Name a file.")
+        content = None
+        if output is None:
+            content = base64.b64encode(b"".join(_bytes_of(entry, assembly))).decode()
+        else:
+            output.writelines(_bytes_of(entry, assembly))
+        return CatResult(
+            url=log.url, snapshot=snapshot.number, file=_file_info(entry), content_base64=content
+        )
+
+    # Bytes that were written cannot be taken back, so no second snapshot is tried.
+    return with_snapshot(log, at, read, retry=output is None)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    side: Side
+    manifest: Manifest
+    source: Callable[[Entry], Path]
+
+
+Comparand = Run | tuple[Log, At | None]
+
+
+def diff(old: Comparand, new: Comparand, meter: Meter) -> DiffResult:
+    with ExitStack() as stack:
+        before, after = (stack.enter_context(_opened(side, meter)) for side in (old, new))
+        changes = path_changes(differences(before.manifest.entries, after.manifest.entries))
+        changes = [_with_tables(change, before, after) for change in changes]
+    return DiffResult(old=before.side, new=after.side, changes=changes)
+
+
+@contextmanager
+def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
+    if isinstance(side, Run):
+        with (
+            side.state.locked(meter, writing=False),
+            capture(side, Purpose(verdict=False, cache=side.state.stat_cache())) as got,
+        ):
+            yield _Opened(
+                Side(place=str(side.directory), snapshot=None), got.manifest, got.view.source
+            )
+        return
+    log, at = side
+    snapshot, (manifest, assembly) = with_snapshot(log, at, lambda s: (s, _open(log, s, meter)))
+    with Scratch() as scratch:
+
+        def download(entry: Entry) -> Path:
+            meter.start("Downloading", entry.size)
+            with (file := scratch.new_file()).open("wb") as opened:
+                opened.writelines(_bytes_of(entry, assembly))
+            return file
+
+        yield _Opened(Side(place=log.url, snapshot=snapshot.number), manifest, download)
+
+
+def _with_tables(change: PathChange, before: _Opened, after: _Opened) -> PathChange:
+    if change.change == "mode":
+        return change
+    old, new = (_row_counts(side, change.path) for side in (before, after))
+    tables = [
+        TableChange(table=table, old_rows=old.get(table), new_rows=new.get(table))
+        for table in sorted(old.keys() | new.keys())
+        if not table.startswith("sqlite_")
+    ]
+    return change.model_copy(update={"tables": tables}) if tables else change
+
+
+def _row_counts(side: _Opened, path: str) -> dict[str, int]:
+    entry = side.manifest.entries.get(path)
+    if entry is None or entry.kind != "database":
+        return {}
+    try:
+        with closing(connect_still(side.source(entry))) as database:
+            return {
+                table: database.execute(f"SELECT count(*) FROM {quoted(table)}").fetchone()[0]
+                for table in table_names(database)
+            }
+    except (sqlite3.Error, UnicodeError):
+        return {}
+
+
+def _open(log: Log, snapshot: Snapshot, meter: Meter) -> tuple[Manifest, Assembly]:
+    reader = PackReader(log.store, log.cipher, usable_cores())
+    manifest, index = read_manifest(snapshot, reader.read)
+    return manifest, Assembly(index.contents, reader, meter)
+
+
+def _bytes_of(entry: Entry, assembly: Assembly) -> Iterator[bytes]:
+    for _, data in assembly.files([entry]):
+        yield from data
+    if found := assembly.damaged.get(entry.path):
+        raise DamagedSnapshotError(f"{entry.path} is damaged in the store", found.remedy, [found])
+
+
+def _file_info(entry: Entry) -> FileInfo:
+    return FileInfo(
+        path=entry.path,
+        kind=entry.kind,
+        mode=entry.mode,
+        mtime_ns=entry.mtime_ns,
+        size=entry.size,
+        blake3=entry.blake3 or None,
+        target=entry.target or None,
+    )

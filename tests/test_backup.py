@@ -1,0 +1,200 @@
+"""backup, restore, and looking inside: ls, cat and diff."""
+
+import json
+import shlex
+import shutil
+import stat
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import runsync
+from runsync._cli.main import cli as group
+from tests.support import cli, servers, tools
+from tests.support.runs import add_history, small_run, strix_run, tree
+
+EXAMPLES = tools.PROJECT / "examples"
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name in ("one", "two", "log"):
+        small_run(tmp_path / "root" / name)
+    return tmp_path / "root"
+
+
+def codes(result):
+    return {run.name: run.exit_code for run in result.runs}
+
+
+def test_backup_and_restore_are_each_others_reverse(root, any_url, tmp_path):
+    assert codes(runsync.backup(root, any_url)) == {"log": 0, "one": 0, "two": 0}
+    expected = {name: tree(root / name) for name in ("log", "one", "two")}
+    shutil.rmtree(root / "two")
+    assert [run.result.outcome for run in runsync.backup(root, any_url).runs] == ["unchanged"] * 2
+    assert runsync.restore(any_url, tmp_path / "back").exit_code == 0
+    assert {path.name: tree(path) for path in (tmp_path / "back").iterdir()} == expected
+
+
+def test_one_bad_run_stops_no_other_and_the_worst_code_wins(root, store, tmp_path):
+    runsync.push(small_run(tmp_path / "stranger", 1), store / "one")
+    assert codes(runsync.backup(root, store)) == {"log": 0, "one": 3, "two": 0}
+    (root / "two/session.db").unlink()
+    (root / "empty").mkdir()
+    output = cli.runsync("backup", root, store, "-q", code=1).stdout
+    for words in ("database-missing", "does not descend", "is empty", "4 runs, 3 in trouble"):
+        assert words in output
+    document = cli.runsync_json("backup", root, store, code=1)
+    assert [run["exit_code"] for run in document["runs"]] == [1, 0, 3, 1]
+    assert document["runs"][1]["result"]["outcome"] == "unchanged"
+
+
+def test_a_glob_picks_nested_runs(tmp_path, store):
+    for project in ("a", "b"):
+        small_run(tmp_path / "src" / project / ".agent")
+    runsync.backup(tmp_path / "src", store, glob="*/.agent")
+    assert codes(runsync.ls(store)) == {"a/.agent": 0, "b/.agent": 0}
+    assert codes(runsync.restore(store, tmp_path / "back", glob="b/*")) == {"b/.agent": 0}
+    assert tree(tmp_path / "back/b/.agent") == tree(tmp_path / "src/b/.agent")
+
+
+def test_a_backup_of_nothing_is_loud(tmp_path, store):
+    (tmp_path / "unmounted").mkdir()
+    with pytest.raises(runsync.NotFoundError):
+        runsync.backup(tmp_path / "unmounted", store)
+
+
+def test_a_run_is_no_prefix(pushed, root, store):
+    with pytest.raises(runsync.UsageError, match="one run"):
+        runsync.backup(root, store)
+    with pytest.raises(runsync.UsageError, match="one run"):
+        runsync.restore(store, root)
+
+
+def test_stores_and_state_are_private(pushed, store):
+    for top in (store, pushed / ".runsync"):
+        for path in (top, *top.rglob("*")):
+            assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+
+def test_max_age_spares_finished_runs(tmp_path, store):
+    for which in ("interrupted", "completed"):
+        runsync.push(strix_run(tmp_path / which, which), store / which)
+    assert runsync.ls(store, max_age=timedelta(hours=2)).exit_code == 0
+    assert codes(runsync.ls(store, max_age=0)) == {"completed": 0, "interrupted": 1}
+    output = cli.runsync("ls", store, "--max-age", "1ms", code=1).stdout
+    assert "Too old: interrupted" in output
+    assert "completed, https://app.example.com, $0.15" in output
+
+
+def test_a_newer_bad_snapshot_does_not_make_a_run_fresh(pushed, store):
+    (pushed / "session.db").unlink()
+    runsync.push(pushed)
+    info = runsync.ls(store).runs[0].result
+    assert (info.snapshot.verdict, info.snapshot.number) == ("not-resumable", 2)
+    assert info.last_resumable == runsync.log(store).snapshots[1].created
+
+
+def test_ls_and_cat_look_into_any_snapshot(pushed, store):
+    between = datetime.now(UTC)
+    (pushed / "notes/plan.md").write_bytes(b"\x00\xff second")
+    runsync.push(pushed)
+    first = runsync.log(store).snapshots[1]
+    for at in (1, first.id[:8], between):
+        assert runsync.cat(store, "notes/plan.md", at=at).content == b"1. look around\n"
+    assert runsync.cat(store, "notes/plan.md").content == b"\x00\xff second"
+    assert cli.runsync("cat", store, "./index.json", "--at", between.isoformat()).stdout == (
+        '{"items": 20}'
+    )
+    assert "notes/plan.md" in cli.runsync("ls", store, "--files", "--at", "1").stdout
+    for absent in ({"path": "nope"}, {"path": "index.json", "at": 3}):
+        with pytest.raises(runsync.NotFoundError):
+            runsync.cat(store, **absent)
+
+
+def test_cat_does_not_let_a_file_drive_the_terminal(run, store):
+    (run / "note").write_text("a\tb\n\x1b[2Jc\n")
+    runsync.push(run, store)
+    with cli.Terminal(cli.command_line("cat", store, "note")) as terminal:
+        assert terminal.finish() == 0
+    assert terminal.screen == b"a\tb\r\n\\x1b[2Jc\r\n"
+
+
+def test_diff_takes_directories_and_snapshots_on_either_side(pushed, store):
+    add_history(pushed, 5)
+    (pushed / "events.jsonl").unlink()
+
+    def summary(*sides, **options):
+        changes = runsync.diff(*sides, **options).changes
+        return [
+            (c.path, c.change, [(t.table, t.old_rows, t.new_rows) for t in c.tables])
+            for c in changes
+        ]
+
+    forward = [
+        ("events.jsonl", "removed", []),
+        ("index.json", "modified", []),
+        ("session.db", "modified", [("items", 20, 25)]),
+    ]
+    assert summary(pushed) == summary(store, pushed) == forward
+    assert summary(pushed, store)[0] == ("events.jsonl", "added", [])
+    runsync.push(pushed)
+    assert summary(store) == summary(store, at=[1, 2]) == summary(pushed, at=[1]) == forward
+    assert summary(pushed, pushed) == []
+    assert "items: 20 -> 25 rows" in cli.runsync("diff", store).stdout
+
+
+def test_rm_asks_and_removes_one_run_only(root, store):
+    runsync.backup(root, store)
+    assert "--yes" in cli.runsync("rm", store / "one", code=2).stderr
+    cli.runsync("rm", store, "--yes", code=5)
+    with cli.Terminal(cli.command_line("rm", store / "one")) as terminal:
+        terminal.expect(b"[y/N]")
+        terminal.type(b"y\n")
+        assert terminal.finish() == 0
+    assert sorted(path.name for path in store.iterdir()) == ["log", "two"]
+
+
+def test_the_cron_line_and_the_service_are_valid_commands():
+    for name in ("backup.cron", "runsync-backup.service"):
+        (line,) = [n for n in (EXAMPLES / name).read_text().splitlines() if "bin/runsync " in n]
+        verb, *arguments = shlex.split(line.partition("bin/runsync ")[2])
+        assert group.get_command(None, verb).make_context(verb, arguments).params["encrypt"]
+
+
+def test_the_example_policy_is_enough_to_back_up_and_too_little_to_delete(
+    root, s3_server, s3_url, tmp_path, monkeypatch
+):
+    from botocore.session import Session
+
+    tools.need(s3_server.name == "MinIO", "MinIO, which enforces policies")
+    policy = (EXAMPLES / "backup-policy.json").read_text().replace(":::bucket", ":::runs")
+    sts = Session().create_client("sts", endpoint_url=s3_server.endpoint)
+    role = {"RoleArn": "arn:aws:iam::0:role/any", "RoleSessionName": "backup"}
+    key = sts.assume_role(**role, Policy=json.dumps(json.loads(policy)))["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", key["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", key["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", key["SessionToken"])
+    url = f"s3://{servers.BUCKET}/runs"
+
+    assert runsync.backup(root, url).exit_code == 0
+    add_history(root / "one")
+    assert runsync.backup(root, url).exit_code == 0
+    assert runsync.scrub(url).exit_code == runsync.restore(url, tmp_path / "back").exit_code == 0
+    with pytest.raises(runsync.UnavailableError, match="AccessDenied"):
+        runsync.rm(f"{url}/one")
+    with pytest.raises(runsync.UnavailableError, match="AccessDenied"):
+        runsync.push(root / "one", s3_url)
+    assert runsync.verify(f"{url}/one").resumable
+
+
+def test_server_side_options_reach_the_wire(run, s3_url, proxy, impatient):
+    proxy.fail((403, "AccessDenied"), method="PUT")
+    options = runsync.StoreOptions(sse_kms_key_id="alias/runs", storage_class="standard_ia")
+    with pytest.raises(runsync.UnavailableError):
+        runsync.push(run, s3_url, store=options)
+    (sent,) = [h for method, path, h, _ in proxy.requests if method == "PUT" and "/packs/" in path]
+    assert sent["x-amz-server-side-encryption"] == "aws:kms"
+    assert sent["x-amz-server-side-encryption-aws-kms-key-id"] == "alias/runs"
+    assert sent["x-amz-storage-class"] == "STANDARD_IA"
+    assert "Expect" not in sent
