@@ -1,6 +1,7 @@
 """The rules for every run, and the running of an agent's own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from manifests.agents.base import Agent, Inspection, is_named_like_database
@@ -36,13 +37,14 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     """`baseline` is the last resumable manifest."""
     if all(entry.kind == "directory" for entry in view.entries.values()):
         return Inspection([finding("run-empty", "the directory holds no file")])
-    findings = list(_check_databases(agent, view, baseline))
+    required = guarded(lambda: agent.required_databases(view), []) or []
+    findings = list(_check_databases(agent, view, baseline, required))
     inspection = guarded(lambda: agent.inspect(view), findings) or Inspection()
     findings += inspection.findings
     if baseline is not None:
-        findings += _compare_databases(agent, view, baseline)
-        if baseline.header.agent == agent.name:
-            findings += guarded(lambda: agent.compare(view, inspection, baseline), findings) or []
+        findings += _compare_databases(agent, view, baseline, required)
+        before = baseline if baseline.header.agent == agent.name else _files_alone(baseline)
+        findings += guarded(lambda: agent.compare(view, inspection, before), findings) or []
     inspection.findings = list({found.identity: found for found in findings}.values())
     inspection.facts = {name: _cleaned(value) for name, value in inspection.facts.items()}
     return inspection
@@ -93,9 +95,17 @@ def _cleaned(fact: Fact) -> Fact:
     return as_fact(fact) if isinstance(fact, str) else fact
 
 
-def _check_databases(agent: Agent, view: RunView, baseline: Manifest | None) -> Iterator[Finding]:
+def _files_alone(baseline: Manifest) -> Manifest:
+    """Other rules' marks mean nothing to these, but a log that was longer then still was."""
+    return replace(
+        baseline, header=baseline.header.model_copy(update={"marks": {}, "sessions": []})
+    )
+
+
+def _check_databases(
+    agent: Agent, view: RunView, baseline: Manifest | None, required: list[str]
+) -> Iterator[Finding]:
     known = baseline.header.databases if baseline else {}
-    required = guarded(lambda: agent.required_databases(view), []) or []
     expected = dict.fromkeys([*required, *filter(agent.is_session_database, known)])
     ignored = {left.path for left in view.left_out if left.reason == "excluded"}
     for path in expected:
@@ -115,7 +125,8 @@ def _check_databases(agent: Agent, view: RunView, baseline: Manifest | None) -> 
             yield found if matters else found.as_warning()
     for path, state in view.databases.items():
         if state.problem:
-            yield state.problem if agent.is_session_database(path) else state.problem.as_warning()
+            matters = path in expected or agent.is_session_database(path)
+            yield state.problem if matters else state.problem.as_warning()
 
 
 def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
@@ -140,10 +151,13 @@ def _check_lone_wal(view: RunView, path: str) -> Finding | None:
     return None
 
 
-def _compare_databases(agent: Agent, view: RunView, baseline: Manifest) -> Iterator[Finding]:
+def _compare_databases(
+    agent: Agent, view: RunView, baseline: Manifest, required: list[str]
+) -> Iterator[Finding]:
     for path, before in baseline.header.databases.items():
         now = view.databases.get(path)
-        if now is None or now.problem or before.problem or not agent.is_session_database(path):
+        matters = path in required or agent.is_session_database(path)
+        if now is None or now.problem or before.problem or not matters:
             continue
         if _lacks_wal(view, path, baseline):
             yield finding("wal-missing", "is as it was without its -wal file's commits", path)

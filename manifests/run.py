@@ -46,8 +46,16 @@ class RunOptions:
 
 
 def agent_from(choice: str) -> Agent:
-    """For the value of --agent."""
-    return registry.named(choice)
+    """For the value of --agent, where no directory remembers anything."""
+    if not _names_a_file(choice):
+        return registry.named(choice)
+    from manifests.agents import rules_trust
+
+    return rules_trust.given(choice)
+
+
+def _names_a_file(choice: str) -> bool:
+    return "\0" not in choice and (choice.lower().endswith(".toml") or "/" in choice)
 
 
 class Run:
@@ -76,9 +84,22 @@ class Run:
     @cached_property
     def chosen_agent(self) -> Agent | None:
         """The agent that the user named, now or earlier."""
-        if self.options.agent is not None:
-            return agent_from(self.options.agent)
-        return None
+        # Without `rules`, the setting `rules_file` holds the name of a built-in agent.
+        settings, given = self.state.settings, self.options.agent
+        if (choice := settings.rules_file if given is None else given) is None:
+            return None
+        if not _names_a_file(choice):
+            agent = registry.recorded(choice) if given is None else registry.named(choice)
+            self.remembered.update(rules_file=choice, rules=None)
+            return agent
+        from manifests.agents import rules_trust
+
+        if given is None:
+            described = rules_trust.remembered(Path(choice), settings.rules or "", self.state)
+        else:
+            described = rules_trust.given(choice, self.state)
+        self.remembered.update(rules_file=str(described.rules.file), rules=described.rules.text)
+        return described
 
     @property
     def known_agent(self) -> Agent | None:
@@ -86,7 +107,8 @@ class Run:
         if self.chosen_agent is not None:
             return self.chosen_agent
         if self.last_header and self.last_header.agent != GENERIC:
-            return registry.recorded(self.last_header.agent)
+            logins = {left.path for left in self.last_header.left_out if left.reason == "login"}
+            return registry.recorded(self.last_header.agent, logins)
         return None
 
     @property

@@ -1,0 +1,187 @@
+"""Crush: every session of a project in `.crush/crush.db`. The run is that folder or the project."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Collection, Container, Iterator
+from pathlib import Path
+
+from manifests.agents import crush_machine, crush_schema
+from manifests.agents.base import Agent, Inspection, as_dict, as_text, load_json
+from manifests.agents.crush_sessions import (
+    Conversation,
+    check_session,
+    check_sub_agent,
+    owner_of,
+    read_conversations,
+)
+from manifests.agents.sessions import gone_sessions, lost_history, progress_mark
+from manifests.findings import Fact, Finding, Session, finding, select_session
+from manifests.model import Header, Manifest
+from manifests.text import as_fact, command, count
+from manifests.view import RunView
+
+FOLDER = ".crush"
+DATABASE = "crush.db"
+IN_PROJECT = f"{FOLDER}/{DATABASE}"
+
+_MARKS = (DATABASE, f"{DATABASE}-wal", f"{DATABASE}-shm", "logs/crush.log", crush_machine.LOCK)
+# Any of these can hold API keys, and no session needs them.
+_CONFIGS = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
+
+
+class Crush(Agent):
+    name = "crush"
+    shares_directory = True
+
+    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
+        return _is_data_folder(directory, paths) or any(f"{FOLDER}/{m}" in paths for m in _MARKS)
+
+    def is_index(self, path: str) -> bool:
+        return os.path.basename(path) == crush_machine.LOCK
+
+    def is_login(self, path: str) -> bool:
+        return path in _CONFIGS or super().is_login(path)
+
+    def is_session_database(self, path: str) -> bool:
+        return path in (DATABASE, IN_PROJECT)
+
+    def required_databases(self, view: RunView) -> list[str]:
+        return [_database_path(view.directory, view.entries)]
+
+    def inspect(self, view: RunView) -> Inspection:
+        path = _database_path(view.directory, view.entries)
+        if (database := view.database(path)) is None:
+            return Inspection()
+        applied = crush_schema.applied_migrations(database)
+        columns = crush_schema.present_columns(database)
+        findings = list(crush_schema.check_schema(applied, columns, path))
+        everyone = {}
+        if crush_schema.is_readable(columns):
+            findings += _check_integrity(database, path)
+            everyone = read_conversations(database, columns)
+        elif findings:
+            return Inspection(findings)
+        inspection = _inspect_sessions(everyone, path, crush_schema.is_newer(applied))
+        inspection.findings[:0] = findings
+        known = {"schema": str(max(applied, default="")), "version": _server_version(view, path)}
+        inspection.facts |= {name: value for name, value in known.items() if value}
+        return inspection
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        def describe(reached: int, left: int) -> str:
+            return f"the session and its sub-agents had {count(reached, 'message')}, now {left}"
+
+        path = _database_path(view.directory, view.entries)
+        consequence = 'Crush would say "failed to get session" or "session not found"'
+        return [
+            *lost_history(now, before.header, path, describe),
+            *gone_sessions(now, before.header, path, consequence),
+        ]
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        path = _database_path(view.directory, view.entries)
+        if (database := view.database(path)) is None:
+            return []
+        findings = [
+            *crush_machine.unwritable(view, path),
+            *crush_machine.held_locks(view, path),
+            *crush_machine.too_old(view, path, header),
+        ]
+        # Later work overtakes what older sessions read, so that would always warn.
+        if header.sessions and (project := _project(view.directory, path)):
+            findings += crush_machine.stale_reads(database, header.sessions[0].id, project)
+        return findings
+
+    def installed_version(self) -> str | None:
+        return crush_machine.installed_version()
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
+        words = ["crush"]
+        chosen = select_session(header.sessions, session)
+        if chosen and not crush_machine.is_older_than(crush_machine.TAKES_SESSION_FLAG):
+            words.append(f"--session={chosen.id}")
+        if project := _project(directory, _database_path(directory, header.databases)):
+            return f"{command('cd', project)} && {command(*words)}"
+        return command(*words, f"--data-dir={directory}")
+
+
+def _is_data_folder(directory: Path, paths: Container[str]) -> bool:
+    return directory.name == FOLDER or any(mark in paths for mark in _MARKS)
+
+
+def _database_path(directory: Path, paths: Container[str]) -> str:
+    is_project = IN_PROJECT in paths or not _is_data_folder(directory, paths)
+    return IN_PROJECT if is_project else DATABASE
+
+
+def _project(directory: Path, path: str) -> Path | None:
+    """None for a data folder of another name, which could belong anywhere."""
+    if path == IN_PROJECT:
+        return directory
+    return directory.parent if directory.name == FOLDER else None
+
+
+def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Finding]:
+    # Crush finds a session's messages through an index, which quick_check does not compare.
+    (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if answer != "ok":
+        yield finding("database-corrupt", f"fails SQLite's check: {answer.splitlines()[-1]}", path)
+    elif orphans := sum(1 for _ in database.execute("PRAGMA foreign_key_check")):
+        message = (
+            f"has {count(orphans, 'row')} whose session is lost; "
+            'Crush would say "failed to get session"'
+        )
+        yield finding("history-missing", message, path)
+
+
+def _inspect_sessions(everyone: dict[str, Conversation], path: str, newer: bool) -> Inspection:
+    listed = [each for each in everyone.values() if each.parent is None]
+    # Times are whole seconds, so ties are common; the later created then stays ahead.
+    listed.sort(key=lambda each: each.updated_at, reverse=True)
+    if not listed:
+        return Inspection([finding("database-empty", "holds no session to resume", path)])
+    findings: list[Finding] = []
+    marks = {progress_mark(each.id): 0 for each in listed}
+    for each in everyone.values():
+        if (owner := owner_of(each, everyone)) is None:
+            continue
+        marks[progress_mark(owner.id)] += each.settled
+        if each is not owner:
+            findings += check_sub_agent(each, owner, path)
+        elif each.is_well_typed:
+            findings += check_session(each, path, newer_schema=newer)
+        else:
+            message = f"has a malformed row for session {each.id}, so Crush can list none"
+            findings.append(finding("history-damaged", message, path))
+    sessions = [
+        Session(
+            id=each.id,
+            title=as_fact(each.title, 100),
+            status="in a tool call" if each.unanswered else "",
+            items=each.messages,
+        )
+        for each in listed
+    ]
+    return Inspection(findings, _facts(listed), sessions, marks)
+
+
+def _facts(listed: list[Conversation]) -> dict[str, Fact]:
+    # A session's cost includes that of its sub-agents.
+    costs = (each.cost for each in listed)
+    facts: dict[str, Fact] = {
+        "sessions": len(listed),
+        "messages": sum(each.messages for each in listed),
+        "cost": round(sum(c for c in costs if isinstance(c, float) and 0 <= c < 1e9), 4),
+        "provider": next((each.provider for each in listed if each.model), ""),
+        "model": next((each.model for each in listed if each.model), ""),
+    }
+    return {name: value for name, value in facts.items() if value != ""}
+
+
+def _server_version(view: RunView, path: str) -> str:
+    """Only a Crush server leaves its version behind."""
+    lock = os.path.join(os.path.dirname(path), crush_machine.LOCK)
+    version = as_text(as_dict(load_json(view, lock, dict, [])).get("version"))
+    found = re.search(r"\d+\.\d+\.\d+", version)
+    return found[0] if found else ""

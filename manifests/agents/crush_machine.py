@@ -1,0 +1,141 @@
+"""What Crush needs of this machine: write access, free locks, and a version that will do."""
+
+import fcntl
+import os
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from manifests.agents.base import as_count, as_text, program_version
+from manifests.agents.crush_parts import SHELL_COMMAND, parse_parts
+from manifests.findings import Finding, finding
+from manifests.liveness import Writer
+from manifests.model import Header
+from manifests.scan import Stamp, stamp_of
+from manifests.sqlite.health import column_names
+from manifests.sqlite.locks import write_lock_holder
+from manifests.text import count
+from manifests.view import RunView
+
+LOCK = "crush.lock"
+TAKES_SESSION_FLAG = (0, 51)
+
+_FILLS_IN_TOOL_RESULTS = (0, 57)
+_KNOWS_SHELL_COMMANDS = (0, 78)
+# Crush's own transactions take milliseconds, and each of them changes the WAL.
+_STUCK_SECONDS = 2.0
+
+
+def installed_version() -> str | None:
+    if (program := shutil.which("crush")) is None:
+        return None
+    return _version_of(program, stamp_of(os.path.realpath(program)))
+
+
+@lru_cache(maxsize=4)
+def _version_of(program: str, _stamp: Stamp | None) -> str | None:
+    return program_version(program)
+
+
+def is_older_than(release: tuple[int, int]) -> bool:
+    """False if there is no Crush here, or it does not tell its version."""
+    version = installed_version()
+    # A build from source calls itself 0.0.0.
+    return version is not None and (0, 0) < tuple(map(int, version.split(".")[:2])) < release
+
+
+def unwritable(view: RunView, path: str) -> Iterator[Finding]:
+    for each in (os.path.dirname(path) or ".", path, f"{path}-wal", f"{path}-shm"):
+        place = view.location(each)
+        if not os.access(place, os.W_OK, effective_ids=True) and os.path.exists(place):
+            message = 'is read-only for this user; Crush would stop with "readonly database"'
+            yield finding("not-writable", message, each)
+
+
+def held_locks(view: RunView, path: str) -> Iterator[Finding]:
+    if (pid := _stuck_writer(view.location(path))) is not None:
+        message = f'{Writer(pid, path)} keeps the write lock; Crush would say "database is locked"'
+        yield finding("run-locked", message, path)
+    lock = os.path.join(os.path.dirname(path), LOCK)
+    if view.has_file(lock) and _is_flocked(view.location(lock)):
+        yield finding("run-locked", "is held by a Crush server", lock)
+
+
+def _stuck_writer(database: Path) -> int | None:
+    def stamps() -> list[Stamp | None]:
+        return [stamp_of(database), stamp_of(f"{database}-wal")]
+
+    before, deadline = stamps(), time.monotonic() + _STUCK_SECONDS
+    with suppress(PermissionError):
+        while (pid := write_lock_holder(database)) is not None and stamps() == before:
+            if time.monotonic() > deadline:
+                return pid
+            time.sleep(0.005)
+    return None
+
+
+def _is_flocked(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as opened:
+        try:
+            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def too_old(view: RunView, path: str, header: Header) -> Iterator[Finding]:
+    """Sessions that a later Crush could continue, but not the one installed here."""
+    waiting = [f.session for f in header.findings if f.code == "tool-call-unanswered"]
+    # In a live run the result is still to come.
+    if waiting and is_older_than(_FILLS_IN_TOOL_RESULTS) and not (view.on_disk and view.live):
+        for session in waiting:
+            yield finding(
+                "tool-call-unanswered",
+                f"Crush {installed_version()} would send the call without a result, "
+                "which strict model APIs refuse",
+                path,
+                session=session,
+                remedy="Install Crush 0.57 or later; if your provider allows such a call, "
+                "pass --accept tool-call-unanswered.",
+                severity="blocks",
+            )
+    if header.sessions and (database := view.database(path)) is not None:
+        users = _sessions_with_shell_commands(database) & {s.id for s in header.sessions}
+        for session in sorted(users) if users and is_older_than(_KNOWS_SHELL_COMMANDS) else ():
+            yield finding(
+                "session-not-resumable",
+                f"Crush {installed_version()} does not know {SHELL_COMMAND} parts, and would stop "
+                'with "failed to get session messages"',
+                path,
+                session=session,
+                remedy="Install Crush 0.78 or later.",
+            )
+
+
+def _sessions_with_shell_commands(database: sqlite3.Connection) -> set[str]:
+    sessions = set()
+    query = "SELECT session_id, parts FROM messages WHERE instr(parts, ?)"
+    for session, parts in database.execute(query, [SHELL_COMMAND]):
+        with suppress(ValueError):
+            if any(part.type == SHELL_COMMAND for part in parse_parts(parts)):
+                sessions.add(session)
+    return sessions
+
+
+def stale_reads(database: sqlite3.Connection, session: str, project: Path) -> Iterator[Finding]:
+    if not column_names(database, "read_files") >= {"session_id", "path", "read_at"}:
+        return
+    newer = []
+    query = "SELECT path, read_at FROM read_files WHERE session_id = ? ORDER BY path"
+    for name, read_at in database.execute(query, [session]):
+        with suppress(OSError, ValueError):
+            if int((project / as_text(name)).stat().st_mtime) > as_count(read_at):
+                newer.append(as_text(name))
+    if newer:
+        others = f" and {count(len(newer) - 1, 'other file')}" if newer[1:] else ""
+        message = f"{newer[0]}{others} changed after the session's last read"
+        yield finding("file-newer-than-read", message, session=session)

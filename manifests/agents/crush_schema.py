@@ -1,0 +1,71 @@
+"""Crush's migrations, and whether a database's tables fit the ones that it records."""
+
+import sqlite3
+from collections.abc import Collection, Iterator
+
+from manifests.findings import Finding, finding
+from manifests.sqlite.health import column_names
+
+_LEDGER = "goose_db_version"
+_FIRST_COLUMNS = {
+    "sessions": "id parent_session_id title message_count prompt_tokens completion_tokens cost "
+    "updated_at created_at",
+    "messages": "id session_id role parts model created_at updated_at finished_at",
+    "files": "id session_id path content version created_at updated_at",
+}
+# Every migration up to Crush 0.90, with the columns that it adds.
+_MIGRATIONS = {
+    20250424200609: [f"{t}.{c}" for t, names in _FIRST_COLUMNS.items() for c in names.split()],
+    20250515105448: ["sessions.summary_message_id"],
+    20250624000000: [],
+    20250627000000: ["messages.provider"],
+    20250810000000: ["messages.is_summary_message"],
+    20250812000000: ["sessions.todos"],
+    20260127000000: ["read_files.session_id", "read_files.path", "read_files.read_at"],
+}
+
+
+def applied_migrations(database: sqlite3.Connection) -> set[int]:
+    if not column_names(database, _LEDGER) >= {"id", "version_id", "is_applied"}:
+        return set()
+    # A version's last row counts: an undone migration may have two.
+    rows = dict(database.execute(f"SELECT version_id, is_applied FROM {_LEDGER} ORDER BY id"))
+    return {version for version, applied in rows.items() if applied and isinstance(version, int)}
+
+
+def present_columns(database: sqlite3.Connection) -> set[str]:
+    tables = (*_FIRST_COLUMNS, "read_files")
+    return {f"{table}.{name}" for table in tables for name in column_names(database, table)}
+
+
+def is_readable(columns: set[str]) -> bool:
+    return columns.issuperset(_MIGRATIONS[min(_MIGRATIONS)])
+
+
+def is_newer(applied: Collection[int]) -> bool:
+    return max(applied, default=0) > max(_MIGRATIONS)
+
+
+def check_schema(applied: set[int], columns: set[str], path: str) -> Iterator[Finding]:
+    newest = max(applied, default=0)
+    if is_newer(applied):
+        yield finding("schema-newer", f"has migration {newest}, from after Crush 0.90", path)
+    if skipped := [v for v in _MIGRATIONS if v < newest and v not in applied]:
+        message = f'skips migration {skipped[0]}; Crush would stop with "missing migrations"'
+        yield finding("schema-mismatch", message, path)
+        return
+    for version, added in _MIGRATIONS.items():
+        if version in applied and (absent := [name for name in added if name not in columns]):
+            message = f"records migration {version} but lacks its column {absent[0]}"
+            # A migration that we do not know may have dropped it on purpose.
+            yield finding(
+                "schema-mismatch",
+                message,
+                path,
+                severity="unchecked" if is_newer(applied) else None,
+            )
+            return
+        if version not in applied and (early := [name for name in added if name in columns]):
+            message = f"has {early[0]} without migration {version}, which Crush would run again"
+            yield finding("schema-mismatch", message, path)
+            return
