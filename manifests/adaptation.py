@@ -62,8 +62,11 @@ class Adaptation:
     def relink(self, path: str, target: str) -> None:
         self.view.entries[path] = replace(self.view.entries[path], target=target)
 
-    def touch(self, path: str) -> None:
-        self.view.entries[path] = replace(self.view.entries[path], mtime_ns=time.time_ns())
+    def touch(self, path: str, mtime_ns: int | None = None) -> None:
+        """Date a file `mtime_ns`, or now."""
+        when = time.time_ns() if mtime_ns is None else mtime_ns
+        os.utime(self.stage(path), ns=(when, when))
+        self.view.entries[path] = replace(self.view.entries[path], mtime_ns=when)
 
     @contextmanager
     def _editing(self, path: str) -> Iterator[Path]:

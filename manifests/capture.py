@@ -166,6 +166,9 @@ def _attempt(
     if collector.database_changed_under_us():
         attempts.copy_databases = True
         raise FileMovedError("A database")
+    if purpose.verdict:
+        seen_here = guarded(lambda: agent.inspect_origin(view), listing.findings)
+        inspection.findings += seen_here or []
     inspection.findings += listing.findings
     header = _header(run, agent, view, inspection, excludes, baseline)
     return Captured(Manifest(header, view.entries), view, agent, collector.next_cache, listing)
@@ -253,8 +256,16 @@ def _header(
         databases=view.databases,
         marks=marks,
         roots={root: str(location) for root, location in view.roots.items()},
-        workdirs=inspection.workdirs,
+        workdirs={**_known_workdirs(run.last_header, agent, view), **inspection.workdirs},
         moved=list(run.options.path_map.pairs),
         excludes=excludes,
         left_out=view.left_out,
     )
+
+
+def _known_workdirs(last: Header | None, agent: Agent, view: RunView) -> dict[str, str]:
+    """A folder that a pull renamed holds transcripts that still name the old place."""
+    known = last.workdirs if last and last.agent == agent.name else {}
+    return {
+        folder: cwd for folder, cwd in known.items() if folder == "." or view.has_folder(folder)
+    }

@@ -50,7 +50,14 @@ class PathMap:
 
     def after(self, first: "PathMap") -> "PathMap":
         """The map that applies `first` and then this one."""
-        return PathMap.of([*((old, self(new)) for old, new in first.pairs), *self.pairs])
+        # With /a=/b first and /b/run=/c here, /a/run must reach /c too.
+        deeper = [
+            (os.path.join(old, below), last)
+            for old, new in first.pairs
+            for middle, last in self.pairs
+            if (below := relative_to(middle, new)) and first(os.path.join(old, below)) == middle
+        ]
+        return PathMap.of([*((old, self(new)) for old, new in first.pairs), *deeper, *self.pairs])
 
 
 def host_name() -> str:

@@ -1,7 +1,7 @@
 """Where a snapshot's paths go on this machine. The machine decides; the store only asks."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from manifests.agents.base import Agent, Attachment, Destination
@@ -19,6 +19,7 @@ class Placement:
     roots: dict[str, Path]
     entries: dict[str, Entry]  # under their new names
     renamed: dict[str, str]  # old name -> new name
+    workdirs: dict[str, str] = field(default_factory=dict)  # the header's, as they are here
 
     def location(self, path: str) -> Path:
         root, below = split_root(path)
@@ -61,7 +62,8 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
         kinds = {"is_folder": entry.kind == "directory", "is_link": entry.kind == "link"}
         if root and not agent.admits(root, below, **kinds):
             raise _refusal(f"{path} is not one of {agent.name}'s session files")
-    return Placement(to, roots, dict(entries), renamed)
+    workdirs = None if as_is else guarded(lambda: _moved_workdirs(header, agent, to, renamed), [])
+    return Placement(to, roots, dict(entries), renamed, workdirs or {})
 
 
 def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
@@ -103,6 +105,15 @@ def _root_location(agent: Agent, root: str, origin: str, to: Destination) -> Pat
             "Pull to another directory, or move the root with --map OLD=NEW.",
         )
     return location
+
+
+def _moved_workdirs(
+    header: Header, agent: Agent, to: Destination, renamed: dict[str, str]
+) -> dict[str, str]:
+    return {
+        renamed.get(folder, folder): agent.moved_workdir(cwd, header, to)
+        for folder, cwd in header.workdirs.items()
+    }
 
 
 def _renamed(entries: dict[str, Entry], names: dict[str, str]) -> dict[str, Entry]:

@@ -9,6 +9,10 @@ from manifests.machine import PathMap
 from manifests.model import DatabaseState, Entry, Header
 from manifests.rules import judge_bytes
 from manifests.view import RunView
+from syncer.placement import Placement
+
+# These speak of where the run lay. The rules for this machine judge where it lies now.
+_CURED_BY_ADAPTING = ("run-moved", "transcript-misplaced")
 
 
 def origin_view(
@@ -30,6 +34,17 @@ def origin_view(
         header.left_out,
         on_disk=False,
     )
+
+
+def adapted_header(header: Header, placement: Placement) -> Header:
+    """The stored header, once its run has been fitted to this machine."""
+    here = {
+        "findings": [found for found in header.findings if found.code not in _CURED_BY_ADAPTING],
+        "roots": {root: str(location) for root, location in placement.roots.items()},
+        "workdirs": placement.workdirs,
+        "moved": [],
+    }
+    return header.model_copy(update=here)
 
 
 def database_states(
@@ -66,6 +81,6 @@ def rejudged(header: Header, agent: Agent, view: RunView, accept: Sequence[str])
         "sessions": with_verdicts(now.sessions or header.sessions, findings),
         "facts": now.facts or header.facts,
         "marks": {name: max(n, header.marks.get(name, n)) for name, n in now.marks.items()},
-        "workdirs": now.workdirs,
+        "workdirs": {**now.workdirs, **header.workdirs},
     }
     return header.model_copy(update=judged)

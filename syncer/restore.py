@@ -32,7 +32,7 @@ from syncer.pack_reader import PackReader
 from syncer.placement import destination, place, refuse_collisions
 from syncer.pull_guard import refuse_changes_since, refuse_live_agent
 from syncer.pull_plan import PullPlan, journal_states, plan_pull, to_write
-from syncer.rejudge import database_states, origin_view, rejudged
+from syncer.rejudge import adapted_header, database_states, origin_view, rejudged
 from syncer.site import REPLACED, Site, publish, site_for
 from syncer.standing import Standing, find_standing
 from syncer.stored_manifest import Index
@@ -200,9 +200,11 @@ class _Restoration:
         if request.as_is:
             view = origin_view(self._stored, self._target, source, databases)
         with closing(view):
+            header = self._stored
             if not request.as_is:
                 self._adapt(view, source)
-            header = rejudged(self._stored, self._agent, view, run.options.accept)
+                header = adapted_header(header, self._placement)
+            header = rejudged(header, self._agent, view, run.options.accept)
         report = report_fields(Manifest(header, self._target), session=run.options.session)
         if report["verdict"] == "not-resumable":
             self._refuse_if(report["findings"], "is not resumable")

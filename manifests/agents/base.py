@@ -1,7 +1,9 @@
 """What runsync asks of an agent's rules. The defaults suit a run of an unknown agent."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -100,6 +102,10 @@ class Agent:
         """History that went backwards since the last resumable manifest."""
         return []
 
+    def inspect_origin(self, view: RunView) -> list[Finding]:
+        """What only the capturing machine can see, and a snapshot must remember."""
+        return []
+
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         """What depends on this machine: outside paths, write access, locks."""
         return []
@@ -119,6 +125,10 @@ class Agent:
     def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
         """Whether a pull may write `path` below an attached root."""
         return False
+
+    def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
+        """Where one of `header.workdirs` is on this machine."""
+        return to.move(cwd)
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str] | None:
         """New names for paths that spell out a place, such as a provider's project folder."""
@@ -158,6 +168,15 @@ def dicts_in(value: object) -> list[dict[str, Any]]:
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else ""
+
+
+def as_path(value: object) -> str:
+    """An absolute path that the system calls will take, or ""."""
+    text = as_text(value)
+    with suppress(UnicodeError):
+        if os.fsencode(text).startswith(b"/") and "\0" not in text:
+            return text
+    return ""
 
 
 def as_count(value: object) -> int:

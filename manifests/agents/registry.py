@@ -3,11 +3,15 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from manifests.agents.archon import Archon
 from manifests.agents.base import GENERIC, Agent, Inspection
 from manifests.agents.checkpoint import Checkpoint
+from manifests.agents.claude_code import ClaudeCode
+from manifests.agents.codex import Codex
 from manifests.agents.crush import Crush
 from manifests.agents.langgraph import LangGraph
 from manifests.agents.openai_agents import OpenAIAgents
+from manifests.agents.pi import Pi
 from manifests.agents.strix import Strix
 from manifests.errors import UsageError
 from manifests.findings import finding
@@ -20,7 +24,11 @@ AGENTS: dict[str, Agent] = {
     for agent in (
         Checkpoint(),
         Strix(),
+        Archon(),
         Crush(),
+        ClaudeCode(),
+        Codex(),
+        Pi(),
         OpenAIAgents(),
         LangGraph(),
         Agent(),

@@ -1,0 +1,156 @@
+"""What an Archon run needs of this machine and this moment: its status, repository and rights."""
+
+import os
+from collections.abc import Iterator
+
+from manifests.agents import claude_expiry, worktrees
+from manifests.agents.archon_place import old_home
+from manifests.agents.archon_rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon_sessions import ProviderSessions
+from manifests.agents.base import as_dict, as_text
+from manifests.agents.provider_home import check_writable
+from manifests.agents.providers import CLAUDE, PROVIDERS
+from manifests.findings import Finding, finding
+from manifests.text import command
+
+_UNDER_WAY = ("pending", "running")
+_START_ANEW = "Start the workflow anew, or choose another run with --session."
+
+
+def check_machine(rows: Rows) -> list[Finding]:
+    view, sessions = rows.view, ProviderSessions(rows)
+    findings, own = [], []
+    for run in rows.unfinished:
+        if not run.is_in_container and old_home(rows, run, mapped=True) is None:
+            needs = [*_check_checkout(rows, run), *_check_files(sessions, run)]
+            if view.live and run.status in _UNDER_WAY:
+                findings += [found.as_warning() for found in needs]
+            else:
+                findings += [*needs, *_check_status(rows, run)]
+                own += _check_progress(rows, run)
+    return [*_check_home(rows), *rows.with_parents(findings), *own]
+
+
+def _check_home(rows: Rows) -> Iterator[Finding]:
+    view = rows.view
+    for place in (view.directory, *(view.location(DATABASE + end) for end in ("", "-wal", "-shm"))):
+        if os.path.exists(place) and not os.access(place, os.W_OK):
+            found = finding("not-writable", f"{place} is read-only for this user")
+            yield found.as_warning() if view.live else found
+    for root, place in view.roots.items():
+        if setting := PROVIDERS[root].setting_for(place).strip():
+            yield finding(
+                "transcript-misplaced",
+                f"{PROVIDERS[root].title} does not look in {place} unless it is told to",
+                remedy=f"Set {setting} for Archon and for runsync.",
+                severity="warns",
+            )
+
+
+def _check_status(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
+    if run.status == "running":
+        yield run.finding(
+            "session-not-resumable",
+            "its process is gone, but Archon refuses a run that is still marked running",
+            remedy="Push this home and pull it, here or elsewhere, which marks the run failed.",
+            # A home that awaits its pull is judged as it would be afterwards.
+            severity="warns" if old_home(rows, run, mapped=False) else "blocks",
+        )
+    elif run.status == "pending":
+        yield run.finding("session-not-resumable", "it never started", remedy=_START_ANEW)
+    elif run.status not in ("failed", "paused"):
+        yield run.finding("session-unchecked", f"runsync does not know the status {run.status}")
+
+
+def _check_progress(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
+    if run.status != "pending" and not (rows.progress(run).completed or _reruns_its_gate(run)):
+        message = "no node has completed, so Archon finds nothing to resume"
+        yield run.finding("session-not-resumable", message, remedy=_START_ANEW)
+
+
+def _reruns_its_gate(run: WorkflowRun) -> bool:
+    approval = as_dict(run.metadata.get("approval"))
+    kind = approval.get("type", "approval")
+    awaits_rework = (
+        approval.get("resolved") == "rejected"
+        and "onRejectPrompt" in approval
+        and bool(as_text(run.metadata.get("rejection_reason")))
+    )
+    return kind in ("interactive_loop", "child_workflow") or (kind == "approval" and awaits_rework)
+
+
+def _check_files(sessions: ProviderSessions, run: WorkflowRun) -> Iterator[Finding]:
+    view = sessions.rows.view
+    for handle in sessions.handles:
+        if handle.run is run and (path := sessions.path_of(handle)):
+            found = check_writable(view, path, run.id)
+            yield from found if handle.kind == "named" else map(Finding.as_warning, found)
+            if handle.provider == CLAUDE.name:
+                yield from claude_expiry.check_age(view, path, run.id, view.roots["claude"].parent)
+
+
+def _check_checkout(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
+    if not run.working_path:
+        if run.status != "pending":
+            yield run.finding("session-not-resumable", "it has no working path", remedy=_START_ANEW)
+        return
+    place, name = rows.here(run.working_path), rows.inside(run.working_path)
+    if not os.path.isdir(place):
+        if not rows.lost_checkout(run):  # which the rules on the bytes have reported
+            yield _missing(run, "working directory", place)
+    elif not os.access(place, os.W_OK):
+        yield run.finding("not-writable", f"{place} is read-only for this user")
+    elif run.working_path in rows.branches or (name and worktrees.admin_of(place)):
+        yield from _check_worktree(rows, run, place, name)
+
+
+def _check_worktree(
+    rows: Rows, run: WorkflowRun, place: str, name: str | None
+) -> Iterator[Finding]:
+    if os.path.isdir(os.path.join(place, ".git")):
+        return
+    recorded = worktrees.admin_of(place)
+    admin = rows.here(recorded) if recorded else ""
+    repository = worktrees.repository_of(admin)
+    if not admin:
+        codebase = rows.here(rows.repositories.get(run.codebase) or "/")
+        repair = command("git", "-C", codebase, "worktree", "repair")
+        message = "its worktree's .git file is missing or garbled"
+        yield run.finding("worktree-broken", message, name, remedy=f"Run {repair}")
+    elif not os.path.isdir(repository):
+        yield _missing(run, "repository", repository)
+    elif not os.path.isfile(os.path.join(admin, "HEAD")):
+        remedy = f"Copy the original repository, or its {os.path.relpath(admin, repository)}; "
+        remedy += "a fresh clone lacks the worktree's branch and index. Then pull again."
+        message = f"the repository {repository} does not know its worktree"
+        yield run.finding("worktree-broken", message, name, remedy=remedy)
+    elif not _links_back(rows, admin, place):
+        other = os.path.dirname(worktrees.target_of(admin)) or "nowhere"
+        repair = command("git", "-C", repository, "worktree", "repair", place)
+        message = f"the repository {repository} has its worktree at {other}"
+        remedy = f"Unless that one is still in use, run {repair}"
+        yield run.finding("worktree-broken", message, name, remedy=remedy)
+    elif problem := _branch_problem(admin, rows.branches.get(run.working_path, "")):
+        remedy = "Check that branch out in the worktree; fetch it if the repository lacks it."
+        yield run.finding("worktree-broken", problem, name, remedy=remedy)
+
+
+def _links_back(rows: Rows, admin: str, place: str) -> bool:
+    """An old path counts only while the home awaits its pull."""
+    target, link = worktrees.target_of(admin), os.path.join(place, ".git")
+    return any(worktrees.is_same(each, link) for each in (target, rows.view.path_map(target)))
+
+
+def _branch_problem(admin: str, recorded: str) -> str | None:
+    branch = worktrees.branch_of(admin)
+    if branch is None or not recorded:
+        return None
+    if branch != recorded:
+        return f"its worktree is on {branch or 'no branch'}, not {recorded}"
+    return None if worktrees.has_branch(admin, branch) else f"its branch {branch} is gone"
+
+
+def _missing(run: WorkflowRun, what: str, path: str) -> Finding:
+    option = command("--map", f"{path}=NEW")
+    remedy = f"Copy it there, with its .git, and pull again; if it is elsewhere, add {option}."
+    return run.finding("path-missing", f"the {what} {path} is not on this machine", remedy=remedy)

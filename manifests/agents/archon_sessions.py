@@ -1,0 +1,162 @@
+"""Would each provider give an Archon run its earlier turns back? Judged from the bytes."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from manifests.agents.archon_rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon_source import Node, still_to_run
+from manifests.agents.archon_stores import Handle, handles, project_folder, transcripts_in
+from manifests.agents.claude_code import read_subagents
+from manifests.agents.project_folders import UNPROVEN, UNPROVEN_REMEDY
+from manifests.agents.provider_home import cut_short
+from manifests.agents.providers import CLAUDE, PI, PROVIDERS
+from manifests.agents.transcripts import Transcript
+from manifests.codes import RESTORE, Severity
+from manifests.findings import Finding, finding
+
+_FORKING = (PI.name, CLAUDE.name)
+_START_ANEW = "Restore archon.db from a good copy, or start the workflow anew."
+
+
+@dataclass
+class ProviderSessions:
+    rows: Rows
+    marks: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def handles(self) -> list[Handle]:
+        return handles(self.rows)
+
+    @cached_property
+    def _paths(self) -> dict[tuple[str, str], str]:
+        return transcripts_in(self.rows.view)
+
+    @cached_property
+    def _subagents(self) -> list[tuple[str, str, Transcript]]:
+        in_use = {h.session for h in self.handles if h.kind != "past" and h.provider == CLAUDE.name}
+        return list(read_subagents(self.rows.view, in_use))
+
+    def path_of(self, handle: Handle) -> str | None:
+        return self._paths.get((handle.provider, handle.session))
+
+    def workdirs(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for handle in self.handles:
+            if handle.cwd and (folder := project_folder(self.path_of(handle) or "")):
+                found.setdefault(folder, workdir(self.rows, handle.cwd))
+        return found
+
+    def check_named(self, run: WorkflowRun, nodes: list[Node]) -> Iterator[Finding]:
+        progress = self.rows.progress(run)
+        own = {h.node: h for h in self.handles if h.kind == "named" and h.run is run}
+        resumers = {}
+        for node in still_to_run(nodes, progress.completed):
+            if node.resumes in progress.completed:
+                resumers[node.resumes] = node.id
+                started_on = progress.providers.get(node.resumes, "")
+                yield from _check_row(run, node, own.get(node.resumes), started_on)
+        # A row that the workflow, as read here, does not explain is taken to be needed.
+        spent = {node.resumes for node in nodes} - resumers.keys()
+        for name, handle in own.items():
+            if name in progress.completed and name not in spent:
+                yield from self._check_file(handle, resumers.get(name))
+
+    def check_kept(self) -> Iterator[Finding]:
+        for handle in self.handles:
+            if handle.kind == "kept":
+                yield from self._check_file(handle, None)
+
+    def compare(self, now: dict[str, int], before: dict[str, int]) -> Iterator[Finding]:
+        """`now` gains the sub-agents that vanished, so that they are remembered."""
+        for handle in self.handles:
+            mark, path = _mark(handle), self.path_of(handle)
+            if path is None or mark not in now:
+                continue
+            for name in (name for name in before if name == mark or name.startswith(f"{mark}/")):
+                if now.setdefault(name, 0) < before[name]:
+                    file = path.removesuffix(".jsonl") + (name.removeprefix(mark) or ".jsonl")
+                    problem = cut_short(before[name], now[name])
+                    yield about(handle, "history-rolled-back", problem, file)
+
+    def _check_file(self, handle: Handle, resumer: str | None) -> Iterator[Finding]:
+        provider, path = PROVIDERS.get(handle.provider), self.path_of(handle)
+        if provider is None or (path and not path.endswith(".jsonl")):
+            problem = "is kept in a form that runsync cannot check"
+            severity: Severity = "unchecked" if handle.run else "warns"
+            yield about(handle, "session-unchecked", problem, path, severity=severity)
+            return
+        if path is None:
+            remedy = f"If {provider.title} keeps it elsewhere, set {provider.variable}. {RESTORE}"
+            problem = f"has no file{_prediction(handle, resumer)}"
+            yield about(handle, "transcript-missing", problem, None, remedy=remedy)
+            return
+        transcript = provider.read(self.rows.view, path)
+        self.marks[_mark(handle)] = transcript.entries
+        for code, problem in transcript.damage():
+            prediction = _prediction(handle, resumer) if transcript.id == "" else ""
+            yield about(handle, code, problem + prediction, path)
+        if transcript.id and transcript.id != handle.session:
+            yield about(handle, "history-damaged", "has the header of another session", path)
+        elif transcript.id != "" and transcript.roles != {"user", "assistant"}:
+            problem = "has lost its turns, and Archon would go on without them"
+            yield about(handle, "history-missing", problem, path)
+        if provider.is_unproven(os.path.basename(project_folder(path) or ""), transcript):
+            yield about(handle, "session-unchecked", UNPROVEN, path, remedy=UNPROVEN_REMEDY)
+        for session, name, subagent in self._subagents:
+            if session == handle.session:
+                self.marks[f"{_mark(handle)}/{name}"] = subagent.entries
+                for code, problem in subagent.damage():
+                    yield about(handle, code, f"has a sub-agent that {problem}", subagent.path)
+
+
+def about(
+    handle: Handle,
+    code: str,
+    problem: str,
+    path: str | None,
+    *,
+    remedy: str | None = None,
+    severity: Severity | None = None,
+) -> Finding:
+    """Only a named resume fails without its session; otherwise Archon starts a fresh one."""
+    message = f"{handle.provider} session {handle.session} of {handle.owner} {problem}"
+    severity = severity or (None if handle.kind == "named" else "warns")
+    if handle.run is None:
+        return finding(code, message, path, remedy=remedy, severity=severity)
+    return handle.run.finding(code, message, path, remedy=remedy, severity=severity)
+
+
+def workdir(rows: Rows, recorded: str) -> str:
+    """As a header holds it: a place in the home goes by the directory that was captured."""
+    return recorded if rows.inside(recorded) is None else rows.here(recorded)
+
+
+def _mark(handle: Handle) -> str:
+    return f"{handle.provider} {handle.session}"
+
+
+def _prediction(handle: Handle, resumer: str | None) -> str:
+    if handle.kind != "named":
+        return ", so a fresh session would take its place"
+    who = f"node {resumer}" if resumer else "the node that resumes it"
+    if handle.provider == PI.name:
+        return f', so {who} would run, then fail: "could not resume the exact session"'
+    return f", so {who} could not resume the exact session"
+
+
+def _check_row(
+    run: WorkflowRun, node: Node, handle: Handle | None, started_on: str
+) -> Iterator[Finding]:
+    code = "session-not-resumable"
+    if handle is None:
+        code, problem = "history-missing", "no session is recorded for it"
+    elif (expected := node.provider or started_on) not in ("", handle.provider):
+        problem = f"its session is recorded for {handle.provider}, not {expected}"
+    elif handle.provider not in _FORKING:
+        problem = f"{handle.provider} cannot fork a session"
+    else:
+        return
+    message = f"node {node.id} resumes node {node.resumes}, but {problem}"
+    yield run.finding(code, message, DATABASE, remedy=_START_ANEW)

@@ -1,0 +1,168 @@
+"""The copy of its workflows that an Archon run froze: is it whole, and who resumes whom?"""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from manifests.agents.archon_rows import Rows, WorkflowRun
+from manifests.agents.base import as_dict, as_text, dicts_in, load_json
+from manifests.findings import Finding
+from manifests.view import RunView
+
+FOLDER = "workflow-source"
+
+_MANIFEST = "manifest.json"
+_SCOPES = ("project/", "global/", "bundled/")  # the first to define a name wins
+_MODEL_TIERS = ("small", "medium", "large")
+_MOST_NODES = 10_000
+_DEEPEST_INCLUDE = 8
+
+
+class Node(NamedTuple):
+    id: str
+    depends_on: list[str]
+    resumes: str  # the node whose session it continues, or ""
+    provider: str  # "" if the user's configuration decides
+    always_runs: bool
+
+
+@dataclass
+class Sources:
+    """Every capture in a home. Runs mostly freeze the same files, which are parsed once."""
+
+    rows: Rows
+    _nodes: dict[tuple[str, str], list[Node] | None] = field(default_factory=dict)
+
+    @cached_property
+    def _files(self) -> dict[str, list[str]]:
+        """Each capture's folder, with the names below it."""
+        found: dict[str, list[str]] = {}
+        for path, entry in self.rows.view.entries.items():
+            above, separator, name = path.partition(f"/{FOLDER}/")
+            if separator and entry.has_bytes:
+                found.setdefault(f"{above}/{FOLDER}", []).append(name)
+        return found
+
+    def inspect(self, run: WorkflowRun) -> tuple[list[Finding], list[Node]]:
+        """There are no nodes if the capture cannot be trusted, or the run made none."""
+        if "workflow_source" not in run.metadata:
+            return [], []
+        view, root = self.rows.view, self.rows.inside(run.source_root)
+        if not run.source_root:
+            return [run.finding("source-changed", "its record of the workflow is garbled")], []
+        if root is None or root not in self._files:
+            message = "the captured workflow is missing"
+            return [run.finding("file-missing", message, root or run.source_root)], []
+        manifest = as_dict(load_json(view, f"{root}/{_MANIFEST}", dict, []))
+        digest = _digest(view, root, self._files[root])
+        if not manifest:
+            problem = f"the captured workflow has no readable {_MANIFEST}"
+        elif manifest.get("digest") != as_dict(run.metadata["workflow_source"]).get("digest"):
+            problem = "the captured workflow is not the one that the run recorded"
+        elif manifest["digest"] != digest:
+            problem = "a file was added to the captured workflow, changed or removed"
+        else:
+            return self._inspect_whole(run, root, digest, manifest)
+        return [run.finding("source-changed", problem, root)], []
+
+    def _inspect_whole(
+        self, run: WorkflowRun, root: str, digest: str, manifest: dict[str, Any]
+    ) -> tuple[list[Finding], list[Node]]:
+        findings, engine = [], as_text(manifest.get("engine_version"))
+        if self.rows.version not in ("", engine):
+            message = f"Archon {engine} began it, and {self.rows.version} last used this home"
+            findings.append(run.finding("version-differs", message))
+        key = digest, run.workflow
+        if key not in self._nodes:
+            workflows = _Workflows(self.rows.view, root, self._files[root])
+            self._nodes[key] = workflows.nodes(run.workflow)
+        if self._nodes[key] is None or manifest.get("version") != 1:
+            message = "runsync cannot read the captured workflow, to see what a resume needs"
+            findings.append(run.finding("session-unchecked", message, root))
+        return findings, self._nodes[key] or []
+
+
+def still_to_run(nodes: list[Node], completed: Collection[str]) -> list[Node]:
+    """A completed node runs again if it always does, or if one that it depends on does."""
+    settled = {node.id for node in nodes if node.id in completed and not node.always_runs}
+    while stale := {n.id for n in nodes if n.id in settled and not settled >= {*n.depends_on}}:
+        settled -= stale
+    return [node for node in nodes if node.id not in settled]
+
+
+def _digest(view: RunView, root: str, names: list[str]) -> str:
+    digest = hashlib.sha256()
+    # JavaScript sorts by UTF-16 units.
+    for name in sorted(names, key=lambda name: name.encode("utf-16-be", "surrogatepass")):
+        if name != _MANIFEST:
+            content = hashlib.sha256()
+            for block in view.blocks(f"{root}/{name}"):
+                content.update(block)
+            digest.update(b"%s\0%s\n" % (os.fsencode(name), content.hexdigest().encode()))
+    return digest.hexdigest()
+
+
+class _UnreadableWorkflowError(Exception):
+    pass
+
+
+@dataclass
+class _Workflows:
+    view: RunView
+    root: str
+    names: list[str]
+    _seen: int = 0
+
+    def nodes(self, workflow: str) -> list[Node] | None:
+        try:
+            return list(self._expand(workflow, "", [], 0))
+        except _UnreadableWorkflowError:
+            return None
+
+    def _expand(self, workflow: str, prefix: str, above: list[str], depth: int) -> Iterator[Node]:
+        """Archon inlines an included workflow, and puts `<include's id>__` before its ids."""
+        document = self._find(workflow)
+        for node in dicts_in(document.get("nodes")):
+            self._seen += 1
+            if self._seen > _MOST_NODES or depth > _DEEPEST_INCLUDE:
+                raise _UnreadableWorkflowError
+            name, listed = prefix + _scalar(node.get("id")), node.get("depends_on")
+            own = [prefix + _scalar(each) for each in listed] if isinstance(listed, list) else []
+            if included := as_text(node.get("include")):
+                yield from self._expand(included, f"{name}__", own or above, depth + 1)
+                continue
+            source = _scalar(as_dict(node.get("context")).get("resume"))
+            provider, always = _provider(node, document), node.get("always_run") is True
+            yield Node(name, own or above, source and prefix + source, provider, always)
+
+    def _find(self, workflow: str) -> dict[str, Any]:
+        import yaml
+
+        files = [n for n in self.names if n.endswith((".yaml", ".yml")) and "/workflows/" in n]
+        for name in (name for scope in _SCOPES for name in files if name.startswith(scope)):
+            text = self.view.read(f"{self.root}/{name}").decode(errors="replace")
+            try:
+                document = as_dict(yaml.safe_load(text)) if workflow in text else {}
+            except (yaml.YAMLError, ValueError, RecursionError):
+                continue
+            if document.get("name") == workflow:
+                return document
+        raise _UnreadableWorkflowError
+
+
+def _scalar(value: object) -> str:
+    return str(value) if isinstance(value, str | int) else ""
+
+
+def _provider(node: dict[str, Any], workflow: dict[str, Any]) -> str:
+    """A model's tier or alias brings its own provider, from the user's configuration."""
+    for scope in (node, workflow):
+        model = as_text(scope.get("model"))
+        if model in _MODEL_TIERS or model.startswith("@"):
+            return ""
+        if provider := as_text(scope.get("provider")):
+            return provider
+    return ""

@@ -1,0 +1,169 @@
+"""The provider sessions that Archon's rows name, and the files that hold them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from manifests.agents.archon_rows import Rows, WorkflowRun
+from manifests.agents.base import Attachment, as_dict, as_text
+from manifests.agents.providers import CLAUDE, CODEX, PI, PROVIDERS, Provider
+from manifests.paths import is_plain_relative, split_root
+from manifests.sqlite.header import read_head
+from manifests.view import RunView
+
+# Where Archon puts Codex's home for a run with a user's own credentials.
+CODEX_HOME = "/codex-home/"
+
+
+class Handle(NamedTuple):
+    """`named`: another node resumes it. `kept`: Archon goes on without it. `past`: not in use."""
+
+    kind: Literal["named", "kept", "past"]
+    provider: str
+    session: str
+    cwd: str
+    owner: str  # for messages
+    node: str = ""
+    run: WorkflowRun | None = None  # the unfinished run that would use it
+
+
+def handles(rows: Rows) -> list[Handle]:
+    """Those of unfinished runs first."""
+    found = [*_named(rows), *_of_paused_loops(rows), *_persisted(rows), *_of_chats(rows)]
+    usable = (h for h in found if h.session.strip() and not (h.run and h.run.is_in_container))
+    return sorted(usable, key=lambda handle: handle.run is None)
+
+
+def _named(rows: Rows) -> Iterator[Handle]:
+    columns = "workflow_run_id node_id provider provider_session_id"
+    for name, node, provider, session in rows.texts("workflow_run_node_sessions", columns):
+        if (run := rows.runs.get(name)) is not None:
+            handle = Handle("past", provider, session, run.working_path, f"node {node}", node)
+            yield handle if run.is_finished else handle._replace(kind="named", run=run)
+
+
+def _of_paused_loops(rows: Rows) -> Iterator[Handle]:
+    for run in rows.unfinished:
+        approval = as_dict(run.metadata.get("approval"))
+        node, session = as_text(approval.get("nodeId")), as_text(approval.get("sessionId"))
+        if session and node not in rows.progress(run).completed:
+            started_on = rows.progress(run).providers.get(node, "")
+            provider = as_text(approval.get("sessionProvider")) or started_on
+            handle = Handle("kept", provider, session, run.working_path, f"loop {node}", node, run)
+            if provider:
+                yield handle
+            else:  # take the file from whichever provider has it
+                yield from (handle._replace(kind="past", provider=name) for name in PROVIDERS)
+
+
+def _persisted(rows: Rows) -> Iterator[Handle]:
+    columns = "workflow_name node_id scope_key provider provider_session_id last_run_id"
+    for row in rows.texts("workflow_node_sessions", columns):
+        workflow, node, scope, provider, session, last = row
+        users = (
+            run
+            for run in rows.unfinished
+            if run.id == last or (run.workflow, run.conversation) == (workflow, scope)
+        )
+        cwd = rows.runs[last].working_path if last in rows.runs else rows.conversations.get(scope)
+        owner = f"node {node} of {workflow} (persist_session)"
+        yield Handle("kept", provider, session, cwd or "", owner, node, next(users, None))
+
+
+def _of_chats(rows: Rows) -> Iterator[Handle]:
+    columns = "conversation_id ai_assistant_type assistant_session_id active"
+    for *names, active in rows.select("sessions", columns):
+        chat, provider, session = map(as_text, names)
+        cwd = rows.conversations.get(chat, "")
+        yield Handle("kept" if active else "past", provider, session, cwd, f"chat {chat[:8]}")
+
+
+def attachments(rows: Rows) -> list[Attachment]:
+    wanted, found = handles(rows), []
+    for provider in PROVIDERS.values():
+        own = [handle for handle in wanted if handle.provider == provider.name]
+        for place in _places(provider, rows.view) if own else ():
+            store = _Store(provider, place)
+            if paths := [path for handle in own for path in store.files_of(handle, rows)]:
+                found.append(Attachment(provider.name, place, paths))
+                break
+    return found
+
+
+def _places(provider: Provider, view: RunView) -> list[Path]:
+    """A home that was moved by hand may have brought its providers' folders along."""
+    moved = (
+        Path(new, provider.default_home, provider.store_name) for _, new in view.path_map.pairs
+    )
+    return [*(Path(os.path.realpath(place)) for place in moved), provider.store()]
+
+
+@dataclass
+class _Store:
+    provider: Provider
+    place: Path
+
+    @cached_property
+    def _by_id(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path in self._walk("", depth=3 if self.provider is CODEX else 1):
+            found.setdefault(self.provider.id_in_name(path), []).append(path)
+        return found
+
+    def files_of(self, handle: Handle, rows: Rows) -> list[str]:
+        """The copy that Archon would use; failing that any, to be reported as misplaced."""
+        provider = self.provider
+        cwds = [provider.seen_as(cwd) for cwd in (handle.cwd, rows.here(handle.cwd)) if handle.cwd]
+        copies = self._by_id.get(handle.session) or self._renamed(handle.session, cwds)
+        placed = (p for cwd in cwds for p in copies if provider.is_folder_for(p.split("/")[0], cwd))
+        if (path := next(placed, copies[0] if copies else None)) is None:
+            return []
+        beside = self._walk(path.removesuffix(".jsonl") + "/", 32) if provider is CLAUDE else ()
+        return [path, *beside]
+
+    def _renamed(self, session: str, cwds: list[str]) -> list[str]:
+        """Pi reads the header of every file in the folder, whatever its name."""
+        folders = [PI.folder_for(cwd) for cwd in cwds if self.provider is PI]
+        paths = (path for folder in folders for path in self._walk(f"{folder}/", 0))
+        return [path for path in paths if PI.id_of(path, self._head) == session]
+
+    def _head(self, path: str, size: int) -> bytes:
+        with suppress(OSError):
+            return read_head(self.place / path, size)
+        return b""
+
+    def _walk(self, folder: str, depth: int) -> Iterator[str]:
+        """Only what a pull would admit, so no links."""
+        children = []
+        if not os.path.islink(self.place / folder):
+            with suppress(OSError), os.scandir(self.place / folder) as listing:
+                children = sorted(listing, key=lambda child: child.name)
+        for child in children:
+            path = folder + child.name
+            if child.is_dir(follow_symlinks=False) and depth:
+                yield from self._walk(f"{path}/", depth - 1)
+            elif child.is_file(follow_symlinks=False) and self._may_travel(path):
+                yield path
+
+    def _may_travel(self, path: str) -> bool:
+        return is_plain_relative(path) and self.provider.admits(path, is_folder=False)
+
+
+def transcripts_in(view: RunView) -> dict[tuple[str, str], str]:
+    """The view's transcripts by provider and session id."""
+    found = {}
+    for path, entry in view.entries.items():
+        root, below = split_root(path)
+        provider = CODEX if not root and CODEX_HOME in path else PROVIDERS.get(root)
+        if provider and entry.has_bytes and (provider is CODEX or below.count("/") == 1):
+            found[provider.name, provider.id_of(path, view.head)] = path
+    return found
+
+
+def project_folder(path: str) -> str | None:
+    """The folder named after a cwd that an attached transcript lies in."""
+    return path.rpartition("/")[0] if split_root(path)[0] in (PI.name, CLAUDE.name) else None

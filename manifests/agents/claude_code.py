@@ -1,0 +1,116 @@
+"""Claude Code: `projects/<project>/<id>.jsonl`, with sub-agents and tool output in `<id>/`."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from manifests.adaptation import Adaptation
+from manifests.agents import claude_expiry
+from manifests.agents.base import Inspection, matches_any
+from manifests.agents.installed import installed_version
+from manifests.agents.project_folders import ProjectFolders
+from manifests.agents.provider_home import Rank, cut_short
+from manifests.agents.providers import CLAUDE, UUID
+from manifests.agents.transcripts import Transcript, read_claude
+from manifests.findings import Finding, Session, finding
+from manifests.model import Header, Manifest
+from manifests.sqlite.header import read_head
+from manifests.text import command
+from manifests.view import RunView
+
+_FOLDER = r"(?:projects/[^/]+|-[^/]*)"
+_SESSION_FILE = rf"(?:{_FOLDER}/)?{UUID}(?:\.jsonl|/.+)"
+_SUBAGENT = re.compile(rf"(?:^|/)({UUID})/(subagents/(?:.+/)?agent-[^/]+\.jsonl)\Z", re.DOTALL)
+_is_login = matches_any([r"\.claude\.json[^/]*", r"backups/\.claude\.json[^/]*"])
+_is_subagent_folder = matches_any([rf"(?:{_FOLDER}/)?{UUID}/(?:subagents/)?"])
+_belongs = matches_any([r".*\.jsonl", UUID, "memory", r"sessions-index\.json"])
+
+
+class ClaudeCode(ProjectFolders):
+    name = "claude-code"
+    provider = CLAUDE
+    folder_pattern = _FOLDER
+    when_misplaced = "blocks"
+
+    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
+        return self.is_own_home(directory) or self.holds_sessions(directory, paths)
+
+    def belongs_beside_sessions(self, name: str) -> bool:
+        return _belongs(name)
+
+    def are_own(self, directory: Path, transcripts: list[str]) -> bool:
+        for path in transcripts[:20]:
+            with suppress(OSError):
+                if b'"parentUuid"' in read_head(directory / path, 2**16):
+                    return True
+        return False
+
+    def is_transcript(self, path: str) -> bool:
+        return super().is_transcript(path) and self.is_in_project_folder(path)
+
+    def is_login(self, path: str) -> bool:
+        return _is_login(path) or super().is_login(path)
+
+    def needs(self, path: str) -> bool:
+        return super().needs(path) or _is_subagent_folder(path) or bool(_SUBAGENT.search(path))
+
+    def holds_conversation(self, transcript: Transcript) -> bool:
+        """Claude Code also leaves files of summaries or snapshots alone, and empty ones."""
+        return bool(transcript.roles or transcript.bad_line or transcript.is_torn)
+
+    def inspect_rest(
+        self,
+        view: RunView,
+        inspection: Inspection,
+        read: dict[str, list[Transcript]],
+        ranked: dict[str, tuple[Rank, Session]],
+    ) -> None:
+        super().inspect_rest(view, inspection, read, ranked)
+        for session, name, transcript in read_subagents(view, ranked):
+            mark = f"{session}/{name}"
+            inspection.marks[mark] = max(transcript.entries, inspection.marks.get(mark, 0))
+            inspection.findings += [
+                finding(code, message, transcript.path, session=session)
+                for code, message in transcript.damage()
+            ]
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        findings = super().compare(view, now, before)
+        located, listed = self.locate(view), {session.id for session in now.sessions}
+        for mark, reached in before.header.marks.items():
+            session, _, name = mark.partition("/")
+            # A mark that stays is remembered, so the loss is reported until it is mended.
+            if name and session in listed and now.marks.setdefault(mark, 0) < reached:
+                path = f"{located[session][0].removesuffix('.jsonl')}/{name}"
+                message = cut_short(reached, now.marks[mark]) if view.has_file(path) else "is gone"
+                findings.append(finding("history-rolled-back", message, path, session=session))
+        return findings
+
+    def check_copy(
+        self, view: RunView, header: Header, path: str, session: str
+    ) -> Iterator[Finding]:
+        yield from super().check_copy(view, header, path, session)
+        home = view.location(path).parent.parent.parent
+        yield from claude_expiry.check_age(view, path, session, home)
+
+    def installed_version(self) -> str | None:
+        return installed_version("claude")
+
+    def start_command(self, transcript: Path, session: str) -> str:
+        setting = CLAUDE.setting_for(transcript.parent.parent)
+        return setting + command("claude", f"--resume={session}")
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        claude_expiry.renew(adaptation, adaptation.view.files(_SESSION_FILE))
+
+
+def read_subagents(
+    view: RunView, sessions: Collection[str]
+) -> Iterator[tuple[str, str, Transcript]]:
+    """The session, the file's name below the session's folder, and what it holds."""
+    for path, entry in view.entries.items():
+        if entry.has_bytes and (found := _SUBAGENT.search(path)) and found[1] in sessions:
+            transcript = read_claude(view, path)
+            transcript.is_chain_broken = False  # it may start from an entry of its parent's
+            yield found[1], found[2], transcript

@@ -1,0 +1,74 @@
+"""Pi: `sessions/--project--/<time>_<id>.jsonl`, a header and then a chain of entries."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.adaptation import Adaptation
+from manifests.agents.base import Inspection, as_dict, as_path
+from manifests.agents.project_folders import ProjectFolders
+from manifests.agents.provider_home import Rank
+from manifests.agents.providers import PI
+from manifests.agents.transcripts import Transcript, parse_entry, pi_header_id
+from manifests.findings import Session, finding
+from manifests.text import command
+from manifests.view import RunView
+
+_LOGINS = ("auth.json", "agent/auth.json", "oauth.json", "agent/oauth.json")
+
+
+class Pi(ProjectFolders):
+    name = "pi"
+    provider = PI
+    folder_pattern = r"(?:(?:agent/)?sessions/)?--[^/]*--"
+    when_misplaced = "warns"  # `pi --session FILE` opens a file anywhere
+
+    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
+        is_home = self.is_own_home(directory) or self.is_own_home(directory / "agent")
+        return is_home or self.holds_sessions(directory, paths)
+
+    def is_transcript(self, path: str) -> bool:
+        return path.endswith(".jsonl") and self.is_in_project_folder(path)
+
+    def is_login(self, path: str) -> bool:
+        return path in _LOGINS or super().is_login(path)
+
+    def inspect_rest(
+        self,
+        view: RunView,
+        inspection: Inspection,
+        read: dict[str, list[Transcript]],
+        ranked: dict[str, tuple[Rank, Session]],
+    ) -> None:
+        super().inspect_rest(view, inspection, read, ranked)
+        inspection.findings += [
+            finding(
+                "history-not-started",
+                "holds no reply, though Pi seldom writes a file before the first one",
+                transcript.path,
+                session=session,
+                remedy="Unless the session has only just begun, copy the file again.",
+            )
+            for session, transcripts in read.items()
+            for transcript in transcripts
+            if transcript.roles == {"user"}
+        ]
+
+    def start_command(self, transcript: Path, session: str) -> str:
+        store = transcript.parent.parent
+        setting = PI.setting_for(store) if store.name == PI.store_name else ""
+        return setting + command("pi", "--session", transcript)
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        """The `pi` command works in the header's cwd, and stops if that is gone."""
+        view = adaptation.view
+        for path in (path for paths in self.locate(view).values() for path in paths):
+            first = view.head(path, 2**14).partition(b"\n")[0]
+            if not pi_header_id(parse_entry(first) or {}):
+                continue
+            header = as_dict(json.loads(first.decode(errors="replace")))
+            old = as_path(header.get("cwd"))
+            if old and (new := self.moved_workdir(old, adaptation.header, adaptation.to)) != old:
+                line = json.dumps({**header, "cwd": new}, separators=(",", ":")).encode()
+                adaptation.write(path, line + b"".join(view.blocks(path))[len(first) :])
+                adaptation.note(path, f"{old} is now {new}")
