@@ -7,7 +7,7 @@ demo: .venv/installed
 	@sh examples/demo.sh "$(BIN)/python"
 
 test: lint
-	"$(BIN)/pytest" -q -n 3 --dist worksteal
+	"$(BIN)/pytest" -q -n 3 --dist loadgroup
 
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .

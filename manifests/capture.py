@@ -14,7 +14,7 @@ from manifests.agents.base import GENERIC, Agent, Attachment, Inspection
 from manifests.collect import Collector, IndexMovedError
 from manifests.errors import UnavailableError
 from manifests.exclusions import leave_out_logins, refuse_needed_excludes
-from manifests.findings import waive, with_verdicts
+from manifests.findings import finding, waive, with_verdicts
 from manifests.machine import host_name
 from manifests.model import Header, Manifest
 from manifests.paths import parents_of
@@ -43,6 +43,7 @@ class Purpose:
     sink: Sink | None = None
     cache: StatCache = field(default_factory=StatCache)
     scratch_parent: Path | None = None
+    baseline: Manifest | None = None  # for a directory that has none of its own
     wanted: Container[str] = ()  # taken even if excluded or a login
     # A pull says which agent, excludes and attached files to look at.
     agent: Agent | None = None
@@ -161,7 +162,7 @@ def _attempt(
         reader.finish()
     view.entries = {p: collector.entries[p] for p in listing.stamps if p in collector.entries}
     view.change_seen = collector.change_seen or attempts.number > 1
-    baseline = run.state.baseline() if purpose.verdict else None
+    baseline = (purpose.baseline or run.state.baseline()) if purpose.verdict else None
     inspection = judge_bytes(agent, view, baseline) if purpose.verdict else Inspection()
     if collector.database_changed_under_us():
         attempts.copy_databases = True
@@ -169,6 +170,8 @@ def _attempt(
     if purpose.verdict:
         seen_here = guarded(lambda: agent.inspect_origin(view), listing.findings)
         inspection.findings += seen_here or []
+        if loss := run.state.ledger.salvaged:
+            inspection.findings.append(finding("run-salvaged", loss))
     inspection.findings += listing.findings
     header = _header(run, agent, view, inspection, excludes, baseline)
     return Captured(Manifest(header, view.entries), view, agent, collector.next_cache, listing)

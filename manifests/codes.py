@@ -24,6 +24,11 @@ CODES = {
     "pull-unfinished": Code(
         "blocks", "A pull was interrupted.", "Run the same pull again to finish it.", False
     ),
+    "run-salvaged": Code(
+        "blocks",
+        "The directory came from --salvage, and lacks something.",
+        "Pull a resumable snapshot; or, to go on as it is, push with --accept run-salvaged.",
+    ),
     "completeness-unchecked": Code(
         "warns",
         "No earlier manifest tells how much history there should be.",
@@ -75,6 +80,11 @@ CODES = {
         "blocks",
         "A file or folder cannot be read.",
         "Mend its permissions, or leave it out with --exclude.",
+    ),
+    "link-outside": Code(
+        "blocks",
+        "A file that a resume needs is a link out of the run, so no copy holds its content.",
+        "Move the file into the run, or take the folder that holds both as the run.",
     ),
     "file-unstable": Code(
         "warns",

@@ -23,12 +23,13 @@ from manifests.progress import Meter
 from manifests.reading import OPEN_FLAGS, Digests, Reader, Sink, file_entry
 from manifests.scan import Listing, Stamp, stamp_of
 from manifests.scratch import Scratch
-from manifests.sqlite.header import MAGIC, read_head
+from manifests.sqlite.header import MAGIC, is_journal, read_head
 from manifests.sqlite.health import examine
 from manifests.sqlite.locks import lock_holder
 from manifests.sqlite.pin import Pinned, pin
 from manifests.sqlite.recovery import missing_wal, recover
 from manifests.stat_cache import StatCache
+from manifests.view import FileMovedError
 from manifests.workers import Pool
 
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.EIO, errno.ENAMETOOLONG)
@@ -105,10 +106,16 @@ class Collector:
             raise error
 
     @contextmanager
-    def _left_out_on_error(self, path: str) -> Iterator[None]:
+    def _left_out_on_error(self, path: str, *, database: bool = False) -> Iterator[None]:
         try:
             yield
         except OSError as error:
+            # It may be only a sidecar that went, or the database may be back already.
+            matters = database and (
+                self.agent.is_session_database(path) or stamp_of(self._full(path))
+            )
+            if matters and error.errno in _VANISHED:
+                raise FileMovedError(path) from None
             self._leave_out(path, error)
 
     def _add_folder_or_link(self, path: str, stamp: Stamp) -> None:
@@ -174,7 +181,11 @@ class Collector:
                 self._copy_index(path)
         pins = {}
         for path in databases:
-            with self._left_out_on_error(path):
+            if oddity := self._odd_sidecar(path):
+                problem = finding("database-unchecked", oddity, path, remedy="Rename that one.")
+                self._keep_raw(path, DatabaseState(problem=problem))
+                continue
+            with self._left_out_on_error(path, database=True):
                 source = Path(self._full(path))
                 pins[path] = pin(
                     source, self.scratch, self._check_indexes, copy=self.copy_databases
@@ -185,8 +196,18 @@ class Collector:
                 stamp = self.listing.stamps[path]
                 self.entries[path] = file_entry(path, stamp, digests.size, digests.blake3)
         for path, pinned in pins.items():
-            with self._left_out_on_error(path):
+            with self._left_out_on_error(path, database=True):
                 self._add_database(path, pinned)
+
+    def _odd_sidecar(self, path: str) -> str | None:
+        """Something with a sidecar's name that is none, and would be lost if taken for one."""
+        for name in (path + end for end in SIDECARS):
+            stamp = self.listing.stamps.get(name)
+            if stamp and not stat.S_ISREG(stamp.mode):
+                return f"has a link or folder, {name}, where SQLite keeps a file"
+            if stamp and name.endswith("-journal") and not is_journal(self._full(name)):
+                return f"has another file, {name}, where SQLite keeps its journal"
+        return None
 
     def _copy_index(self, path: str) -> None:
         copy = self.scratch.new_file()
@@ -230,7 +251,7 @@ class Collector:
                 self._keep_raw(path, state)
             else:
                 self._add_image(path, pinned, self._digest(pinned.file, database=True), state)
-        elif not (pinned.in_place and self._reuse_database(path, pinned.stamp)):
+        elif not (pinned.in_place and self._reuse_database(path, pinned)):
             examined: Future[DatabaseState] = self.pool.submit(
                 examine, pinned.file, path, deep=self.deep
             )
@@ -241,9 +262,11 @@ class Collector:
                 state = state.model_copy(update={"problem": lost})
             self._add_image(path, pinned, digests, state)
 
-    def _reuse_database(self, path: str, stamp: Stamp) -> bool:
+    def _reuse_database(self, path: str, pinned: Pinned) -> bool:
         """The same bytes passed the same check before."""
-        self._read_in_place[path] = stamp
+        self._read_in_place[path] = stamp = pinned.stamp
+        if missing_wal(pinned.file, path, pinned.index):
+            return False
         entry, state = self._cached(path, stamp), self.cache.databases.get(path)
         if self.deep or not entry or entry.kind != "database" or not state or state.problem:
             return False

@@ -1,7 +1,7 @@
 """What may be left out of a run, and what may not."""
 
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from manifests.agents.base import Agent
 from manifests.errors import UsageError
 from manifests.model import LeftOut
 from manifests.paths import is_near_top
-from manifests.scan import Listing
+from manifests.scan import Listing, exclusion
 from manifests.sqlite.header import MAGIC, read_head
 
 
@@ -22,6 +22,18 @@ def parse_patterns(data: bytes) -> list[str]:
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     patterns = (line if line.endswith("\\ ") else line.rstrip(" \t") for line in lines)
     return [pattern for pattern in patterns if pattern and not pattern.startswith("#")]
+
+
+def merged_excludes(
+    stored: Sequence[str], own: Sequence[str], pulled: Collection[str]
+) -> list[str]:
+    """A pull keeps the patterns given here, which may hide secrets, unless it brings such files."""
+
+    def hides_pulled(pattern: str) -> bool:
+        excluded = exclusion([pattern])
+        return excluded is not None and any(excluded(path, False) for path in pulled)
+
+    return [*stored, *(p for p in own if p not in stored and not hides_pulled(p))]
 
 
 def leave_out_logins(listing: Listing, agent: Agent) -> None:

@@ -103,5 +103,18 @@ def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, An
         who = f"{view.writers[0]} has {view.writers[0].path} open" if view.writers else "it changed"
         here.append(finding("run-live", f"the run is live: {who}"))
     findings = [*run.unfinished_pull(), *more, *here]
-    fields = report_fields(found.manifest, findings, accept=options.accept, session=options.session)
+    manifest = _with_links_followed(found)
+    fields = report_fields(manifest, findings, accept=options.accept, session=options.session)
     return {**fields, "live": view.live}
+
+
+def _with_links_followed(found: Captured) -> Manifest:
+    """A link out of the run spoils every copy, but the agent can still follow it here."""
+    header = found.manifest.header
+    findings = [
+        each.as_warning()
+        if each.code == "link-outside" and found.view.location(each.path or "").exists()
+        else each
+        for each in header.findings
+    ]
+    return replace(found.manifest, header=header.model_copy(update={"findings": findings}))

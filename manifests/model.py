@@ -52,6 +52,10 @@ class DatabaseState(Model):
     without_wal: str = ""
     problem: Finding | None = None
 
+    @property
+    def is_sound(self) -> bool:
+        return self.problem is None or self.problem.severity == "warns"
+
 
 class LeftOut(Model):
     path: Text

@@ -1,5 +1,6 @@
 """The rules for every run, and the running of an agent's own."""
 
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -39,6 +40,7 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
         return Inspection([finding("run-empty", "the directory holds no file")])
     required = guarded(lambda: agent.required_databases(view), []) or []
     findings = list(_check_databases(agent, view, baseline, required))
+    findings += _check_links(agent, view)
     inspection = guarded(lambda: agent.inspect(view), findings) or Inspection()
     findings += inspection.findings
     if baseline is not None:
@@ -139,7 +141,20 @@ def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
         return finding("database-corrupt", "does not begin with SQLite's header", path)
     if view.has_file(wal) and view.head(wal, 4) in WAL_MAGIC:
         return finding("database-unchecked", "has a WAL but no header: encrypted, or damaged", path)
+    if size % 512 == 0 and not path.endswith("Thumbs.db"):
+        return finding("database-unchecked", "has whole pages but not SQLite's header", path)
     return None
+
+
+def _check_links(agent: Agent, view: RunView) -> Iterator[Finding]:
+    for path, entry in view.entries.items():
+        if entry.kind != "link" or not (
+            agent.needs(path) or (is_named_like_database(path) and agent.is_session_database(path))
+        ):
+            continue
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.target))
+        if not (view.has_file(target) or view.has_folder(target)):
+            yield finding("link-outside", f"is a link to {entry.target}, not in the run", path)
 
 
 def _check_lone_wal(view: RunView, path: str) -> Finding | None:
@@ -157,7 +172,7 @@ def _compare_databases(
     for path, before in baseline.header.databases.items():
         now = view.databases.get(path)
         matters = path in required or agent.is_session_database(path)
-        if now is None or now.problem or before.problem or not matters:
+        if now is None or not (matters and now.is_sound and before.is_sound):
             continue
         if _lacks_wal(view, path, baseline):
             yield finding("wal-missing", "is as it was without its -wal file's commits", path)

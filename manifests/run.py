@@ -84,13 +84,12 @@ class Run:
     @cached_property
     def chosen_agent(self) -> Agent | None:
         """The agent that the user named, now or earlier."""
-        # Without `rules`, the setting `rules_file` holds the name of a built-in agent.
         settings, given = self.state.settings, self.options.agent
-        if (choice := settings.rules_file if given is None else given) is None:
+        if (choice := settings.agent if given is None else given) is None:
             return None
         if not _names_a_file(choice):
             agent = registry.recorded(choice) if given is None else registry.named(choice)
-            self.remembered.update(rules_file=choice, rules=None)
+            self.remembered.update(agent=choice, rules=None)
             return agent
         from manifests.agents import rules_trust
 
@@ -98,7 +97,7 @@ class Run:
             described = rules_trust.remembered(Path(choice), settings.rules or "", self.state)
         else:
             described = rules_trust.given(choice, self.state)
-        self.remembered.update(rules_file=str(described.rules.file), rules=described.rules.text)
+        self.remembered.update(agent=str(described.rules.file), rules=described.rules.text)
         return described
 
     @property

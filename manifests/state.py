@@ -50,6 +50,7 @@ class Ledger(Model):
     positions: dict[Text, Position] = {}
     pending: dict[Text, Position] = {}  # commits whose outcome a crash may have hidden
     encrypted: bool = False
+    salvaged: Text = ""  # what a salvage lost; the files alone may show no sign of it
 
 
 class Settings(Model):
@@ -60,8 +61,8 @@ class Settings(Model):
     url: Text | None = None
     endpoint_url: Text | None = None
     profile: Text | None = None
-    rules_file: Text | None = None
-    rules: Text | None = None
+    agent: Text | None = None  # as --agent named it: a built-in one, or a file
+    rules: Text | None = None  # that file's text
 
 
 class Journal(Model):
@@ -69,6 +70,7 @@ class Journal(Model):
 
     url: Text
     states: dict[Text, list[Text]]
+    replaced: Annotated[str, Field(pattern=r"^[0-9]{8}T[0-9.]+$")]  # its folder in `replaced/`
 
 
 class State:
@@ -201,7 +203,7 @@ class State:
         """Make a kept manifest the current one, and move to the position `at` a URL."""
         changes: dict[str, object] = {}
         if stored_verdict(manifest.header) == "resumable":
-            changes["baseline"] = manifest_id
+            changes.update(baseline=manifest_id, salvaged="")
         if at is not None:
             url, position = at
             changes["positions"] = {**self.ledger.positions, url: position}
@@ -212,6 +214,12 @@ class State:
             parts = [manifest_id.encode(), b"\n", cache.to_bytes(manifest)]
             disk.replace_file(self.local_file(_STAT_CACHE), parts, durable=False)
         self._drop_unused_manifests(manifest_id)
+
+    def forget_position(self, url: str) -> None:
+        self.update(
+            positions={u: p for u, p in self.ledger.positions.items() if u != url},
+            pending={u: p for u, p in self.ledger.pending.items() if u != url},
+        )
 
     def update(self, **changes: object) -> None:
         updated = self.ledger.model_copy(update=changes)

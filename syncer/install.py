@@ -14,6 +14,7 @@ from manifests.compare import RESTORED_MODE_BITS
 from manifests.model import Entry
 from manifests.paths import SIDECARS, split_root
 from syncer.placement import Placement
+from syncer.site import kept_name
 from syncer.staging import Staging, apply_metadata
 
 _FEW_FOLDERS = 32
@@ -88,8 +89,7 @@ class Installer:
     def _set_aside(self, path: str) -> None:
         for each in (path, *self._sidecars(path)):
             if os.path.lexists(self.placement.location(each)):
-                root, below = split_root(each)
-                kept = self.replaced / (f"attached-{root}" if root else "") / below
+                kept = self.replaced / kept_name(each)
                 disk.make_folders(kept.parent)
                 _move(self._writable(each), kept)
                 self._touched.add(kept.parent)

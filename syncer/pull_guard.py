@@ -1,16 +1,42 @@
-"""A pull never writes under a working agent, whatever --force says."""
+"""What a pull must not write over: a working agent, or the only copy of a file."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from manifests.capture import Captured
 from manifests.errors import ConflictError
 from manifests.liveness import Writer, writers_under
 from manifests.paths import parents_of, split_root, under_root
 from manifests.scan import stamp_of
+from manifests.state import Position
 from manifests.view import RunView
+from syncer.confirm import confirm_packs
+from syncer.history import snapshots_at
+from syncer.log import Log
+from syncer.pack_reader import PackReader
 from syncer.placement import Placement
+from syncer.records import Snapshot, within
+from syncer.stored_manifest import DamagedSnapshotError, read_index
 
 _STOP_IT = "Stop the agent and pull again, or pull to another directory."
+
+
+def can_give_back(log: Log, position: Position, wanted: Snapshot, reader: PackReader) -> bool:
+    """Whether the store still has the files that a pull of `wanted` would replace."""
+    head = log.head
+    if position.record in head.unreadable or within(head.damaged, position.record):
+        return False
+    if position.record <= wanted.record:  # going forwards, they are history like any other
+        return True
+    own = [s for s in snapshots_at(log, position.record) or () if s.id == position.id]
+    if not (own and within(head.kept, position.record)):
+        return False
+    with suppress(DamagedSnapshotError):
+        contents = read_index(own[0], reader.read).contents
+        return len(confirm_packs(log, contents.packs, contents.chunks.values)) == len(
+            contents.packs
+        )
+    return False
 
 
 def refuse_live_agent(local: RunView, placement: Placement) -> None:

@@ -64,8 +64,19 @@ def _is_stray_sidecar(path: str, target: Mapping[str, Entry], local: Mapping[str
     return is_database and owner not in local
 
 
-def to_write(target: Mapping[str, Entry], local: Mapping[str, Entry]) -> list[Entry]:
-    return [e for p, e in target.items() if p not in local or local[p].identity != e.identity]
+def to_write(target: Mapping[str, Entry], local: Manifest) -> list[Entry]:
+    """A database with the right content is still replaced if a leftover sidecar spoils it."""
+    here = local.entries
+    spoiled = {
+        path
+        for path, state in local.header.databases.items()
+        if state.problem and state.problem.code == "wal-missing"
+    }
+    return [
+        entry
+        for path, entry in target.items()
+        if path not in here or here[path].identity != entry.identity or path in spoiled
+    ]
 
 
 def journal_states(

@@ -123,9 +123,13 @@ class _Pusher:
         with Pool(PACKS_IN_FLIGHT + 2) as self._pool:
             self._begin(head_start=head_start and not request.force)
             parent = None if request.dry_run else run.state.folder
-            with capture(
-                run, Purpose(sink=self._writer, cache=cache, scratch_parent=parent)
-            ) as got:
+            purpose = Purpose(
+                sink=self._writer,
+                cache=cache,
+                scratch_parent=parent,
+                baseline=self._borrow_baseline() if request.force else None,
+            )
+            with capture(run, purpose) as got:
                 if not got.manifest.files and not got.manifest.header.left_out:
                     raise _empty_error(run)
                 return self._conclude(got)
@@ -173,6 +177,22 @@ class _Pusher:
             self._parent = None
             with suppress(DamagedSnapshotError):
                 self._parent = read_index(newest, self._reader().read) if newest else None
+
+    def _borrow_baseline(self) -> Manifest | None:
+        """A copy that lost its state may have lost history too; the store knows how much."""
+        state, marked = self._run.state, self._log.head.resumable
+        if marked is None or state.baseline() is not None:
+            return None
+        baseline = self._stored_manifest(marked)
+        if baseline is not None and not self._request.dry_run:
+            state.update(baseline=state.keep(baseline))
+        return baseline
+
+    def _stored_manifest(self, snapshot: Snapshot) -> Manifest | None:
+        fetch = self._reader().read
+        with suppress(DamagedSnapshotError):
+            return read_entries(snapshot, read_root(snapshot, fetch), fetch)
+        return None
 
     def _reader(self) -> PackReader:
         return PackReader(self._log.store, self._log.cipher, self._run.options.threads)
@@ -235,6 +255,8 @@ class _Pusher:
         own_try = at is not None and at == self._pending()
         changed = has_changed(position, manifest) or (own_try and len(head.records) > 1)
         parent, newest = self._parent, head.newest
+        if newest is not None and standing.relation == "current":
+            changed |= newest.verdict != stored_verdict(manifest.header)
         knows_newest = parent is not None and newest is not None and parent.snapshot.id == newest.id
         if self._head_start and standing.relation == "current" and not (changed or knows_newest):
             raise _CaptureAgainError  # only its own manifest tells whether the newest is intact
@@ -248,13 +270,12 @@ class _Pusher:
     def _equals_newest(self, manifest: Manifest) -> bool:
         """A copy of what the store already has, made by another tool, is in no conflict with it."""
         head = self._log.head
-        if head.newest is None or head.tip != head.newest.id or head.newest.files != manifest.files:
+        if (newest := head.newest) is None or head.tip != newest.id:
             return False
-        with suppress(DamagedSnapshotError):
-            fetch = self._reader().read
-            stored = read_entries(head.newest, read_root(head.newest, fetch), fetch)
-            return not any(differences(stored.entries, manifest.entries))
-        return False
+        if (newest.files, newest.verdict) != (manifest.files, stored_verdict(manifest.header)):
+            return False
+        stored = self._stored_manifest(newest)
+        return stored is not None and not any(differences(stored.entries, manifest.entries))
 
     def _adopt_newest(self, got: Captured) -> PushResult:
         position = self._position_at(self._log.head.rivals[-1], got.manifest)

@@ -2,10 +2,9 @@
 
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 from manifests.adaptation import Adaptation, Adapted
@@ -13,6 +12,7 @@ from manifests.agents import registry
 from manifests.capture import Captured, Purpose, capture
 from manifests.compare import RESTORED_MODE_BITS
 from manifests.errors import ConflictError, NotResumableError, UsageError
+from manifests.exclusions import merged_excludes
 from manifests.findings import Finding, finding
 from manifests.machine import host_name
 from manifests.model import DatabaseState, Entry, Header, Manifest, Time
@@ -30,10 +30,10 @@ from syncer.log import Log
 from syncer.memo import Memo
 from syncer.pack_reader import PackReader
 from syncer.placement import destination, place, refuse_collisions
-from syncer.pull_guard import refuse_changes_since, refuse_live_agent
+from syncer.pull_guard import can_give_back, refuse_changes_since, refuse_live_agent
 from syncer.pull_plan import PullPlan, journal_states, plan_pull, to_write
 from syncer.rejudge import adapted_header, database_states, origin_view, rejudged
-from syncer.site import REPLACED, Site, publish, site_for
+from syncer.site import REPLACED, Site, publish, replaced_folder, site_for
 from syncer.standing import Standing, find_standing
 from syncer.stored_manifest import Index
 
@@ -101,7 +101,6 @@ class _Restoration:
         self._assembly = Assembly(source.index.contents, source.reader, run.meter)
         self._notes: list[Adapted] = []
         self._afterwards: list[Callable[[], list[Adapted]]] = []
-        self._replaced = Path(REPLACED, f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
 
     def run_at(self, site: Site) -> PullResult:
         self._site, state = site, site.state
@@ -113,15 +112,16 @@ class _Restoration:
             verdict=False,
             cache=state.stat_cache(),
             scratch_parent=None if self._request.dry_run else state.folder,
-            wanted=self._target.keys() | earlier.keys() | self._journal.keys(),
+            wanted=self._target.keys() | self._journal.keys(),
             agent=self._agent,
             excludes=[*site.here.excludes, *self._stored.excludes],
             attachments=self._placement.attachments(self._agent, earlier),
         )
         with capture(site.here, purpose) as local:
             plan = self._plan(local, standing, earlier)
+            self._replaced = replaced_folder(state, [*plan.conflicts, *plan.strays])
             if self._request.dry_run:
-                changing = to_write(self._target, local.manifest.entries)
+                changing = to_write(self._target, local.manifest)
                 return self._result(
                     self._stored, plan, sum(e.kind != "directory" for e in changing)
                 )
@@ -134,19 +134,16 @@ class _Restoration:
 
     def _recoverable(self, standing: Standing) -> dict[str, Entry]:
         """The files as they were put here, provided that the store could give them back."""
-        position, head = standing.position, self._source.log.head
-        if position is None or position.record in head.unreadable:
+        position, source = standing.position, self._source
+        if position is None:
             return {}
-        if any(first <= position.record <= last for first, last in head.damaged):
-            return {}
-        if self._source.instead_of == position.snapshot and self._fell_back_from_damage():
+        newest = source.log.head.newest
+        if source.instead_of == position.snapshot and newest and newest.verdict == "resumable":
+            return {}  # it was passed over for damage in the store
+        if not can_give_back(source.log, position, source.index.snapshot, source.reader):
             return {}
         manifest = self._site.state.kept_manifest(position.manifest)
         return manifest.entries if manifest else {}
-
-    def _fell_back_from_damage(self) -> bool:
-        newest = self._source.log.head.newest
-        return newest is not None and newest.verdict == "resumable"
 
     def _is_shared(self, path: str) -> bool:
         root = split_root(path)[0]
@@ -178,9 +175,7 @@ class _Restoration:
     def _prepare(self, local: Captured) -> Header:
         """Stage, adapt and judge. Returns the header of the run as it will be."""
         run, staging, request = self._run, self._site.staging, self._request
-        files = [
-            entry for entry in to_write(self._target, local.manifest.entries) if entry.has_bytes
-        ]
+        files = [entry for entry in to_write(self._target, local.manifest) if entry.has_bytes]
         run.meter.start("Downloading", sum(entry.size for entry in files))
         examined = staging.fill(files, self._assembly, local.view, deep=run.options.deep)
         self._refuse_if(list(self._assembly.damaged.values()), "is damaged in the store")
@@ -208,7 +203,7 @@ class _Restoration:
         report = report_fields(Manifest(header, self._target), session=run.options.session)
         if report["verdict"] == "not-resumable":
             self._refuse_if(report["findings"], "is not resumable")
-        for entry in to_write(self._target, local.manifest.entries):
+        for entry in to_write(self._target, local.manifest):
             if entry.kind == "link":
                 staging.link(entry)
         return header
@@ -274,7 +269,9 @@ class _Restoration:
                 e for e in target.values() if e.path in staging.staged or e.kind == "directory"
             ]
             states = journal_states(self._journal, written, plan.remove, here, plan.conflicts)
-            state.begin_pull(Journal(url=self._source.log.url, states=states))
+            state.begin_pull(
+                Journal(url=self._source.log.url, states=states, replaced=self._replaced.name)
+            )
         # Attached roots first: the run's own files point to them.
         for attached in (True,) if site.is_new else (True, False):
 
@@ -306,6 +303,7 @@ class _Restoration:
             "home": os.path.expanduser("~"),
             "roots": {root: str(location) for root, location in self._placement.roots.items()},
             "moved": [],
+            "excludes": merged_excludes(header.excludes, self._site.here.excludes, self._target),
         }
         self._run.remember_choices(state)
         state.update(encrypted=state.ledger.encrypted or source.log.cipher.key is not None)
@@ -316,8 +314,9 @@ class _Restoration:
             )
             entries = {**self._target, **{path: whole.entries[path] for path in lost}}
             manifest = Manifest(self._stored.model_copy(update=here), entries)
-            state.update(positions={u: p for u, p in state.ledger.positions.items() if u != url})
+            state.forget_position(url)
             state.adopt(state.keep(manifest), manifest)
+            state.update(salvaged=_loss(snapshot.number, lost.values()))
             return
         manifest = Manifest(header.model_copy(update=here), self._target)
         position = Position(
@@ -328,6 +327,8 @@ class _Restoration:
             skipped=source.skipped,
         )
         state.adopt(position.manifest, manifest, at=(url, position))
+        weighed = report_fields(manifest, session=self._run.options.session)["findings"]
+        state.update(salvaged=_loss(snapshot.number, weighed) if self._request.salvage else "")
         Memo(state, url).save_index(snapshot, source.index_pieces)
 
     def _judge_here(self, view: RunView, header: Header) -> list[Finding]:
@@ -367,6 +368,13 @@ class _Restoration:
             resume_command=resume if report["verdict"] == "resumable" else None,
             dry_run=self._request.dry_run,
         )
+
+
+def _loss(snapshot: int, findings: Iterable[Finding]) -> str:
+    losses = [f"{f.path or 'the run'} [{f.code}]" for f in findings if f.severity == "blocks"]
+    more = f" and {len(losses) - 3:,} more" if len(losses) > 3 else ""
+    named = ", ".join(losses[:3]) + more
+    return f"it was salvaged from snapshot {snapshot}, with a loss in {named}" if losses else ""
 
 
 def _with_bytes_of(entry: Entry, local: Entry) -> Entry:

@@ -1,16 +1,17 @@
 """The place that a pull works in: locked while it does, and cleaned whatever happens."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from blake3 import blake3
 
 from manifests import disk
 from manifests.errors import ConflictError, UnavailableError, UsageError
-from manifests.paths import STATE_FOLDER
+from manifests.paths import STATE_FOLDER, split_root
 from manifests.run import Run
 from manifests.scratch import Scratch
 from manifests.state import State
@@ -46,6 +47,27 @@ def site_for(run: Run, *, dry_run: bool) -> Iterator[Site]:
     else:
         with _new(run) as site:
             yield site
+
+
+def replaced_folder(state: State, paths: Iterable[str]) -> Path:
+    """Where `paths` are set aside, below the state's folder.
+
+    An unfinished pull's is used again if it has room: a database and its WAL belong together.
+    """
+    if journal := state.journal():
+        folder = Path(REPLACED, journal.replaced)
+        if not any(os.path.lexists(state.folder / folder / kept_name(path)) for path in paths):
+            return folder
+    return Path(REPLACED, timestamp())
+
+
+def kept_name(path: str) -> str:
+    root, below = split_root(path)
+    return f"attached-{root}/{below}" if root else below
+
+
+def timestamp() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
 
 
 def publish(site: Site, directory: Path) -> None:

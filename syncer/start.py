@@ -5,7 +5,6 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -27,7 +26,7 @@ from manifests.text import Text
 from syncer.log import Log
 from syncer.pull import pull
 from syncer.restore import PullRequest, PullResult
-from syncer.site import REPLACED
+from syncer.site import REPLACED, timestamp
 from syncer.status import status
 from syncer.survey import read_head, refuse_overlap
 
@@ -215,7 +214,7 @@ def _start_afresh(
 
 def _set_aside(directory: Path) -> Path:
     """The whole directory, as an agent may insist on making its own; else what it holds."""
-    when = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
+    when = timestamp()
     if not Path.cwd().is_relative_to(directory):
         with suppress(OSError):  # a mount point, or a parent that is not ours
             return directory.rename(directory.with_name(f".{directory.name}.replaced-{when}"))

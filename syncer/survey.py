@@ -36,6 +36,8 @@ def refuse_overlap(run: Run, log: Log) -> None:
             f"{log.url} lies inside the run",
             f"Push it elsewhere: {command('runsync', 'push', run.directory, outside)}",
         )
+    if not address.service and Path(address.path).is_file():
+        raise UsageError(f"{log.url} is a file", "A store on disk is a folder: name a new one.")
 
 
 def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool) -> None:

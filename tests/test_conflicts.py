@@ -8,7 +8,7 @@ import pytest
 
 import runsync
 from tests.support import cli
-from tests.support.runs import add_history, copy_run, crash_after, items, small_run, tree
+from tests.support.runs import add_history, copy_run, crash_after, items, packs, small_run, tree
 from tests.support.writer import writing
 
 ONE_MORE = "INSERT INTO items (body) VALUES (1)"
@@ -181,3 +181,29 @@ def test_an_older_snapshot_can_be_pulled_but_not_pushed_over_the_newest(pushed, 
     add_history(pushed, 1)
     with pytest.raises(runsync.ConflictError):
         runsync.push(pushed)
+
+
+def test_going_back_spares_files_that_the_store_has_lost(pushed, store):
+    before = set(packs(store))
+    (pushed / "only-copy").write_text("precious")
+    runsync.push(pushed)
+    (set(packs(store)) - before).pop().unlink()
+    with pytest.raises(runsync.ConflictError):
+        runsync.pull(store, pushed, at=1)
+    assert (pushed / "only-copy").exists()
+
+
+def test_a_pull_keeps_the_excludes_given_here(pushed, other, store):
+    (other / "secret.env").write_text("KEY=1")
+    runsync.manifest(other, exclude=["secret.env"])
+    add_history(pushed)
+    runsync.push(pushed)
+    runsync.pull(store, other)
+    assert runsync.push(other).outcome == "unchanged"
+
+
+def test_a_pull_leaves_newly_excluded_files_alone(pushed, other, store):
+    runsync.push(pushed, exclude=["notes/", "*.jsonl"])
+    (other / "notes/plan.md").write_text("mine")
+    assert runsync.pull(store, other).removed == 0
+    assert (other / "events.jsonl").exists()

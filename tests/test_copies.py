@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 
@@ -148,3 +149,89 @@ def test_trouble_in_a_deep_database_only_warns(run):
     result = runsync.check(run)
     assert result.resumable
     assert warning(result) >= {"database-empty", "database-corrupt"}
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda wal: flip_bit(wal, 17), lambda wal: os.truncate(wal, 10)], ids=["salt", "cut"]
+)
+def test_a_wal_with_a_damaged_header_blocks_without_a_manifest(run, damage):
+    crash_after(run / "session.db", "INSERT INTO items (body) VALUES (1)")
+    (run / "session.db-shm").unlink()
+    damage(run / "session.db-wal")
+    assert blocking(runsync.check(run)) == {"wal-damaged"}
+
+
+def test_a_lone_shm_tells_of_a_lost_wal_and_a_pull_clears_it(run, store):
+    time.sleep(0.05)  # so that the stat cache takes the database
+    runsync.push(run, store)
+    twin = copy_run(run, run.parent / "twin")
+    for body, judged in (("1", warning), ("zeroblob(90000)", blocking)):
+        crash_after(twin / "session.db", f"INSERT INTO items (body) VALUES ({body})")
+        shutil.copy(twin / "session.db-shm", run)
+        assert "wal-missing" in judged(runsync.push(run, dry_run=True))
+    assert runsync.pull(store, run).findings == runsync.check(run).findings == []
+
+
+def test_a_database_behind_a_link_resumes_here_but_in_no_copy(run, store):
+    (run / "session.db").rename(run.parent / "elsewhere.db")
+    (run / "session.db").symlink_to("../elsewhere.db")
+    assert "link-outside" in warning(runsync.check(run))
+    assert blocking(runsync.push(run, store)) == {"link-outside"}
+    (run.parent / "elsewhere.db").rename(run / "real.db")
+    (run / "session.db").unlink()
+    (run / "session.db").symlink_to("real.db")
+    assert runsync.push(run).resumable
+
+
+def test_a_database_without_its_header_is_unchecked(run):
+    flip_bit(run / "session.db", 0)
+    assert runsync.check(run).verdict == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("session.db-journal", os.mkdir),
+        ("session.db-journal", lambda path: path.write_text("Dear diary")),
+        ("session.db-shm", lambda path: path.symlink_to("index.json")),
+    ],
+)
+def test_what_only_has_a_sidecars_name_is_kept(run, store, name, make):
+    make(run / name)
+    assert runsync.push(run, store).verdict == "unchecked"
+    runsync.pull(store, run.parent / "copy")
+    assert tree(run.parent / "copy") == tree(run)
+
+
+@pytest.fixture
+def rolled_back(run, store):
+    """A loss that only the store's history shows, in its newest snapshot."""
+    shutil.copy(run / "session.db", run.parent / "old.db")
+    add_history(run)
+    runsync.push(run, store)
+    shutil.copy(run.parent / "old.db", run / "session.db")
+    assert not runsync.push(run).resumable
+    return run
+
+
+def test_a_salvaged_loss_is_remembered_until_accepted(rolled_back, store, tmp_path):
+    copy = tmp_path / "copy"
+    runsync.pull(store, copy, salvage=True)
+    for command in (runsync.check, runsync.verify, runsync.push):
+        assert blocking(command(copy)) == {"run-salvaged"}
+    assert runsync.push(copy, accept=["run-salvaged"]).resumable
+    assert runsync.check(copy).findings == []
+
+
+def test_a_loss_accepted_by_a_pull_reaches_the_store(rolled_back, store, tmp_path):
+    runsync.pull(store, tmp_path / "copy", accept=["history-rolled-back"])
+    assert runsync.push(tmp_path / "copy").outcome == "pushed"
+    assert runsync.verify(store).resumable
+
+
+def test_losing_the_state_does_not_clear_a_loss(rolled_back, store):
+    shutil.rmtree(rolled_back / ".runsync")
+    with pytest.raises(runsync.ConflictError):
+        runsync.push(rolled_back, store)
+    assert blocking(runsync.push(rolled_back, store, force=True)) == {"history-rolled-back"}
+    assert blocking(runsync.push(rolled_back)) == {"history-rolled-back"}

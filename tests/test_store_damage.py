@@ -117,7 +117,7 @@ def test_salvage_takes_what_is_intact_and_marks_nothing(damaged, run, store):
     assert (result.exit_code, result.salvaged) == (1, True)
     assert (copy / "session.db").read_bytes() == (run / "session.db").read_bytes()
     assert not (copy / "big").exists()
-    assert blocking(runsync.verify(copy)) == {"file-missing"}
+    assert blocking(runsync.verify(copy)) == {"file-missing", "run-salvaged"}
     with pytest.raises(runsync.ConflictError):
         runsync.push(copy)
 

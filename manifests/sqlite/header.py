@@ -10,6 +10,7 @@ from blake3 import blake3
 from manifests.model import CHUNK_SIZE
 
 MAGIC = b"SQLite format 3\0"
+_JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
 HEADER_SIZE = 100
 SCHEMA_COOKIE_OFFSET = 40
 
@@ -50,6 +51,15 @@ class DatabaseHeader(NamedTuple):
 def read_head(file: Path | str, size: int = HEADER_SIZE) -> bytes:
     with open(file, "rb", buffering=0) as opened:
         return opened.read(size)
+
+
+def is_journal(file: Path | str) -> bool:
+    """A rollback journal begins with its magic, or with zeros while it is not hot."""
+    try:
+        head = read_head(file, len(_JOURNAL_MAGIC))
+    except OSError:
+        return True  # for the pinning to deal with
+    return not any(head) or _JOURNAL_MAGIC.startswith(head)
 
 
 def content_piece(chunk: bytes | memoryview, offset: int, length: int, digest: str = "") -> str:

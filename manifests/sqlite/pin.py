@@ -7,6 +7,7 @@ the POSIX locks that the process holds on it.
 import os
 import shutil
 import sqlite3
+import stat
 import struct
 import time
 from collections.abc import Callable
@@ -85,7 +86,11 @@ def _try_pin(
 def _logs(source: Path) -> dict[str, Stamp]:
     """The sidecars that can hold pages."""
     stamps = {end: stamp_of(f"{source}{end}") for end in ("-wal", "-journal")}
-    return {end: stamp for end, stamp in stamps.items() if stamp and stamp.size}
+    return {
+        end: stamp
+        for end, stamp in stamps.items()
+        if stamp and stamp.size and stat.S_ISREG(stamp.mode)
+    }
 
 
 def _copy_if_still(

@@ -45,6 +45,9 @@ def missing_wal(file: Path, path: str, index: wal.WalIndex | None) -> Finding | 
         if 0 < pages < index.pages:
             message = f"has {pages} pages, but its -shm file knows of {index.pages}"
             return finding("wal-missing", f"{message}: the -wal file was left behind", path)
+        # The -shm file may as well be left over from an older copy.
+        message = "has no -wal file, but its -shm file knows of commits in one"
+        return finding("wal-missing", message, path, severity="warns")
     return None
 
 

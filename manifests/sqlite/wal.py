@@ -36,26 +36,42 @@ def read_index(database: Path) -> WalIndex | None:
 
 
 class WalSurvey(NamedTuple):
-    salt: bytes
+    salt: bytes | None  # None without a valid header
+    is_garbled: bool
     commits: list[int]  # frame numbers, whether or not their checksums hold
 
 
 def survey(wal: Path) -> WalSurvey:
     with wal.open("rb", buffering=0) as file:
-        head = file.read(_WAL_HEADER).ljust(_WAL_HEADER, b"\0")
+        head = file.read(_WAL_HEADER)
+        if not _is_valid_header(head):
+            # A power cut can leave zeros where nothing was ever acknowledged.
+            return WalSurvey(None, any(head), [])
         salt, step = head[16:24], _FRAME_HEADER + struct.unpack_from(">I", head, 8)[0]
         if step < 512:
-            return WalSurvey(salt, [])
+            return WalSurvey(salt, True, [])
         offsets = range(_WAL_HEADER, os.fstat(file.fileno()).st_size - step + 1, step)
         frames = (os.pread(file.fileno(), 16, offset) for offset in offsets)
         commits = [n for n, f in enumerate(frames, 1) if f[8:] == salt and f[4:8] != bytes(4)]
-    return WalSurvey(salt, commits)
+    return WalSurvey(salt, False, commits)
+
+
+def _is_valid_header(head: bytes) -> bool:
+    if len(head) < _WAL_HEADER or head[:4] not in WAL_MAGIC:
+        return False
+    words, first, second = struct.unpack_from(">6I" if head[3] & 1 else "<6I", head), 0, 0
+    for even, odd in zip(words[::2], words[1::2], strict=True):
+        first = (first + even + second) % 2**32
+        second = (second + odd + first) % 2**32
+    return (first, second) == struct.unpack_from(">II", head, 24)
 
 
 def loss(wal: WalSurvey, index: WalIndex | None, recovered_frames: int) -> str | None:
+    if wal.is_garbled:
+        return "has a damaged header, so SQLite ignores every commit in it"
     if (
         index
-        and index.salt == wal.salt
+        and wal.salt in (index.salt, None)
         and index.frames > max(recovered_frames, index.checkpointed)
     ):
         return f"only {recovered_frames} of its {index.frames} committed pages can be read"

@@ -45,6 +45,8 @@ def take_console(flags: dict[str, Any]) -> Console:
 def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """Flags have the API's names, but for the store's options and the exclude file."""
     arguments = dict(flags)
+    if str(arguments.get("url")).lower().startswith("memory://"):
+        raise UsageError("A memory:// store would end with this command", "Give a path or s3://")
     store = {f.name: arguments.pop(f.name) for f in fields(StoreOptions) if f.name in arguments}
     if store:
         arguments["store"] = StoreOptions(**store)

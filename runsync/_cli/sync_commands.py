@@ -145,10 +145,11 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
     here, url, newest = result.directory, result.url, result.newest
     changes = count(len(result.changes), "change")
     since = f"{changes} since snapshot {result.snapshot}"
+    fallback = ["--fallback"] if newest and newest.verdict == "not-resumable" else []
     headline, colour, advice = {
         "up-to-date": (f"Up to date with snapshot {result.snapshot} of {url}", "green", ""),
         "ahead": (f"Ahead of {url}: {since}", "yellow", command("runsync", "push", here)),
-        "behind": (f"Behind {url}", "yellow", command("runsync", "pull", url, here)),
+        "behind": (f"Behind {url}", "yellow", command("runsync", "pull", url, here, *fallback)),
         "diverged": (f"Diverged from {url}", "red", command("runsync", "diff", here, url)),
         "not-pushed": (
             f"Not pushed to {url}" if url else "Not pushed from here",
