@@ -64,6 +64,11 @@ def host_name() -> str:
     return os.uname().nodename
 
 
+def is_read_only(place: Path | str) -> bool:
+    """False for a place that does not exist."""
+    return not os.access(place, os.W_OK, effective_ids=True) and os.path.exists(place)
+
+
 def is_on_network_filesystem(directory: Path) -> bool:
     try:
         mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape")

@@ -1,1 +1,1 @@
-"""One module of rules per agent."""
+"""The agents' rules: `signs` recognises an agent, and `registry` loads its `base.Agent`."""

@@ -55,14 +55,9 @@ class Agent:
     # Attached roots that belong to the run alone, so that a file added there is a local change.
     own_roots: tuple[str, ...] = ()
 
-    # Recognising
-
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        """Any one mark is enough, since the others may be what was lost."""
-        return False
-
-    def recognises_tables(self, view: RunView) -> bool:
-        """For agents known only by their schema; asked once the databases are pinned."""
+    @staticmethod
+    def recognises(directory: Path, paths: Collection[str]) -> bool:
+        """One of `signs`, for an agent that can be told by its files."""
         return False
 
     # Capturing
@@ -181,24 +176,6 @@ def as_path(value: object) -> str:
 
 def as_count(value: object) -> int:
     return value if isinstance(value, int) and 0 <= value < 2**63 else 0
-
-
-def program_version(program: str) -> str | None:
-    """Ask an installed program; only for those known to answer at once and write nothing."""
-    import subprocess
-
-    try:
-        answer = subprocess.run(
-            [program, "--version"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=5,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    found = re.search(rb"\d+\.\d+\.\d+", answer.stdout)
-    return found[0].decode() if found else None
 
 
 def matches_any(patterns: Iterable[str]) -> Callable[[str], bool]:

@@ -1,42 +1,34 @@
 """A scan kept in one top-level JSON file, which is rewritten after every iteration."""
 
-import json
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from manifests.agents import strix
 from manifests.agents.base import Agent, Inspection, as_dict, as_text, load_json
+from manifests.agents.signs import (
+    CHECKPOINT_HEAD_SIZE,
+    could_be_checkpoint,
+    is_checkpoint,
+    is_named_like_checkpoint,
+)
 from manifests.findings import Fact, Finding, finding
 from manifests.model import Manifest
-from manifests.sqlite.header import read_head
 from manifests.view import RunView
 
 _VERSION = 1
-_KEYS = (b'"scan_config"', b'"agent_state"')
-_HEAD_SIZE = 2**20
 _AFRESH = "the agent would start afresh"
 
 
 class Checkpoint(Agent):
     name = "checkpoint"
-
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        if strix.GRAPH in paths or strix.DATABASE in paths:
-            return False
-        for path in filter(_has_the_name, paths):
-            file = directory / path
-            with suppress(OSError):
-                if file.is_file() and _could_be_ours(read_head(file, _HEAD_SIZE)):
-                    return True
-        return False
+    recognises = staticmethod(is_checkpoint)
 
     def needs(self, path: str) -> bool:
-        return _has_the_name(path)
+        return is_named_like_checkpoint(path)
 
     def inspect(self, view: RunView) -> Inspection:
-        named = sorted(filter(_has_the_name, view.entries), key=lambda path: (len(path), path))
+        named = sorted(
+            filter(is_named_like_checkpoint, view.entries), key=lambda path: (len(path), path)
+        )
         files = list(filter(view.has_file, named))
         if named and not files:
             message = "is a link or a folder, so no checkpoint travels with the run"
@@ -45,7 +37,8 @@ class Checkpoint(Agent):
             message = "there is no checkpoint file: the run is complete, or will start afresh"
             return Inspection([finding("checkpoint-gone", message)])
         inspection = Inspection()
-        for path in [p for p in files if _could_be_ours(view.head(p, _HEAD_SIZE))] or files:
+        likely = [p for p in files if could_be_checkpoint(view.head(p, CHECKPOINT_HEAD_SIZE))]
+        for path in likely or files:
             if (document := load_json(view, path, dict, inspection.findings)) is None:
                 continue
             inspection.findings += _check(document, path)
@@ -66,25 +59,6 @@ class Checkpoint(Agent):
                 code = "json-invalid" if path in view.entries else "checkpoint-gone"
                 findings.append(finding(code, "no longer holds the checkpoint", path))
         return findings
-
-
-def _has_the_name(path: str) -> bool:
-    return path.endswith(".json") and "/" not in path and "checkpoint" in path.lower()
-
-
-def _could_be_ours(head: bytes) -> bool:
-    """It has our keys, or is too damaged to show them. Other programs use the name too."""
-    if any(key in head.replace(b"\0", b"") for key in _KEYS):
-        return True
-    if len(head) == _HEAD_SIZE:
-        return not head.strip(b"\0")
-    try:
-        json.loads(head)
-    except json.JSONDecodeError as error:
-        return error.msg != "Extra data"  # that would be JSON lines
-    except (ValueError, RecursionError):
-        return True
-    return False
 
 
 def _number(document: dict[str, Any], key: str) -> int | None:

@@ -1,39 +1,41 @@
-"""The choice among the agents' rules."""
+"""The choice among the agents' rules, which are imported only once chosen."""
 
 from collections.abc import Collection
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
-from manifests.agents.archon import Archon
+from manifests.agents import signs
 from manifests.agents.base import GENERIC, Agent, Inspection
-from manifests.agents.checkpoint import Checkpoint
-from manifests.agents.claude_code import ClaudeCode
-from manifests.agents.codex import Codex
-from manifests.agents.crush import Crush
-from manifests.agents.langgraph import LangGraph
-from manifests.agents.openai_agents import OpenAIAgents
-from manifests.agents.pi import Pi
-from manifests.agents.strix import Strix
 from manifests.errors import UsageError
 from manifests.findings import finding
 from manifests.view import RunView
 
-# In the order of detection: a run that holds another agent's files belongs to the outer agent.
-# A checkpoint precedes Strix, whose log and report can lie beside it.
-AGENTS: dict[str, Agent] = {
-    agent.name: agent
-    for agent in (
-        Checkpoint(),
-        Strix(),
-        Archon(),
-        Crush(),
-        ClaudeCode(),
-        Codex(),
-        Pi(),
-        OpenAIAgents(),
-        LangGraph(),
-        Agent(),
-    )
+# Each one's class, below manifests.agents.
+AGENTS = {
+    "archon": "archon.rules:Archon",
+    "checkpoint": "checkpoint:Checkpoint",
+    "claude-code": "providers.claude_code:ClaudeCode",
+    "codex": "providers.codex:Codex",
+    "crush": "crush.rules:Crush",
+    "langgraph": "sdk.langgraph:LangGraph",
+    "openai-agents": "sdk.openai_agents:OpenAIAgents",
+    "pi": "providers.pi:Pi",
+    "strix": "strix.rules:Strix",
+    GENERIC: "base:Agent",
 }
+# In order: a run that holds another agent's files belongs to the outer agent.
+# A checkpoint precedes Strix, whose log and report can lie beside it.
+_BY_FILES = {
+    "checkpoint": signs.is_checkpoint,
+    "strix": signs.is_strix,
+    "archon": signs.is_archon,
+    "crush": signs.is_crush,
+    "claude-code": signs.is_claude_code,
+    "codex": signs.is_codex,
+    "pi": signs.is_pi,
+}
+_BY_TABLES = {"openai-agents": signs.has_sdk_tables, "langgraph": signs.has_langgraph_tables}
 
 
 class Unavailable(Agent):
@@ -56,17 +58,31 @@ def named(name: str) -> Agent:
             f"There is no agent called {name}",
             f"Use one of {', '.join(AGENTS)}, or the path of a rules file ending in .toml.",
         )
-    return AGENTS[name]
+    return _load(name)
 
 
 def recorded(name: str, logins: Collection[str] = ()) -> Agent:
     """For a name from a manifest, which never supplies rules; `logins` are those it left out."""
-    return AGENTS.get(name) or Unavailable(name, logins)
+    return _load(name) if name in AGENTS else Unavailable(name, logins)
 
 
 def detect(directory: Path, paths: Collection[str]) -> Agent:
-    return next((a for a in AGENTS.values() if a.recognises(directory, paths)), AGENTS[GENERIC])
+    return _load(
+        next((name for name, fits in _BY_FILES.items() if fits(directory, paths)), GENERIC)
+    )
 
 
 def detect_by_tables(view: RunView) -> Agent:
-    return next((a for a in AGENTS.values() if a.recognises_tables(view)), AGENTS[GENERIC])
+    """For agents known only by their schema; asked once the databases are pinned."""
+    # A folder of Strix runs is no application of the SDK that Strix uses.
+    paths = (path for path in view.databases if not path.endswith(signs.STRIX_DATABASE))
+    databases = list(filter(None, map(view.database, paths)))
+    fitting = (name for name, fits in _BY_TABLES.items() if any(map(fits, databases)))
+    return _load(next(fitting, GENERIC))
+
+
+@cache
+def _load(name: str) -> Agent:
+    module, _, attribute = AGENTS[name].partition(":")
+    agent: Agent = getattr(import_module(f"manifests.agents.{module}"), attribute)()
+    return agent

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from manifests.agents.described import Described
-from manifests.agents.rules_file import parse_rules, read_text
+from manifests.agents.described.file import parse_rules, read_text
+from manifests.agents.described.rules import Described
 from manifests.errors import UsageError
 from manifests.machine import relative_to
 from manifests.paths import STATE_FOLDER, under_root

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field
 
-from manifests.agents import strix
 from manifests.agents.base import Agent, Inspection
 from manifests.agents.sessions import gone_sessions, progress_mark
 from manifests.findings import Finding, Session, finding
@@ -45,10 +44,6 @@ class SessionStore(Agent, ABC):
         self, database: sqlite3.Connection, path: str, findings: list[Finding]
     ) -> list[Thread]:
         """Trouble with the database as a whole goes into `findings`."""
-
-    def recognises_tables(self, view: RunView) -> bool:
-        # A folder of Strix runs is no application of the SDK that Strix uses.
-        return any(not path.endswith(strix.DATABASE) for path in self._stores(view))
 
     def required_databases(self, view: RunView) -> list[str]:
         return list(self._stores(view))

@@ -6,11 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 from manifests.adaptation import Adaptation, Adapted
-from manifests.agents import claude_expiry, codex_index, worktrees
-from manifests.agents.archon_rows import DATABASE, PREFIX, Rows
-from manifests.agents.archon_stores import CODEX_HOME, transcripts_in
+from manifests.agents.archon import worktrees
+from manifests.agents.archon.rows import DATABASE, PREFIX, Rows
+from manifests.agents.archon.stores import CODEX_HOME, transcripts_in
 from manifests.agents.base import Destination, as_path
-from manifests.agents.providers import CODEX
+from manifests.agents.providers import claude_expiry, codex_index
+from manifests.agents.providers.layout import CODEX
+from manifests.agents.signs import CODEX_INDEX
 from manifests.machine import PathMap, relative_to
 from manifests.model import Header
 from manifests.sqlite.health import column_names
@@ -68,7 +70,7 @@ def moved(recorded: str, header: Header, to: Destination) -> str:
     return origin if os.path.exists(origin) and not os.path.exists(guess) else guess
 
 
-def adapt(adaptation: Adaptation) -> None:
+def adapt_home(adaptation: Adaptation) -> None:
     if (rows := Rows.of(adaptation.view)) is None:
         return
     homes = rows.homes
@@ -157,7 +159,7 @@ def _repair(worktree: str, name: str) -> list[Adapted]:
 def _repoint_codex_homes(adaptation: Adaptation) -> None:
     view = adaptation.view
     rollouts = transcripts_in(view)
-    for index in view.files(rf"workspaces/.+{CODEX_HOME}{codex_index.INDEX_NAME}"):
+    for index in view.files(rf"workspaces/.+{CODEX_HOME}{CODEX_INDEX}"):
         home = index.rpartition("/")[0] + "/"
         located = {
             session: [path]

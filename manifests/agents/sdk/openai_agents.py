@@ -2,15 +2,12 @@
 
 import sqlite3
 
-from manifests.agents.sdk_history import MESSAGES, read_histories
-from manifests.agents.sdk_store import SessionStore, Thread
+from manifests.agents.sdk.history import MESSAGES, read_histories
+from manifests.agents.sdk.store import SessionStore, Thread
+from manifests.agents.signs import SDK_SESSION_COLUMNS, has_sdk_tables, sdk_message_tables
 from manifests.findings import Finding, finding
-from manifests.sqlite.health import column_names, quoted, table_names
+from manifests.sqlite.health import column_names, quoted
 from manifests.text import count
-
-_SESSIONS = "agent_sessions"
-_SESSION_COLUMNS = {"session_id", "created_at", "updated_at"}
-_MESSAGE_COLUMNS = {"id", "session_id", "message_data", "created_at"}
 
 
 class OpenAIAgents(SessionStore):
@@ -19,13 +16,12 @@ class OpenAIAgents(SessionStore):
     if_lost = "the SDK would begin a new conversation without a word"
 
     def has_tables(self, database: sqlite3.Connection) -> bool:
-        has_sessions = column_names(database, _SESSIONS) == _SESSION_COLUMNS
-        return has_sessions or bool(_message_tables(database))
+        return has_sdk_tables(database)
 
     def read(
         self, database: sqlite3.Connection, path: str, findings: list[Finding]
     ) -> list[Thread]:
-        tables = _message_tables(database)
+        tables = sdk_message_tables(database)
         if not tables:
             message = f"lacks the table {MESSAGES}, or columns of it; {self.if_lost}"
             findings.append(finding("history-missing", message, path))
@@ -36,10 +32,6 @@ class OpenAIAgents(SessionStore):
             emptied = finding("history-missing", f"the session has no items; {self.if_lost}", path)
             threads[name] = Thread(name, findings=[emptied])
         return list(threads.values())
-
-
-def _message_tables(database: sqlite3.Connection) -> list[str]:
-    return [t for t in table_names(database) if column_names(database, t) >= _MESSAGE_COLUMNS]
 
 
 def _add_histories(
@@ -65,6 +57,6 @@ def _listed_sessions(database: sqlite3.Connection, message_tables: list[str]) ->
     return {
         str(name)
         for table in parents
-        if column_names(database, table) >= _SESSION_COLUMNS
+        if column_names(database, table) >= SDK_SESSION_COLUMNS
         for (name,) in database.execute(f"SELECT session_id FROM {quoted(table)}")
     }

@@ -3,12 +3,13 @@
 import os
 import re
 import sqlite3
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
-from manifests.agents import crush_machine, crush_schema
+from manifests.agents import signs
 from manifests.agents.base import Agent, Inspection, as_dict, as_text, load_json
-from manifests.agents.crush_sessions import (
+from manifests.agents.crush import machine, schema
+from manifests.agents.crush.sessions import (
     Conversation,
     check_session,
     check_sub_agent,
@@ -21,24 +22,21 @@ from manifests.model import Header, Manifest
 from manifests.text import as_fact, command, count
 from manifests.view import RunView
 
-FOLDER = ".crush"
-DATABASE = "crush.db"
+FOLDER = signs.CRUSH_FOLDER
+DATABASE = signs.CRUSH_DATABASE
 IN_PROJECT = f"{FOLDER}/{DATABASE}"
 
-_MARKS = (DATABASE, f"{DATABASE}-wal", f"{DATABASE}-shm", "logs/crush.log", crush_machine.LOCK)
 # Any of these can hold API keys, and no session needs them.
 _CONFIGS = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
 
 
 class Crush(Agent):
     name = "crush"
+    recognises = staticmethod(signs.is_crush)
     shares_directory = True
 
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        return _is_data_folder(directory, paths) or any(f"{FOLDER}/{m}" in paths for m in _MARKS)
-
     def is_index(self, path: str) -> bool:
-        return os.path.basename(path) == crush_machine.LOCK
+        return os.path.basename(path) == signs.CRUSH_LOCK
 
     def is_login(self, path: str) -> bool:
         return path in _CONFIGS or super().is_login(path)
@@ -53,16 +51,16 @@ class Crush(Agent):
         path = _database_path(view.directory, view.entries)
         if (database := view.database(path)) is None:
             return Inspection()
-        applied = crush_schema.applied_migrations(database)
-        columns = crush_schema.present_columns(database)
-        findings = list(crush_schema.check_schema(applied, columns, path))
+        applied = schema.applied_migrations(database)
+        columns = schema.present_columns(database)
+        findings = list(schema.check_schema(applied, columns, path))
         everyone = {}
-        if crush_schema.is_readable(columns):
+        if schema.is_readable(columns):
             findings += _check_integrity(database, path)
             everyone = read_conversations(database, columns)
         elif findings:
             return Inspection(findings)
-        inspection = _inspect_sessions(everyone, path, crush_schema.is_newer(applied))
+        inspection = _inspect_sessions(everyone, path, schema.is_newer(applied))
         inspection.findings[:0] = findings
         known = {"schema": str(max(applied, default="")), "version": _server_version(view, path)}
         inspection.facts |= {name: value for name, value in known.items() if value}
@@ -84,34 +82,30 @@ class Crush(Agent):
         if (database := view.database(path)) is None:
             return []
         findings = [
-            *crush_machine.unwritable(view, path),
-            *crush_machine.held_locks(view, path),
-            *crush_machine.too_old(view, path, header),
+            *machine.unwritable(view, path),
+            *machine.held_locks(view, path),
+            *machine.too_old(view, path, header),
         ]
         # Later work overtakes what older sessions read, so that would always warn.
         if header.sessions and (project := _project(view.directory, path)):
-            findings += crush_machine.stale_reads(database, header.sessions[0].id, project)
+            findings += machine.stale_reads(database, header.sessions[0].id, project)
         return findings
 
     def installed_version(self) -> str | None:
-        return crush_machine.installed_version()
+        return machine.installed_version()
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
         words = ["crush"]
         chosen = select_session(header.sessions, session)
-        if chosen and not crush_machine.is_older_than(crush_machine.TAKES_SESSION_FLAG):
+        if chosen and not machine.is_older_than(machine.TAKES_SESSION_FLAG):
             words.append(f"--session={chosen.id}")
         if project := _project(directory, _database_path(directory, header.databases)):
             return f"{command('cd', project)} && {command(*words)}"
         return command(*words, f"--data-dir={directory}")
 
 
-def _is_data_folder(directory: Path, paths: Container[str]) -> bool:
-    return directory.name == FOLDER or any(mark in paths for mark in _MARKS)
-
-
 def _database_path(directory: Path, paths: Container[str]) -> str:
-    is_project = IN_PROJECT in paths or not _is_data_folder(directory, paths)
+    is_project = IN_PROJECT in paths or not signs.is_crush_folder(directory, paths)
     return IN_PROJECT if is_project else DATABASE
 
 
@@ -181,7 +175,7 @@ def _facts(listed: list[Conversation]) -> dict[str, Fact]:
 
 def _server_version(view: RunView, path: str) -> str:
     """Only a Crush server leaves its version behind."""
-    lock = os.path.join(os.path.dirname(path), crush_machine.LOCK)
+    lock = os.path.join(os.path.dirname(path), signs.CRUSH_LOCK)
     version = as_text(as_dict(load_json(view, lock, dict, [])).get("version"))
     found = re.search(r"\d+\.\d+\.\d+", version)
     return found[0] if found else ""

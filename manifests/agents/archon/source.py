@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from manifests.agents.archon_rows import Rows, WorkflowRun
+from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.base import as_dict, as_text, dicts_in, load_json
+from manifests.agents.signs import ARCHON_SOURCE
 from manifests.findings import Finding
 from manifests.view import RunView
-
-FOLDER = "workflow-source"
 
 _MANIFEST = "manifest.json"
 _SCOPES = ("project/", "global/", "bundled/")  # the first to define a name wins
@@ -41,9 +40,9 @@ class Sources:
         """Each capture's folder, with the names below it."""
         found: dict[str, list[str]] = {}
         for path, entry in self.rows.view.entries.items():
-            above, separator, name = path.partition(f"/{FOLDER}/")
+            above, separator, name = path.partition(f"/{ARCHON_SOURCE}/")
             if separator and entry.has_bytes:
-                found.setdefault(f"{above}/{FOLDER}", []).append(name)
+                found.setdefault(f"{above}/{ARCHON_SOURCE}", []).append(name)
         return found
 
     def inspect(self, run: WorkflowRun) -> tuple[list[Finding], list[Node]]:

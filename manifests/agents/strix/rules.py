@@ -2,13 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from manifests.adaptation import Adaptation
-from manifests.agents import strix_outside
+from manifests.agents import signs
 from manifests.agents.base import (
     Agent,
     Attachment,
@@ -20,17 +18,20 @@ from manifests.agents.base import (
     dicts_in,
     load_json,
 )
-from manifests.agents.sdk_history import MESSAGES, History, read_histories
+from manifests.agents.sdk.history import MESSAGES, History, read_histories
+from manifests.agents.strix import outside
 from manifests.findings import Fact, Finding, finding
 from manifests.model import Header, Manifest
-from manifests.sqlite.header import read_head
 from manifests.sqlite.health import table_names
 from manifests.text import command, count
 from manifests.view import RunView
 
-RECORD = "run.json"
-GRAPH = ".state/agents.json"
-DATABASE = ".state/agents.db"
+if TYPE_CHECKING:
+    from manifests.adaptation import Adaptation
+
+RECORD = signs.STRIX_RECORD
+GRAPH = signs.STRIX_GRAPH
+DATABASE = signs.STRIX_DATABASE
 FINDINGS = "vulnerabilities.json"
 SARIF = "findings.sarif"
 STORES = tuple(
@@ -40,21 +41,13 @@ STORES = tuple(
 RUNS_FOLDER = "strix_runs"
 
 _REPORT = r"vulnerabilities/vuln-\d+\.md"
-_MARKS = (GRAPH, DATABASE, "strix.log", "penetration_test_report.md")
 _LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
 
 
 class Strix(Agent):
     name = "strix"
-    own_roots = (strix_outside.CLONES,)
-
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        if any(mark in paths for mark in _MARKS):
-            return True
-        if RECORD in paths:
-            with suppress(OSError):
-                return b'"targets_info"' in read_head(directory / RECORD, 2**16)
-        return False
+    recognises = staticmethod(signs.is_strix)
+    own_roots = (outside.CLONES,)
 
     def is_index(self, path: str) -> bool:
         return path in _LOADED or path == SARIF
@@ -72,7 +65,7 @@ class Strix(Agent):
         return [DATABASE]
 
     def attachments(self, view: RunView) -> list[Attachment]:
-        return strix_outside.clones(view, _record(view))
+        return outside.clones(view, _record(view))
 
     def inspect(self, view: RunView) -> Inspection:
         findings = [
@@ -93,7 +86,7 @@ class Strix(Agent):
                 findings += _check_histories(graph, histories, _authors(record, graph, stores))
         if reports is not None or not view.has_file(FINDINGS):
             findings += _check_reports(view, dicts_in(reports), as_dict(record))
-        findings += strix_outside.missing_clones(view, as_dict(record))
+        findings += outside.missing_clones(view, as_dict(record))
         return Inspection(
             findings,
             facts=_facts(view, as_dict(record), as_dict(graph), dicts_in(reports), histories),
@@ -116,10 +109,10 @@ class Strix(Agent):
         return findings
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        return strix_outside.missing_paths(view, _record(view))
+        return outside.missing_paths(view, _record(view))
 
     def installed_version(self) -> str | None:
-        return strix_outside.installed_version()
+        return outside.installed_version()
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
         resume = command("strix", f"--resume={directory.name}")
@@ -130,14 +123,14 @@ class Strix(Agent):
         return f"mkdir -p {RUNS_FOLDER} && {link} && {resume}"
 
     def root_location(self, root: str, origin: str, to: Destination) -> Path | None:
-        return strix_outside.clones_location(origin, to) if root == strix_outside.CLONES else None
+        return outside.clones_location(origin, to) if root == outside.CLONES else None
 
     def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
         return is_folder or "/" in path
 
-    def adapt(self, adaptation: Adaptation) -> None:
+    def adapt(self, adaptation: "Adaptation") -> None:
         record = _record(adaptation.view)
-        if changes := strix_outside.repoint(record, adaptation):
+        if changes := outside.repoint(record, adaptation):
             adaptation.write(RECORD, json.dumps(record, indent=2).encode())
             for old, new in changes:
                 adaptation.note(RECORD, f"{old} is now {new}")

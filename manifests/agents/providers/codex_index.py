@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from manifests.adaptation import Adaptation
 from manifests.agents.base import as_count, as_path, as_text
+from manifests.agents.signs import CODEX_INDEX
 from manifests.sqlite.health import column_names
 from manifests.text import count
 from manifests.view import RunView
-
-INDEX_NAME = r"state_\d{1,9}\.sqlite"
 
 
 class Thread(NamedTuple):
@@ -22,7 +21,7 @@ class Thread(NamedTuple):
 
 def index_in(view: RunView, home: str = "") -> str | None:
     """The newest generation: an upgrade leaves the older one behind. `home` ends in a slash."""
-    return max(view.files(re.escape(home) + INDEX_NAME), key=lambda p: (len(p), p), default=None)
+    return max(view.files(re.escape(home) + CODEX_INDEX), key=lambda p: (len(p), p), default=None)
 
 
 def read_threads(view: RunView, index: str) -> dict[str, Thread] | None:

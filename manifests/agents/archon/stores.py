@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from manifests.agents.archon_rows import Rows, WorkflowRun
+from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.base import Attachment, as_dict, as_text
-from manifests.agents.providers import CLAUDE, CODEX, PI, PROVIDERS, Provider
+from manifests.agents.providers.layout import CLAUDE, CODEX, PI, PROVIDERS, Provider
 from manifests.paths import is_plain_relative, split_root
 from manifests.sqlite.header import read_head
 from manifests.view import RunView
@@ -82,7 +82,7 @@ def _of_chats(rows: Rows) -> Iterator[Handle]:
         yield Handle("kept" if active else "past", provider, session, cwd, f"chat {chat[:8]}")
 
 
-def attachments(rows: Rows) -> list[Attachment]:
+def attachments_of(rows: Rows) -> list[Attachment]:
     wanted, found = handles(rows), []
     for provider in PROVIDERS.values():
         own = [handle for handle in wanted if handle.provider == provider.name]

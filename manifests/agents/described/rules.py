@@ -9,9 +9,9 @@ from pathlib import Path
 from blake3 import blake3
 
 from manifests.agents.base import Agent, Attachment, Destination, Inspection, load_json
-from manifests.agents.globs import Glob, any_matches
-from manifests.agents.read_only_sql import NotAQueryError, holds
-from manifests.agents.rules_file import PLACEHOLDER, Query, Root, Rules, mistake, read_text
+from manifests.agents.described.file import PLACEHOLDER, Query, Root, Rules, mistake, read_text
+from manifests.agents.described.globs import Glob, any_matches
+from manifests.agents.described.read_only_sql import NotAQueryError, holds
 from manifests.errors import UsageError
 from manifests.findings import Finding, finding
 from manifests.machine import PathMap

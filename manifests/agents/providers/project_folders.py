@@ -2,15 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.base import Destination, Inspection, as_path
-from manifests.agents.provider_home import ProviderHome, Rank, check_writable
-from manifests.agents.transcripts import Transcript
+from manifests.agents.providers.home import Found, ProviderHome, awaits_pull, check_writable
 from manifests.codes import Severity
-from manifests.findings import Finding, Session, finding, select_session
+from manifests.findings import Finding, finding, select_session
 from manifests.machine import PathMap
 from manifests.model import Header
 from manifests.paths import parents_of
@@ -19,7 +18,6 @@ from manifests.view import RunView
 
 TOP = "."  # the folder, in `workdirs`, of a run that is one project's folder
 
-NEEDS_PULL = "Push it with the same --map and pull it, which moves what must move."
 UNPROVEN = "was moved to a path so long that Claude Code may look for it under another name"
 UNPROVEN_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
 
@@ -32,34 +30,9 @@ class ProjectFolders(ProviderHome):
         folder = folder_of(path)
         return folder == TOP or re.fullmatch(self.folder_pattern, folder, re.DOTALL) is not None
 
-    def holds_sessions(self, directory: Path, paths: Collection[str]) -> bool:
-        """A project that merely keeps an exported session at its top is no folder of sessions."""
-        logs = [path for path in paths if path.endswith(".jsonl")]
-        named = [p for p in logs if self.provider.id_in_name(p) and self.is_in_project_folder(p)]
-        places = {directory / folder_of(path) for path in named}
-        if any(p.parent.name == self.provider.store_name and p.name[:1] == "-" for p in places):
-            return True
-        tops = (path for path in paths if "/" not in path and not path.startswith("."))
-        if places <= {directory} and not all(map(self.belongs_beside_sessions, tops)):
-            return False
-        return bool(named) and self.are_own(directory, named)
-
-    def belongs_beside_sessions(self, name: str) -> bool:
-        return name.endswith(".jsonl")
-
-    def are_own(self, directory: Path, transcripts: list[str]) -> bool:
-        """For file names that other programs use too."""
-        return True
-
-    def inspect_rest(
-        self,
-        view: RunView,
-        inspection: Inspection,
-        read: dict[str, list[Transcript]],
-        ranked: dict[str, tuple[Rank, Session]],
-    ) -> None:
-        for session in ranked:
-            for transcript in read[session]:
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        for session in found.ranked:
+            for transcript in found.read[session]:
                 folder = folder_of(transcript.path)
                 place = view.directory / folder
                 fitting = [c for c in transcript.cwds if self.provider.is_folder_for(place.name, c)]
@@ -71,13 +44,14 @@ class ProjectFolders(ProviderHome):
                     inspection.findings.append(unproven(transcript.path, session))
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        located, findings = self.locate(view), []
+        located, findings = self.locate(view), list[Finding]()
         for session in header.sessions:
             copies = [
                 list(self.check_copy(view, header, path, session.id))
                 for path in located.get(session.id, ())
             ]
-            findings += min(copies, key=len, default=[])
+            best = min(copies, key=len) if copies else []
+            findings += best
         return findings
 
     def check_copy(
@@ -95,9 +69,7 @@ class ProjectFolders(ProviderHome):
             yield finding("path-missing", message, path, session=session, remedy=remedy)
         elif not is_named_right and folder != TOP and view.path_map.covers(recorded):
             message = f"is still filed under {recorded}, where {provider.title} will not look"
-            yield finding(
-                "run-moved", message, path, session=session, remedy=NEEDS_PULL, severity="warns"
-            )
+            yield awaits_pull(message, path, session)
         elif not (is_in_store and is_named_right):
             store = place.parent if is_in_store else provider.store()
             yield finding(
@@ -133,10 +105,9 @@ class ProjectFolders(ProviderHome):
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}
         for folder, cwd in header.workdirs.items():
-            if re.fullmatch(self.folder_pattern, folder, re.DOTALL) and as_path(cwd):
-                if (new := self.moved_workdir(cwd, header, to)) != cwd:
-                    above, _ = os.path.split(folder)
-                    names[folder] = os.path.join(above, self.provider.folder_for(new))
+            is_named = re.fullmatch(self.folder_pattern, folder, re.DOTALL) and as_path(cwd)
+            if is_named and (new := self.moved_workdir(cwd, header, to)) != cwd:
+                names[folder] = os.path.join(os.path.dirname(folder), self.provider.folder_for(new))
         return folder_renamer(names)
 
 

@@ -4,20 +4,28 @@ A session is a workflow run. One that is completed or cancelled is listed but no
 """
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from manifests.adaptation import Adaptation
-from manifests.agents import archon_adapt, archon_stores
-from manifests.agents.archon_machine import check_machine
-from manifests.agents.archon_place import check_place, uses_postgres
-from manifests.agents.archon_rows import DATABASE, FINISHED, Rows, WorkflowRun, schema_problem
-from manifests.agents.archon_sessions import ProviderSessions, workdir
-from manifests.agents.archon_source import FOLDER, Sources
+from manifests.agents.archon.adapt import adapt_home, moved
+from manifests.agents.archon.machine import check_machine
+from manifests.agents.archon.place import check_place, uses_postgres
+from manifests.agents.archon.rows import DATABASE, FINISHED, Rows, WorkflowRun, schema_problem
+from manifests.agents.archon.sessions import ProviderSessions, workdir
+from manifests.agents.archon.source import Sources
+from manifests.agents.archon.stores import attachments_of
 from manifests.agents.base import Agent, Attachment, Destination, Inspection, as_path, matches_any
 from manifests.agents.installed import installed_version
-from manifests.agents.project_folders import folder_renamer
-from manifests.agents.providers import PROVIDERS
+from manifests.agents.providers.layout import PROVIDERS
+from manifests.agents.providers.project_folders import folder_renamer
+from manifests.agents.signs import (
+    ARCHON_ARTIFACTS,
+    ARCHON_DATABASE_FILES,
+    ARCHON_SOURCE,
+    is_archon,
+    is_archon_source,
+)
 from manifests.errors import UsageError
 from manifests.findings import Fact, Finding, Session, finding, select_session
 from manifests.model import Header, Manifest
@@ -25,16 +33,13 @@ from manifests.paths import SIDECARS, split_root, under_root
 from manifests.text import command
 from manifests.view import RunView
 
-_DATABASE_FILES = tuple(DATABASE + end for end in ("", *SIDECARS))
-_ARTIFACTS = r"workspaces/[^/]+/[^/]+/artifacts/runs/[^/]+"
-_is_capture = matches_any([rf"{_ARTIFACTS}/{FOLDER}/.*"])
 _is_login = matches_any(
     [r"\.env", "credential-key", r".+/\.archon/\.env", r".+/(?:codex|pi)-home/auth\.json"]
 )
 _is_needed = matches_any(
     [
         "workspaces/",
-        rf"{_ARTIFACTS}/(?:{FOLDER}/.*|\.archon/(?:node-output-spills/.*)?)?",
+        rf"{ARCHON_ARTIFACTS}/(?:{ARCHON_SOURCE}/.*|\.archon/(?:node-output-spills/.*)?)?",
         r"workspaces/[^/]+/[^/]+/(?:artifacts/(?:runs/)?|worktrees/(?:(?:[^/]+/){1,2}\.git)?)",
     ]
 )
@@ -42,21 +47,17 @@ _is_needed = matches_any(
 
 class Archon(Agent):
     name = "archon"
-
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        if any(name in paths for name in _DATABASE_FILES):
-            return True
-        return "workspaces" in paths and any(map(_is_capture, paths))
+    recognises = staticmethod(is_archon)
 
     def is_index(self, path: str) -> bool:
         return False
 
     def follows_databases(self, path: str) -> bool:
         """A node's work must never be older than the row that calls it completed."""
-        return path not in _DATABASE_FILES
+        return path not in ARCHON_DATABASE_FILES
 
     def is_login(self, path: str) -> bool:
-        return (_is_login(path) or super().is_login(path)) and not _is_capture(path)
+        return (_is_login(path) or super().is_login(path)) and not is_archon_source(path)
 
     def needs(self, path: str) -> bool:
         return _is_needed(path)
@@ -69,14 +70,15 @@ class Archon(Agent):
         return [DATABASE] if DATABASE in view.entries else []
 
     def attachments(self, view: RunView) -> list[Attachment]:
-        return archon_stores.attachments(rows) if (rows := Rows.of(view)) else []
+        return attachments_of(rows) if (rows := Rows.of(view)) else []
 
     def inspect(self, view: RunView) -> Inspection:
         if DATABASE not in view.entries:
             return Inspection([finding("session-unchecked", f"no run is known without {DATABASE}")])
         if (rows := Rows.of(view)) is None:
             database = view.database(DATABASE)
-            return Inspection(list(filter(None, [database and schema_problem(database)])))
+            problem = schema_problem(database) if database else None
+            return Inspection([problem] if problem else [])
         sessions, sources, events = ProviderSessions(rows), Sources(rows), rows.event_counts()
         findings = list(sessions.check_kept())
         for run in rows.unfinished:
@@ -176,7 +178,7 @@ class Archon(Agent):
         return not is_link and PROVIDERS[root].admits(path, is_folder=is_folder)
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
-        return archon_adapt.moved(cwd, header, to)
+        return moved(cwd, header, to)
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}
@@ -189,7 +191,7 @@ class Archon(Agent):
         return folder_renamer(names)
 
     def adapt(self, adaptation: Adaptation) -> None:
-        archon_adapt.adapt(adaptation)
+        adapt_home(adaptation)
 
 
 def _key(run: str) -> str:

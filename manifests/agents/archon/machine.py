@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterator
 
-from manifests.agents import claude_expiry, worktrees
-from manifests.agents.archon_place import old_home
-from manifests.agents.archon_rows import DATABASE, Rows, WorkflowRun
-from manifests.agents.archon_sessions import ProviderSessions
+from manifests.agents.archon import worktrees
+from manifests.agents.archon.place import old_home
+from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon.sessions import ProviderSessions
 from manifests.agents.base import as_dict, as_text
-from manifests.agents.provider_home import check_writable
-from manifests.agents.providers import CLAUDE, PROVIDERS
+from manifests.agents.providers import claude_expiry
+from manifests.agents.providers.home import check_writable
+from manifests.agents.providers.layout import CLAUDE, PROVIDERS
 from manifests.findings import Finding, finding
+from manifests.machine import is_read_only
 from manifests.text import command
 
 _UNDER_WAY = ("pending", "running")
@@ -19,7 +21,8 @@ _START_ANEW = "Start the workflow anew, or choose another run with --session."
 
 def check_machine(rows: Rows) -> list[Finding]:
     view, sessions = rows.view, ProviderSessions(rows)
-    findings, own = [], []
+    findings: list[Finding] = []
+    own: list[Finding] = []  # a parent starts such a child again
     for run in rows.unfinished:
         if not run.is_in_container and old_home(rows, run, mapped=True) is None:
             needs = [*_check_checkout(rows, run), *_check_files(sessions, run)]
@@ -34,7 +37,7 @@ def check_machine(rows: Rows) -> list[Finding]:
 def _check_home(rows: Rows) -> Iterator[Finding]:
     view = rows.view
     for place in (view.directory, *(view.location(DATABASE + end) for end in ("", "-wal", "-shm"))):
-        if os.path.exists(place) and not os.access(place, os.W_OK):
+        if is_read_only(place):
             found = finding("not-writable", f"{place} is read-only for this user")
             yield found.as_warning() if view.live else found
     for root, place in view.roots.items():
@@ -98,7 +101,7 @@ def _check_checkout(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     if not os.path.isdir(place):
         if not rows.lost_checkout(run):  # which the rules on the bytes have reported
             yield _missing(run, "working directory", place)
-    elif not os.access(place, os.W_OK):
+    elif is_read_only(place):
         yield run.finding("not-writable", f"{place} is read-only for this user")
     elif run.working_path in rows.branches or (name and worktrees.admin_of(place)):
         yield from _check_worktree(rows, run, place, name)

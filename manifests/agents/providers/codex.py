@@ -1,46 +1,33 @@
 """Codex: `sessions/YYYY/MM/DD/rollout-<time>-<id>.jsonl`, and an index of absolute paths."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from manifests.adaptation import Adaptation
-from manifests.agents import codex_index
 from manifests.agents.base import Inspection, matches_any
-from manifests.agents.codex_index import INDEX_NAME, Thread
 from manifests.agents.installed import installed_version
-from manifests.agents.project_folders import NEEDS_PULL
-from manifests.agents.provider_home import ProviderHome, Rank, check_writable
-from manifests.agents.providers import CODEX, CODEX_NAME
-from manifests.agents.transcripts import Transcript
+from manifests.agents.providers import codex_index
+from manifests.agents.providers.codex_index import Thread
+from manifests.agents.providers.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.agents.providers.layout import CODEX
+from manifests.agents.signs import CODEX_INDEX, is_codex, is_codex_rollout
 from manifests.findings import Finding, Session, finding, select_session
 from manifests.model import Header
 from manifests.text import as_fact, command
 from manifests.view import RunView
 
-_is_index = matches_any([INDEX_NAME])
-_is_sibling_database = matches_any([r"(?:thread_history|logs|goals|memories|queue)_\d+\.sqlite"])
-_is_rollout = matches_any([rf"(?:(?:archived_)?sessions/)?(?:\d+/){{0,3}}{CODEX_NAME}"])
+_is_index = matches_any([CODEX_INDEX])
 _STORES = ("sessions/", "archived_sessions/")
 
 
 class Codex(ProviderHome):
     name = "codex"
+    recognises = staticmethod(is_codex)
     provider = CODEX
 
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        if self.is_own_home(directory):
-            return True
-        databases = [path for path in paths if path.endswith(".sqlite")]
-        if any(map(_is_index, databases)) and any(map(_is_sibling_database, databases)):
-            return True
-        rollouts = [path for path in paths if "rollout-" in path and _is_rollout(path)]
-        # A project may keep an exported rollout at its top.
-        tops = (path for path in paths if "/" not in path and not path.startswith("."))
-        return bool(rollouts) and (any("/" in p for p in rollouts) or all(map(_is_rollout, tops)))
-
     def is_transcript(self, path: str) -> bool:
-        return _is_rollout(path)
+        return is_codex_rollout(path)
 
     def follows_databases(self, path: str) -> bool:
         return path.startswith(_STORES)
@@ -55,18 +42,12 @@ class Codex(ProviderHome):
         """Codex does without an index, but not with a file that only has its name."""
         return list(filter(None, [codex_index.index_in(view)]))
 
-    def inspect_rest(
-        self,
-        view: RunView,
-        inspection: Inspection,
-        read: dict[str, list[Transcript]],
-        ranked: dict[str, tuple[Rank, Session]],
-    ) -> None:
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
         findings, located = inspection.findings, self.locate(view)
-        for session in located.keys() - ranked.keys():
+        for session in located.keys() - found.ranked.keys():
             path = located[session][0]
             mtime_ns = view.entries[path].mtime_ns
-            ranked[session] = (True, mtime_ns / 1e9, mtime_ns), Session(id=session)
+            found.ranked[session] = (True, mtime_ns / 1e9, mtime_ns), Session(id=session)
             findings.append(finding("session-unchecked", "is compressed", path, session=session))
         if (index := codex_index.index_in(view)) is None:
             return
@@ -78,7 +59,7 @@ class Codex(ProviderHome):
             thread = threads[session]
             # With no time to go by, it may be the newest.
             rank = (not thread.is_archived, thread.updated or float("inf"), 0)
-            ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
+            found.ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
             message = f"lists the thread {session}, whose rollout is not here"
             findings.append(finding("transcript-missing", message, index, session=session))
         findings += [
@@ -129,9 +110,7 @@ def _check_row(view: RunView, session: str, thread: Thread, paths: list[str]) ->
         return
     message = f"is not the file that the index sends Codex to, {thread.rollout_path or 'none'}"
     if os.path.realpath(view.path_map(thread.rollout_path) or "/") == file:
-        yield finding(
-            "run-moved", message, path, session=session, remedy=NEEDS_PULL, severity="warns"
-        )
+        yield awaits_pull(message, path, session)
     else:
         remedy = "Push this home and pull it, which rewrites the index."
         yield finding("transcript-misplaced", message, path, session=session, remedy=remedy)

@@ -6,18 +6,18 @@ import sqlite3
 from collections.abc import Iterator
 
 from manifests.agents.base import Inspection
-from manifests.agents.msgpack_shape import is_whole_map, is_whole_value
-from manifests.agents.sdk_store import SessionStore, Thread
+from manifests.agents.sdk.msgpack_shape import is_whole_map, is_whole_value
+from manifests.agents.sdk.store import SessionStore, Thread
 from manifests.agents.sessions import lost_history
+from manifests.agents.signs import LANGGRAPH_KEY, has_langgraph_tables
 from manifests.findings import Finding, finding
 from manifests.model import Manifest
 from manifests.sqlite.health import column_names
 from manifests.view import RunView
 
-_KEY = {"thread_id", "checkpoint_ns", "checkpoint_id"}
 _COLUMNS = {
-    "checkpoints": _KEY | {"parent_checkpoint_id", "type", "checkpoint", "metadata"},
-    "writes": _KEY | {"task_id", "idx", "channel", "type", "value"},
+    "checkpoints": LANGGRAPH_KEY | {"parent_checkpoint_id", "type", "checkpoint", "metadata"},
+    "writes": LANGGRAPH_KEY | {"task_id", "idx", "channel", "type", "value"},
 }
 _AT_CHECKPOINT = "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _STATUSES = {"__interrupt__": "paused", "__error__": "failed"}
@@ -32,7 +32,7 @@ class LangGraph(SessionStore):
     if_lost = "LangGraph would start again from the first node"
 
     def has_tables(self, database: sqlite3.Connection) -> bool:
-        return any(column_names(database, table) >= _KEY for table in _COLUMNS)
+        return has_langgraph_tables(database)
 
     def read(
         self, database: sqlite3.Connection, path: str, findings: list[Finding]

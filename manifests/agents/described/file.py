@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from manifests.agents.globs import Glob
-from manifests.agents.read_only_sql import NotAQueryError, refuse_unless_query
+from manifests.agents.described.globs import Glob
+from manifests.agents.described.read_only_sql import NotAQueryError, refuse_unless_query
 from manifests.errors import UsageError
 from manifests.paths import is_plain_relative, is_root_name, split_root, under_root
 

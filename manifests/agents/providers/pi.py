@@ -1,16 +1,16 @@
 """Pi: `sessions/--project--/<time>_<id>.jsonl`, a header and then a chain of entries."""
 
 import json
-from collections.abc import Collection
 from pathlib import Path
 
 from manifests.adaptation import Adaptation
 from manifests.agents.base import Inspection, as_dict, as_path
-from manifests.agents.project_folders import ProjectFolders
-from manifests.agents.provider_home import Rank
-from manifests.agents.providers import PI
-from manifests.agents.transcripts import Transcript, parse_entry, pi_header_id
-from manifests.findings import Session, finding
+from manifests.agents.providers.home import Found
+from manifests.agents.providers.layout import PI
+from manifests.agents.providers.project_folders import ProjectFolders
+from manifests.agents.providers.transcripts import parse_entry, pi_header_id
+from manifests.agents.signs import PI_FOLDER, is_pi
+from manifests.findings import finding
 from manifests.text import command
 from manifests.view import RunView
 
@@ -19,13 +19,10 @@ _LOGINS = ("auth.json", "agent/auth.json", "oauth.json", "agent/oauth.json")
 
 class Pi(ProjectFolders):
     name = "pi"
+    recognises = staticmethod(is_pi)
     provider = PI
-    folder_pattern = r"(?:(?:agent/)?sessions/)?--[^/]*--"
+    folder_pattern = PI_FOLDER
     when_misplaced = "warns"  # `pi --session FILE` opens a file anywhere
-
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        is_home = self.is_own_home(directory) or self.is_own_home(directory / "agent")
-        return is_home or self.holds_sessions(directory, paths)
 
     def is_transcript(self, path: str) -> bool:
         return path.endswith(".jsonl") and self.is_in_project_folder(path)
@@ -33,14 +30,8 @@ class Pi(ProjectFolders):
     def is_login(self, path: str) -> bool:
         return path in _LOGINS or super().is_login(path)
 
-    def inspect_rest(
-        self,
-        view: RunView,
-        inspection: Inspection,
-        read: dict[str, list[Transcript]],
-        ranked: dict[str, tuple[Rank, Session]],
-    ) -> None:
-        super().inspect_rest(view, inspection, read, ranked)
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        super().inspect_rest(view, inspection, found)
         inspection.findings += [
             finding(
                 "history-not-started",
@@ -49,7 +40,7 @@ class Pi(ProjectFolders):
                 session=session,
                 remedy="Unless the session has only just begun, copy the file again.",
             )
-            for session, transcripts in read.items()
+            for session, transcripts in found.read.items()
             for transcript in transcripts
             if transcript.roles == {"user"}
         ]

@@ -2,18 +2,22 @@
 
 import fcntl
 import os
+import re
 import shutil
 import sqlite3
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from manifests.agents.base import as_count, as_text, program_version
-from manifests.agents.crush_parts import SHELL_COMMAND, parse_parts
+from manifests.agents.base import as_count, as_text
+from manifests.agents.crush.parts import SHELL_COMMAND, parse_parts
+from manifests.agents.signs import CRUSH_LOCK
 from manifests.findings import Finding, finding
 from manifests.liveness import Writer
+from manifests.machine import is_read_only
 from manifests.model import Header
 from manifests.scan import Stamp, stamp_of
 from manifests.sqlite.health import column_names
@@ -21,7 +25,6 @@ from manifests.sqlite.locks import write_lock_holder
 from manifests.text import count
 from manifests.view import RunView
 
-LOCK = "crush.lock"
 TAKES_SESSION_FLAG = (0, 51)
 
 _FILLS_IN_TOOL_RESULTS = (0, 57)
@@ -38,7 +41,19 @@ def installed_version() -> str | None:
 
 @lru_cache(maxsize=4)
 def _version_of(program: str, _stamp: Stamp | None) -> str | None:
-    return program_version(program)
+    """Crush, unlike the other agents, answers at once and writes nothing."""
+    try:
+        answer = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=5,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(rb"\d+\.\d+\.\d+", answer.stdout)
+    return found[0].decode() if found else None
 
 
 def is_older_than(release: tuple[int, int]) -> bool:
@@ -50,8 +65,7 @@ def is_older_than(release: tuple[int, int]) -> bool:
 
 def unwritable(view: RunView, path: str) -> Iterator[Finding]:
     for each in (os.path.dirname(path) or ".", path, f"{path}-wal", f"{path}-shm"):
-        place = view.location(each)
-        if not os.access(place, os.W_OK, effective_ids=True) and os.path.exists(place):
+        if is_read_only(view.location(each)):
             message = 'is read-only for this user; Crush would stop with "readonly database"'
             yield finding("not-writable", message, each)
 
@@ -60,7 +74,7 @@ def held_locks(view: RunView, path: str) -> Iterator[Finding]:
     if (pid := _stuck_writer(view.location(path))) is not None:
         message = f'{Writer(pid, path)} keeps the write lock; Crush would say "database is locked"'
         yield finding("run-locked", message, path)
-    lock = os.path.join(os.path.dirname(path), LOCK)
+    lock = os.path.join(os.path.dirname(path), CRUSH_LOCK)
     if view.has_file(lock) and _is_flocked(view.location(lock)):
         yield finding("run-locked", "is held by a Crush server", lock)
 

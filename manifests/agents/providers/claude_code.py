@@ -2,49 +2,34 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from manifests.adaptation import Adaptation
-from manifests.agents import claude_expiry
 from manifests.agents.base import Inspection, matches_any
 from manifests.agents.installed import installed_version
-from manifests.agents.project_folders import ProjectFolders
-from manifests.agents.provider_home import Rank, cut_short
-from manifests.agents.providers import CLAUDE, UUID
-from manifests.agents.transcripts import Transcript, read_claude
-from manifests.findings import Finding, Session, finding
+from manifests.agents.providers import claude_expiry
+from manifests.agents.providers.home import Found, cut_short
+from manifests.agents.providers.layout import CLAUDE
+from manifests.agents.providers.project_folders import ProjectFolders
+from manifests.agents.providers.transcripts import Transcript, read_claude
+from manifests.agents.signs import CLAUDE_FOLDER, UUID, is_claude_code
+from manifests.findings import Finding, finding
 from manifests.model import Header, Manifest
-from manifests.sqlite.header import read_head
 from manifests.text import command
 from manifests.view import RunView
 
-_FOLDER = r"(?:projects/[^/]+|-[^/]*)"
-_SESSION_FILE = rf"(?:{_FOLDER}/)?{UUID}(?:\.jsonl|/.+)"
+_SESSION_FILE = rf"(?:{CLAUDE_FOLDER}/)?{UUID}(?:\.jsonl|/.+)"
 _SUBAGENT = re.compile(rf"(?:^|/)({UUID})/(subagents/(?:.+/)?agent-[^/]+\.jsonl)\Z", re.DOTALL)
 _is_login = matches_any([r"\.claude\.json[^/]*", r"backups/\.claude\.json[^/]*"])
-_is_subagent_folder = matches_any([rf"(?:{_FOLDER}/)?{UUID}/(?:subagents/)?"])
-_belongs = matches_any([r".*\.jsonl", UUID, "memory", r"sessions-index\.json"])
+_is_subagent_folder = matches_any([rf"(?:{CLAUDE_FOLDER}/)?{UUID}/(?:subagents/)?"])
 
 
 class ClaudeCode(ProjectFolders):
     name = "claude-code"
+    recognises = staticmethod(is_claude_code)
     provider = CLAUDE
-    folder_pattern = _FOLDER
+    folder_pattern = CLAUDE_FOLDER
     when_misplaced = "blocks"
-
-    def recognises(self, directory: Path, paths: Collection[str]) -> bool:
-        return self.is_own_home(directory) or self.holds_sessions(directory, paths)
-
-    def belongs_beside_sessions(self, name: str) -> bool:
-        return _belongs(name)
-
-    def are_own(self, directory: Path, transcripts: list[str]) -> bool:
-        for path in transcripts[:20]:
-            with suppress(OSError):
-                if b'"parentUuid"' in read_head(directory / path, 2**16):
-                    return True
-        return False
 
     def is_transcript(self, path: str) -> bool:
         return super().is_transcript(path) and self.is_in_project_folder(path)
@@ -59,15 +44,9 @@ class ClaudeCode(ProjectFolders):
         """Claude Code also leaves files of summaries or snapshots alone, and empty ones."""
         return bool(transcript.roles or transcript.bad_line or transcript.is_torn)
 
-    def inspect_rest(
-        self,
-        view: RunView,
-        inspection: Inspection,
-        read: dict[str, list[Transcript]],
-        ranked: dict[str, tuple[Rank, Session]],
-    ) -> None:
-        super().inspect_rest(view, inspection, read, ranked)
-        for session, name, transcript in read_subagents(view, ranked):
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        super().inspect_rest(view, inspection, found)
+        for session, name, transcript in read_subagents(view, found.ranked):
             mark = f"{session}/{name}"
             inspection.marks[mark] = max(transcript.entries, inspection.marks.get(mark, 0))
             inspection.findings += [

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.agents.archon_rows import Rows, WorkflowRun
-from manifests.agents.archon_sessions import ProviderSessions, about
-from manifests.agents.archon_stores import Handle, project_folder
-from manifests.agents.providers import PROVIDERS
-from manifests.agents.worktrees import is_same
-from manifests.findings import Finding, finding
+from manifests.agents.archon.rows import Rows, WorkflowRun
+from manifests.agents.archon.sessions import ProviderSessions, about
+from manifests.agents.archon.stores import Handle, project_folder
+from manifests.agents.archon.worktrees import is_same
+from manifests.agents.providers.home import awaits_pull
+from manifests.agents.providers.layout import PROVIDERS
+from manifests.findings import Finding
 from manifests.machine import relative_to
 from manifests.text import command
 from manifests.view import RunView
 
-_NEEDS_PULL = "Push it with the same --map and pull it before Archon uses it."
 _SETS_DATABASE_URL = re.compile(rb"^[ \t]*(?:export[ \t]+)?DATABASE_URL[ \t]*=[ \t\"']*\w", re.M)
 
 
@@ -47,7 +47,7 @@ def check_place(rows: Rows) -> list[Finding]:
             continue
         if old_home(rows, run, mapped=True) is None:
             message = f"the rows still name {home}; this is judged as it would be once adapted"
-            findings.append(finding("run-moved", message, remedy=_NEEDS_PULL, severity="warns"))
+            findings.append(awaits_pull(message))
             continue
         lost.add(run.id)
         option = command("--map", "=".join(_shortest_map(home, rows.view.directory)))
@@ -81,7 +81,7 @@ def _check_folder(rows: Rows, handle: Handle, path: str) -> Iterator[Finding]:
         relative_to(handle.cwd, end) is not None for pair in view.path_map.pairs for end in pair
     ):
         message = f"{provider.title}'s folders are not yet named after the new paths"
-        yield finding("run-moved", message, remedy=_NEEDS_PULL, severity="warns")
+        yield awaits_pull(message)
         return
     problem = f"is not in the folder for {cwd}, so Archon could not resume the exact session"
     remedy = f"Move the files of {place} into {right}"

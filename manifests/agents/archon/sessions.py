@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from manifests.agents.archon_rows import DATABASE, Rows, WorkflowRun
-from manifests.agents.archon_source import Node, still_to_run
-from manifests.agents.archon_stores import Handle, handles, project_folder, transcripts_in
-from manifests.agents.claude_code import read_subagents
-from manifests.agents.project_folders import UNPROVEN, UNPROVEN_REMEDY
-from manifests.agents.provider_home import cut_short
-from manifests.agents.providers import CLAUDE, PI, PROVIDERS
-from manifests.agents.transcripts import Transcript
+from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon.source import Node, still_to_run
+from manifests.agents.archon.stores import Handle, handles, project_folder, transcripts_in
+from manifests.agents.providers.claude_code import read_subagents
+from manifests.agents.providers.home import cut_short
+from manifests.agents.providers.layout import CLAUDE, PI, PROVIDERS
+from manifests.agents.providers.project_folders import UNPROVEN, UNPROVEN_REMEDY
+from manifests.agents.providers.transcripts import Transcript
 from manifests.codes import RESTORE, Severity
 from manifests.findings import Finding, finding
 

@@ -6,13 +6,15 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from manifests.adaptation import Adaptation
 from manifests.agents.base import Attachment, Destination, as_dict, as_text, dicts_in
 from manifests.findings import Finding, finding
 from manifests.paths import is_plain_relative, under_root
 from manifests.view import RunView
+
+if TYPE_CHECKING:
+    from manifests.adaptation import Adaptation
 
 CLONES = "clones"
 
@@ -96,7 +98,7 @@ def clones_location(origin: str, to: Destination) -> Path:
     return Path(to.asked(parent), to.directory.name)
 
 
-def repoint(record: dict[str, Any], adaptation: Adaptation) -> list[tuple[str, str]]:
+def repoint(record: dict[str, Any], adaptation: "Adaptation") -> list[tuple[str, str]]:
     """Rewrite `record` for the destination. Returns the (old, new) paths."""
     view, to, moves = adaptation.view, adaptation.to, {}
     for reference in _references(record):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from manifests.agents.base import as_count, as_text
-from manifests.agents.crush_parts import UnknownPartError, parse_parts, parse_value
+from manifests.agents.crush.parts import UnknownPartError, parse_parts, parse_value
 from manifests.findings import Finding, finding
 from manifests.text import count
 

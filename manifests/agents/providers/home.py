@@ -1,18 +1,25 @@
 """What the rules for Pi, Claude Code and Codex share: a folder of transcripts, one a session."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 from manifests.agents.base import Agent, Inspection
-from manifests.agents.providers import Provider
-from manifests.agents.transcripts import Transcript
+from manifests.agents.providers.layout import Provider
+from manifests.agents.providers.transcripts import Transcript
 from manifests.findings import Fact, Finding, Session, finding
+from manifests.machine import is_read_only
 from manifests.model import Manifest
 from manifests.text import as_fact, count
 from manifests.view import RunView
 
 Rank = tuple[bool, float, int]  # a session that a plain resume could pick, its time, its mtime
+
+
+class Found(NamedTuple):
+    """By session id."""
+
+    read: dict[str, list[Transcript]]
+    ranked: dict[str, tuple[Rank, Session]]  # those that will be listed
 
 
 class ProviderHome(Agent):
@@ -30,9 +37,6 @@ class ProviderHome(Agent):
 
     def is_transcript(self, path: str) -> bool:
         return bool(self.provider.id_in_name(path))
-
-    def is_own_home(self, directory: Path) -> bool:
-        return directory == self.provider.home()
 
     def is_index(self, path: str) -> bool:
         return False
@@ -56,7 +60,7 @@ class ProviderHome(Agent):
                 ranked[session] = self._rank(view, fullest), _session(session, fullest)
                 for transcript in read[session]:
                     inspection.findings += self._check(session, transcript)
-        self.inspect_rest(view, inspection, read, ranked)
+        self.inspect_rest(view, inspection, Found(read, ranked))
         newest_first = sorted(ranked.values(), key=lambda pair: (pair[0], pair[1].id), reverse=True)
         inspection.sessions = [session for _, session in newest_first]
         inspection.facts = self._facts(inspection.sessions, read)
@@ -69,13 +73,7 @@ class ProviderHome(Agent):
     def holds_conversation(self, transcript: Transcript) -> bool:
         return True
 
-    def inspect_rest(
-        self,
-        view: RunView,
-        inspection: Inspection,
-        read: dict[str, list[Transcript]],
-        ranked: dict[str, tuple[Rank, Session]],
-    ) -> None:
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
         """Add what lies beside the transcripts, and any session known only from there."""
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
@@ -120,13 +118,19 @@ def cut_short(reached: int, now: int) -> str:
     return f"was cut short: it had {count(reached, 'entry', 'entries')} and has {now:,}"
 
 
+def awaits_pull(message: str, path: str | None = None, session: str | None = None) -> Finding:
+    """For a run that was moved by hand, and is sound once --map has been applied."""
+    remedy = "Push it with the same --map and pull it before you resume."
+    return finding("run-moved", message, path, session=session, remedy=remedy, severity="warns")
+
+
 def check_writable(view: RunView, path: str, session: str) -> list[Finding]:
     """A resume appends to the transcript, and a fork writes beside it."""
     file = view.location(path)
     return [
         finding("not-writable", f"{place} is read-only for this user", path, session=session)
         for place in (file.parent, file)
-        if os.path.exists(place) and not os.access(place, os.W_OK)
+        if is_read_only(place)
     ][:1]
 
 

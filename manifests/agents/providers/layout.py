@@ -8,15 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from manifests.agents import transcripts
-from manifests.agents.transcripts import Transcript
+from manifests.agents.providers import transcripts
+from manifests.agents.providers.transcripts import Transcript
+from manifests.agents.signs import (
+    CLAUDE_HOME,
+    CLAUDE_NAME,
+    CODEX_HOME,
+    CODEX_NAME,
+    PI_HOME,
+    PI_NAME,
+    UUID,
+    provider_home,
+)
 from manifests.text import command
 from manifests.view import RunView
-
-UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-PI_NAME = r"\d{4}-\d\d-\d\dT[\d-]+Z_(?P<id>[^/]+)\.jsonl"
-CLAUDE_NAME = rf"(?P<id>{UUID})\.jsonl"
-CODEX_NAME = rf"rollout-[\dT-]+-(?P<id>{UUID})\.jsonl(?:\.zst)?"
 
 _LONGEST_CLAUDE_FOLDER = 200
 _HEADER_SIZE = 2**14
@@ -24,7 +29,7 @@ _HEADER_SIZE = 2**14
 
 @dataclass(frozen=True)
 class Provider:
-    """The patterns are for paths below the store: `home()/store_name`."""
+    """The patterns are for paths below the store: `store_name` in the provider's home."""
 
     name: str  # as Archon's rows and the attached roots have it
     title: str
@@ -39,12 +44,10 @@ class Provider:
     spellings: Callable[[str], list[str]] | None = None
     resolves_links: bool = False
 
-    def home(self) -> Path:
-        chosen = os.environ.get(self.variable) or f"~/{self.default_home}"
-        return Path(os.path.realpath(os.path.expanduser(chosen)))
-
     def store(self) -> Path:
-        return Path(os.path.realpath(self.home() / self.store_name))
+        return Path(
+            os.path.realpath(provider_home(self.variable, self.default_home) / self.store_name)
+        )
 
     def setting_for(self, store: Path) -> str:
         """What must precede a command for the provider to use `store`."""
@@ -124,8 +127,7 @@ def _claude_folder(cwd: str) -> str:
 PI = Provider(
     "pi",
     "Pi",
-    "PI_CODING_AGENT_DIR",
-    ".pi/agent",
+    *PI_HOME,
     "sessions",
     transcripts.read_pi,
     PI_NAME,
@@ -136,8 +138,7 @@ PI = Provider(
 CLAUDE = Provider(
     "claude",
     "Claude Code",
-    "CLAUDE_CONFIG_DIR",
-    ".claude",
+    *CLAUDE_HOME,
     "projects",
     transcripts.read_claude,
     CLAUDE_NAME,
@@ -149,8 +150,7 @@ CLAUDE = Provider(
 CODEX = Provider(
     "codex",
     "Codex",
-    "CODEX_HOME",
-    ".codex",
+    *CODEX_HOME,
     "sessions",
     transcripts.read_codex,
     CODEX_NAME,

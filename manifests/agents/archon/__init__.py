@@ -1,0 +1,1 @@
+"""Archon: workflow runs, their worktrees, and the provider sessions that they name."""

@@ -1,0 +1,1 @@
+"""Crush: a project's sessions in one database."""

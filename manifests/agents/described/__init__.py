@@ -1,0 +1,1 @@
+"""An agent that its user describes in a TOML file."""

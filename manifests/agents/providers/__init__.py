@@ -1,0 +1,1 @@
+"""Pi, Claude Code and Codex: one transcript a session."""

@@ -1,0 +1,1 @@
+"""The session stores of libraries: the OpenAI Agents SDK and LangGraph."""

@@ -1,0 +1,1 @@
+"""Strix: one scan and the repositories that it cloned."""
