@@ -17,7 +17,11 @@ from manifests.machine import relative_to
 from manifests.text import command
 from manifests.view import RunView
 
-_SETS_DATABASE_URL = re.compile(rb"^[ \t]*(?:export[ \t]+)?DATABASE_URL[ \t]*=[ \t\"']*\w", re.M)
+# As dotenv reads it, which skips a BOM.
+_SETS_DATABASE_URL = re.compile(
+    rb"(?:^|\r)(?:\xef\xbb\xbf)?[ \t]*(?:export[ \t]+)?DATABASE_URL(?:[ \t]*=|: )[ \t\"'`]*[\w$]",
+    re.M,
+)
 
 
 def uses_postgres(view: RunView) -> bool:

@@ -89,9 +89,13 @@ class Provider:
     def id_of(self, path: str, head: Callable[[str, int], bytes]) -> str:
         """Pi goes by the header. The name still tells whose header was lost."""
         if self is PI:
-            header = transcripts.parse_entry(head(path, _HEADER_SIZE).lstrip().partition(b"\n")[0])
+            header = transcripts.parse_entry(first_line(head, path))
             return transcripts.pi_header_id(header or {}) or self.id_in_name(path)
         return self.id_in_name(path)
+
+
+def first_line(head: Callable[[str, int], bytes], path: str) -> bytes:
+    return head(path, _HEADER_SIZE).lstrip().partition(b"\n")[0].rstrip()
 
 
 def _pi_spellings(cwd: str) -> list[str]:

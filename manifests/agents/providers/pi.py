@@ -6,7 +6,7 @@ from pathlib import Path
 from manifests.adaptation import Adaptation
 from manifests.agents.base import Inspection, as_dict, as_path
 from manifests.agents.providers.home import Found
-from manifests.agents.providers.layout import PI
+from manifests.agents.providers.layout import PI, first_line
 from manifests.agents.providers.project_folders import ProjectFolders
 from manifests.agents.providers.transcripts import parse_entry, pi_header_id
 from manifests.agents.signs import PI_FOLDER, is_pi
@@ -54,12 +54,13 @@ class Pi(ProjectFolders):
         """The `pi` command works in the header's cwd, and stops if that is gone."""
         view = adaptation.view
         for path in (path for paths in self.locate(view).values() for path in paths):
-            first = view.head(path, 2**14).partition(b"\n")[0]
+            first = first_line(view.head, path)
             if not pi_header_id(parse_entry(first) or {}):
                 continue
             header = as_dict(json.loads(first.decode(errors="replace")))
             old = as_path(header.get("cwd"))
             if old and (new := self.moved_workdir(old, adaptation.header, adaptation.to)) != old:
-                line = json.dumps({**header, "cwd": new}, separators=(",", ":")).encode()
-                adaptation.write(path, line + b"".join(view.blocks(path))[len(first) :])
+                line = json.dumps({**header, "cwd": new}, separators=(",", ":"), ensure_ascii=False)
+                edited = line.encode(errors="backslashreplace")
+                adaptation.write(path, b"".join(view.blocks(path)).replace(first, edited, 1))
                 adaptation.note(path, f"{old} is now {new}")

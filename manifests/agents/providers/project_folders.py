@@ -97,10 +97,11 @@ class ProjectFolders(ProviderHome):
         raise NotImplementedError
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
-        is_told = to.asked.covers(cwd) or PathMap.of(header.moved).covers(cwd)
+        origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
+        is_told = to.asked.covers(cwd) or to.asked.covers(origin)
         # A guess from the new home must not take sessions away from a project that is here.
-        is_likely = not os.path.isdir(cwd) and os.path.isdir(to.move(cwd))
-        return self.provider.seen_as(to.move(cwd) if is_told or is_likely else cwd)
+        is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
+        return self.provider.seen_as(guess if is_told or is_likely else origin)
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}

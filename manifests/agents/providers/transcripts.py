@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from manifests.agents.base import as_dict, as_path, as_text
+from manifests.text import as_fact
 from manifests.view import RunView
 
 _TURNS = ("user", "assistant")
@@ -75,7 +76,7 @@ def read_pi(view: RunView, path: str) -> Transcript:
 
 
 def pi_header_id(entry: dict[str, Any]) -> str:
-    return as_text(entry.get("id")) if entry.get("type") == "session" else ""
+    return as_fact(as_text(entry.get("id"))) if entry.get("type") == "session" else ""
 
 
 def read_claude(view: RunView, path: str) -> Transcript:
