@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -62,11 +61,9 @@ class Adaptation:
     def relink(self, path: str, target: str) -> None:
         self.view.entries[path] = replace(self.view.entries[path], target=target)
 
-    def touch(self, path: str, mtime_ns: int | None = None) -> None:
-        """Date a file `mtime_ns`, or now."""
-        when = time.time_ns() if mtime_ns is None else mtime_ns
-        os.utime(self.stage(path), ns=(when, when))
-        self.view.entries[path] = replace(self.view.entries[path], mtime_ns=when)
+    def touch(self, path: str, mtime_ns: int) -> None:
+        os.utime(self.stage(path), ns=(mtime_ns, mtime_ns))
+        self.view.entries[path] = replace(self.view.entries[path], mtime_ns=mtime_ns)
 
     @contextmanager
     def _editing(self, path: str) -> Iterator[Path]:

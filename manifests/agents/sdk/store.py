@@ -23,12 +23,8 @@ class Thread:
     status: str = ""
     recency: tuple[str, int] = ("", 0)
     progress: int | None = None
-    counters: dict[str, int] = field(default_factory=dict)  # more marks, by `counter_mark`
+    counters: dict[str, int] = field(default_factory=dict)  # more marks, each stored as KEY:SESSION
     findings: list[Finding] = field(default_factory=list)
-
-
-def counter_mark(session: str, name: str) -> str:
-    return f"{name}:{session}"
 
 
 class SessionStore(Agent, ABC):
@@ -63,7 +59,7 @@ class SessionStore(Agent, ABC):
             name = thread.id if uses[thread.id] == 1 else f"{thread.id}@{path}"
             inspection.sessions.append(Session(id=name, status=thread.status, items=thread.items))
             findings += [found.model_copy(update={"session": name}) for found in thread.findings]
-            marks |= {counter_mark(name, key): n for key, n in thread.counters.items()}
+            marks |= {f"{key}:{name}": n for key, n in thread.counters.items()}
             if thread.progress is not None:
                 marks[progress_mark(name)] = thread.progress
         marks |= {_STORE_MARK + path: 1 for path in stores}
