@@ -8,6 +8,8 @@ import runsync
 from tests.support import cli
 from tests.support.runs import blocking, edit_json, warning
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 FILE = "scan_checkpoint.json"
 TARGETS = ["https://app.example.com", "https://пример.example"]
 DOCUMENT = {

@@ -22,6 +22,8 @@ from tests.support.crush import (
 )
 from tests.support.runs import blocking, copy_run, execute, query, warning
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 LEDGER = "goose_db_version"
 NEWER_SCHEMA = (
     f"INSERT INTO {LEDGER} (version_id, is_applied) VALUES (20270101000000, 1);"

@@ -111,7 +111,7 @@ HARMLESS = {
     "no last newline": lambda lines: [*lines[:-1], lines[-1].rstrip()],
     "blank lines": lambda lines: [line + b" \n" for line in lines],
     "other scripts": lambda lines: [
-        line.replace(b"hello", "こんにちは\u2028Привет\x85🙂".encode()) for line in lines
+        line.replace(b"hello", "こんにちは\u2028नमस्ते\x85🙂".encode()) for line in lines
     ],
     "long numbers": lambda lines: [line.replace(b'"hello"', b"9" * 5000) for line in lines],
     "unknown keys": lambda lines: [b'{"new": [1], ' + line[1:] for line in lines],

@@ -11,6 +11,8 @@ import runsync
 from tests.support import cli
 from tests.support.runs import blocking, copy_run, execute, tree, warning
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 EXAMPLE = Path(__file__).parents[1] / "examples/own-agent"
 RULES = (EXAMPLE / "rules.toml").read_text()
 STEPS = "state/steps.db"

@@ -6,6 +6,8 @@ import runsync
 from tests.support.crush import connected
 from tests.support.runs import blocking, execute, query, strix_run, unpack, warning
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 FILES = {"openai-agents": "sessions.db", "langgraph": "checkpoints.sqlite"}
 SESSIONS = {"openai-agents": [("bob", 4), ("alice", 10)], "langgraph": [("paused", 3), ("done", 5)]}
 LATEST = "checkpoint_id = (SELECT max(checkpoint_id) FROM checkpoints)"
