@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from itertools import groupby
 
 from blake3 import blake3
@@ -47,6 +46,7 @@ class Log:
         self.head = Head()
         self.cipher: Cipher = PLAIN
         self._cipher_is_fixed = False
+        self._is_exclusive: bool | None = None
 
     def refresh(self) -> Head:
         self._cipher_is_fixed = False
@@ -104,9 +104,15 @@ class Log:
             [found.name for found in self.store.objects(LOG, f"{_stem(number)}-")]
         )
 
-    @cached_property
+    @property
     def is_exclusive(self) -> bool:
         """Whether the store honours create-only writes. Some accept the condition and ignore it."""
+        # Before Python 3.12, cached_property would make every run of a backup wait for this one.
+        if self._is_exclusive is None:
+            self._is_exclusive = self._probe()
+        return self._is_exclusive
+
+    def _probe(self) -> bool:
         try:
             for _ in range(2):
                 self.store.create(PROBE, b"runsync writes this twice to test create-only writes\n")

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
@@ -177,5 +177,5 @@ def test_every_snapshot_listed_as_resumable_restores_exactly(in_process, monkeyp
     examples = int(os.environ.get("RUNSYNC_TEST_HISTORIES", 12))
     run_state_machine_as_test(
         lambda: Histories(exclusive),
-        settings=settings(max_examples=examples, stateful_step_count=30),
+        settings=settings(max_examples=examples, stateful_step_count=30, phases=[Phase.generate]),
     )

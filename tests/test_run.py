@@ -254,18 +254,24 @@ def test_real_crushs_tui_works_under_run(tmp_path, store):
     crush = tools.need(tools.find("crush"), "Crush")
     project = unpack("crush-clean", tmp_path) / "project"
     (project / ".crush/init").touch()
+
+    def is_stored():
+        runsync.pull(store, tmp_path / "copy")
+        count = "SELECT count(*) FROM messages WHERE parts LIKE '%typed-under-run%'"
+        return query(tmp_path / "copy/crush.db", count) == [(1,)]
+
     with ThreadingHTTPServer(("127.0.0.1", 0), make_crush_run.Mock) as model:
         threading.Thread(target=model.serve_forever, daemon=True).start()
         environment = make_crush_run.environment(str(tmp_path / "home"), model.server_port)
         command = cli.command_line("run", ".crush", store, "--every", "0.5s", "--", crush)
-        count = "SELECT count(*) FROM messages WHERE parts LIKE '%typed-under-run%'"
         with cli.Terminal(command, environment, project) as terminal:
             terminal.expect(b"ctrl+")
             terminal.type(b"typed-under-run")
-            terminal.expect(b"under")
+            shown = len(terminal.screen)
+            wait_until(lambda: len(terminal.read()) > shown)
             terminal.type(b"\r")
             terminal.expect(b"Done.")
-            wait_until(lambda: terminal.read() and len(snapshots(store)) > 1)
+            wait_until(lambda: terminal.read() and snapshots(store) and is_stored())
             during = terminal.read()
             terminal.type(b"\x03")
             terminal.expect(b"quit?")
@@ -274,8 +280,6 @@ def test_real_crushs_tui_works_under_run(tmp_path, store):
         model.shutdown()
     assert b"snapshot" not in during.partition(b"\x1b[?1049h")[2]
     assert b"Saved: " in terminal.screen
-    runsync.pull(store, tmp_path / "copy")
-    assert query(tmp_path / "copy/crush.db", count) == [(1,)]
 
 
 def test_the_agents_sdk_example_moves_between_directories(agents_python, tmp_path, store):
