@@ -131,13 +131,13 @@ def test_a_session_that_no_node_will_resume_is_not_needed(home):
     assert runsync.check(home.path).resumable
 
 
-@pytest.mark.parametrize("provider", ["pi", "codex", "opencode"])
+@pytest.mark.parametrize("provider", ["pi", "codex"])
 def test_a_session_that_archon_can_do_without_only_warns(home, provider):
     home.insert("workflow_node_sessions", "demo", "gate", RUN, provider, OLDER, RUN)
     home.insert("sessions", RUN, provider, OLDER, 1)
     result = runsync.check(home.path)
-    assert not blocking(result)
-    assert warning(result) & {"transcript-missing", "session-unchecked"}
+    assert result.resumable
+    assert "transcript-missing" in warning(result)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +167,7 @@ def test_rows_that_archon_would_refuse_block(home, statement, code):
     "statement",
     [
         "UPDATE @workflow_runs SET status = 'hibernating'",
+        f"INSERT INTO @workflow_node_sessions VALUES ('demo', 'a', '', 'opencode', 's', '{RUN}')",
         "ALTER TABLE @workflow_runs RENAME working_path TO place",
         """UPDATE @workflow_runs SET metadata = '{"isolation": "container"}'""",
     ],
