@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from manifests.model import Entry
 
@@ -10,9 +10,12 @@ STATE_FOLDER = ".runsync"
 SIDECARS = ("-wal", "-shm", "-journal")
 DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".db3")
 MAX_PATH_LENGTH = 4096
+MAX_PATH_DEPTH = 256  # Python's own functions for folders recurse once a level
 
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 _ROOT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
 _FORBIDDEN_PART = re.compile(r"(?:^|/)(?:\.{0,2}|\.runsync)(?:/|\Z)|\0")
+_FORBIDDEN_PARTS = ("//", "/./", "/../", f"/{STATE_FOLDER}/")
 
 
 def split_root(path: str) -> tuple[str, str]:
@@ -56,23 +59,62 @@ def is_plain_relative(path: str) -> bool:
     return len(path) <= MAX_PATH_LENGTH and not _FORBIDDEN_PART.search(path)
 
 
+def first_escaping(paths: Collection[str]) -> str | None:
+    """A path that is absolute, climbs, is too long or lies under `.runsync`."""
+    # One search of all names together clears most runs far sooner than a loop does.
+    if not _are_plain([path for path in paths if "://" not in path]):
+        return next(path for path in paths if _escapes(path))
+    return next((path for path in paths if "://" in path and _escapes(path)), None)
+
+
+def _are_plain(paths: list[str]) -> bool:
+    if not paths:
+        return True
+    joined = f"/{'/'.join(paths)}/"
+    is_short = max(map(len, paths)) <= MAX_PATH_LENGTH
+    return is_short and not any(part in joined for part in ("\0", *_FORBIDDEN_PARTS))
+
+
+def _escapes(path: str) -> bool:
+    root, below = split_root(path)
+    return not is_plain_relative(below) or (below != path and not is_root_name(root))
+
+
+def first_bad_name(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
+    """The part of `first_unsafe` that a real directory can fail, so a push asks it too."""
+    for path in [path for path in entries if len(path) > MAX_PATH_DEPTH or path.endswith(SIDECARS)]:
+        if split_root(path)[1].count("/") >= MAX_PATH_DEPTH:
+            return path, f"is over {MAX_PATH_DEPTH} levels deep"
+        if getattr(entries.get(sidecar_owner(path) or ""), "kind", None) == "database":
+            return path, "would act as a sidecar of a whole database"
+    return None
+
+
 def first_unsafe(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
     """A path that must not be written, and why."""
+    if (escaping := first_escaping(entries)) is not None:
+        return escaping, "is absolute, climbs, is too long or lies under .runsync"
     for path, entry in entries.items():
-        root, below = split_root(path)
-        if not is_plain_relative(below) or (below != path and not is_root_name(root)):
-            return path, "is absolute, climbs, is too long or lies under .runsync"
         parent = parent_of(path)
         if parent is not None and getattr(entries.get(parent), "kind", None) != "directory":
             return path, "lies beneath something that is not a folder"
-        owner = sidecar_owner(path)
-        if owner and owner in entries and entries[owner].kind == "database":
-            return path, "would act as a sidecar of a whole database"
-        if entry.kind == "link" and (not entry.target or "\0" in entry.target):
-            return path, "is a link without a valid target"
-        if entry.has_bytes != bool(entry.blake3) or (entry.size and not entry.has_bytes):
-            return path, "has a size or hash that does not fit its kind"
-    return None
+        if not _fits_its_kind(entry):
+            return path, "has a size, hash or target that does not fit its kind"
+    return first_bad_name(entries)
+
+
+def _fits_its_kind(entry: Entry) -> bool:
+    """Otherwise a file could claim the `identity` of a link, and be changed through that link."""
+    if entry.kind == "file":
+        return _DIGEST.fullmatch(entry.blake3) is not None and not (entry.content or entry.target)
+    if entry.kind == "database":
+        digests = (entry.blake3, entry.content)
+        return all(map(_DIGEST.fullmatch, digests)) and not entry.target
+    if entry.size or entry.blake3 or entry.content:
+        return False
+    if entry.kind == "link":
+        return 0 < len(entry.target) <= MAX_PATH_LENGTH and "\0" not in entry.target
+    return not entry.target
 
 
 def folding(ignores_case: bool, ignores_form: bool) -> Callable[[str], str]:

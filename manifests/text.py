@@ -11,7 +11,10 @@ from pydantic import AfterValidator, PlainSerializer
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_URL_SECRET = re.compile(r"(?i)([?&][\w.-]*(?:token|key|secret|pass|sig|auth)[\w.-]*=)[^&#\s]*")
+# The word is sought in a lookahead, which never backtracks, so a long name takes linear time.
+_URL_SECRET = re.compile(
+    r"(?i)([?&](?=[\w.-]*?(?:token|key|secret|pass|sig|auth))[\w.-]*=)[^&#\s]*"
+)
 
 
 def to_json_text(text: str) -> str:

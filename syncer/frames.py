@@ -9,7 +9,7 @@ import zstandard
 from blake3 import blake3
 from pydantic import Field
 
-from manifests.model import CHUNK_SIZE
+from manifests.model import CHUNK_SIZE, Size
 from syncer.crypto import Cipher
 
 PACKS = "packs"
@@ -39,7 +39,7 @@ class PackInfo(NamedTuple):
 
     size: Annotated[int, Field(ge=0, le=MAX_PACK_SIZE)]
     tag: str
-    content: int
+    content: Size
 
 
 def is_pack_name(name: str) -> bool:

@@ -3,10 +3,23 @@
 import os
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import reduce
 from typing import Any, Literal
 
+from manifests.errors import NotResumableError
 from manifests.findings import Verdict
-from syncer.records import Ranges, Record, Snapshot, extended, numbers_in, to_ranges, within
+from syncer.records import (
+    MAX_RECORD_NUMBER,
+    MAX_SNAPSHOTS,
+    Ranges,
+    Record,
+    Snapshot,
+    count_in,
+    extended,
+    intersection,
+    union,
+    within,
+)
 
 
 @dataclass(frozen=True)
@@ -50,12 +63,12 @@ class Head:
         first, *others = [r.kept for r in self.records.values()] or [[]]
         if not others:
             return first
-        common = set(numbers_in(first)).intersection(*map(numbers_in, others))
-        return to_ranges([*common, *(s.record for s in self.rivals)])
+        common = reduce(intersection, others, first)
+        return union([*common, *((s.record, s.record) for s in self.rivals)])
 
     @property
     def damaged(self) -> Ranges:
-        return to_ranges(n for r in self.records.values() for n in numbers_in(r.damaged))
+        return union(each for record in self.records.values() for each in record.damaged)
 
     @property
     def damaged_packs(self) -> set[str]:
@@ -75,6 +88,7 @@ class Head:
 
     @property
     def next_snapshot_number(self) -> int:
+        self._refuse_full(count_in(self.kept) + 1)
         # A damaged record may have been a snapshot, whose number somebody has seen.
         return (self.newest.number if self.newest else 0) + len(self.unreadable) + 1
 
@@ -87,7 +101,7 @@ class Head:
         )
 
     def next_record(self, kind: Literal["snapshot", "prune", "scrub"], **changes: Any) -> Record:
-        carried = {
+        carried: dict[str, Any] = {
             "newest": self.newest,
             "resumable": self.resumable,
             "kept": self.kept,
@@ -95,11 +109,24 @@ class Head:
             "damaged_packs": sorted(self.damaged_packs),
             "condemned": sorted(self.condemned),
         }
+        carried |= changes
+        # A prune cannot see a newest snapshot whose own record is lost. It stays, and stays marked.
+        if not within(carried["kept"], newest := carried["newest"].record):
+            carried["kept"] = extended(carried["kept"], newest)
+            carried["damaged"] = union([*carried["damaged"], (newest, newest)])
+        self._refuse_full(max(count_in(carried["kept"]), count_in(carried["damaged"])))
         return Record(
             number=self.number + 1,
             id=os.urandom(16).hex(),
             parents=sorted(self.records),
             kind=kind,
             created=datetime.now(UTC),
-            **{**carried, **changes},
+            **carried,
         )
+
+    def _refuse_full(self, snapshots: int) -> None:
+        if self.number >= MAX_RECORD_NUMBER or snapshots > MAX_SNAPSHOTS:
+            raise NotResumableError(
+                "The run's log can take no more records",
+                "Pull the newest snapshot and push it to a new URL.",
+            )

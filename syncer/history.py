@@ -1,15 +1,16 @@
 """The snapshots that a log keeps, and the choice of one by number, id or time."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import accumulate
 from typing import TypeVar
 
 from manifests.errors import ConflictError, NotFoundError, NotResumableError
 from manifests.text import command
 from manifests.workers import in_order
 from syncer.log import COMMIT_ROUNDS, Log
-from syncer.records import Snapshot, numbers_in, within
+from syncer.records import Snapshot, within
 
 At = int | str | datetime
 Answer = TypeVar("Answer")
@@ -96,16 +97,18 @@ def was_pruned(log: Log, snapshot: Snapshot) -> bool:
 
 def _numbered(log: Log, wanted: int) -> list[Snapshot]:
     """Prunes and scrubs take record numbers too, so a snapshot's number must be searched for."""
-    kept = list(numbers_in(log.head.kept))
+    kept = log.head.kept
+    starts = [0, *accumulate(last - first + 1 for first, last in kept)]
 
-    def snapshot_number(record: int) -> int:
-        if not (found := snapshots_at(log, record)):
+    def snapshots(index: int) -> list[Snapshot]:
+        which = bisect_right(starts, index) - 1
+        if not (found := snapshots_at(log, kept[which][0] + index - starts[which])):
             raise LookupError
-        return found[0].number
+        return found
 
     try:
-        index = bisect_left(kept, wanted, key=snapshot_number)
+        index = bisect_left(range(starts[-1]), wanted, key=lambda at: snapshots(at)[0].number)
+        found: Iterable[Snapshot] = snapshots(index) if index < starts[-1] else ()
     except LookupError:
-        return [snapshot for snapshot in history(log) if snapshot.number == wanted]
-    found = snapshots_at(log, kept[index]) if index < len(kept) else None
-    return [snapshot for snapshot in found or () if snapshot.number == wanted]
+        found = history(log)
+    return [snapshot for snapshot in found if snapshot.number == wanted]

@@ -29,6 +29,7 @@ from syncer.stores.store import Store
 LOG, PROBE = "log", "probe"
 OWN_NAMES = {f"{LOG}/", f"{PACKS}/", PROBE}
 COMMIT_ROUNDS = 12
+MAX_FORK_WIDTH = 1000
 
 _NAME = re.compile(r"[0-9]{12}(?:-[0-9a-f]{32})?\.json")
 _FIRST_LOOK = 8
@@ -98,6 +99,8 @@ class Log:
 
     def records(self, number: int) -> dict[str, Record]:
         """The readable records with that number, by the hash of their bytes."""
+        if not 0 < number <= MAX_RECORD_NUMBER:  # a copied position may say anything
+            return {}
         if any(record.number == number for record in self.head.records.values()):
             return self.head.records
         return self._read_all([f"{_stem(number)}.json"]) or self._read_all(
@@ -178,6 +181,11 @@ class Log:
         yield from (name for name in _record_names(self.store.objects(LOG)) if name > last)
 
     def _read_all(self, names: list[str], *, listed: bool = False) -> dict[str, Record]:
+        if len(names) > MAX_FORK_WIDTH:
+            raise NotResumableError(
+                f"{self.url} has over {MAX_FORK_WIDTH:,} records numbered {_number_of(names[0])}",
+                "Do not trust this store. Push a good copy to a new URL.",
+            )
         found = (self._read(name, listed) for name in names)
         return dict(pair for pair in found if pair)
 

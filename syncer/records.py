@@ -3,12 +3,14 @@
 import base64
 import json
 from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from blake3 import blake3
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from manifests.encoding import require_known_format
+from manifests.encoding import check_facts, parse, require_known_format
 from manifests.errors import UsageError
 from manifests.findings import Fact, Finding, Model, Verdict
 from manifests.model import FORMAT, Size, Time
@@ -17,6 +19,7 @@ from syncer.crypto import Cipher, WrappedKey
 from syncer.frames import Chunk, Digest, PackInfo, PackName
 
 MAX_RECORD_SIZE = 16 * 2**20
+MAX_ENVELOPE_SIZE = 2**16
 MAX_RECORD_NUMBER = 10**12 - 1
 MAX_SNAPSHOTS = 5_000_000
 ENCRYPTION = "aes-256-gcm"
@@ -26,13 +29,22 @@ RandomId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Ranges = list[tuple[Number, Number]]
 
 
+def _in_every_zone(moment: datetime) -> datetime:
+    if not datetime.min.year < moment.year < datetime.max.year:
+        raise ValueError("it cannot be shown in every time zone")
+    return moment
+
+
+Created = Annotated[Time, AfterValidator(_in_every_zone)]
+
+
 class Snapshot(Model):
     """`root` locates the manifest; `packs` adds those still uploading when that was made."""
 
     number: Number
     record: Number
     id: RandomId
-    created: Time
+    created: Created
     host: Text
     name: Text
     agent: Text
@@ -53,7 +65,7 @@ class Record(Model):
     id: RandomId
     parents: list[Digest]
     kind: Literal["snapshot", "prune", "scrub"]
-    created: Time
+    created: Created
     newest: Snapshot
     resumable: Snapshot | None
     kept: Ranges
@@ -62,11 +74,19 @@ class Record(Model):
     condemned: list[PackName] = []
 
     @model_validator(mode="after")
-    def _check_ranges(self) -> Self:
-        for ranges in (self.kept, self.damaged):
-            in_order = all(first <= last <= self.number for first, last in ranges)
-            if not in_order or sum(last - first + 1 for first, last in ranges) > MAX_SNAPSHOTS:
-                raise ValueError("its ranges are impossible")
+    def _check_consistency(self) -> Self:
+        if not all(_are_possible(ranges, self.number) for ranges in (self.kept, self.damaged)):
+            raise ValueError("its ranges are impossible")
+        newest, resumable = self.newest, self.resumable
+        is_its_own = newest.record == self.number
+        if is_its_own != (self.kind == "snapshot") or not within(self.kept, newest.record):
+            raise ValueError("its newest snapshot is out of place")
+        if resumable and (resumable.record > newest.record or resumable.verdict != "resumable"):
+            raise ValueError("its resumable snapshot is out of place")
+        for snapshot in filter(None, (newest, resumable)):
+            if snapshot.number > snapshot.record:
+                raise ValueError("it counts more snapshots than records")
+            check_facts(snapshot.facts)
         return self
 
 
@@ -78,11 +98,41 @@ class Envelope(Model):
     key: WrappedKey | None = None
 
 
+def _are_possible(ranges: Ranges, highest: int) -> bool:
+    return (
+        all(first <= last <= highest for first, last in ranges)
+        and all(lower[1] < upper[0] for lower, upper in pairwise(ranges))
+        and count_in(ranges) <= MAX_SNAPSHOTS
+    )
+
+
+def count_in(ranges: Ranges) -> int:
+    return sum(last - first + 1 for first, last in ranges)
+
+
 def to_ranges(numbers: Iterable[int]) -> Ranges:
-    ranges: Ranges = []
-    for number in sorted(set(numbers)):
-        ranges[-1:] = extended(ranges[-1:], number)
-    return ranges
+    return union((number, number) for number in numbers)
+
+
+def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    joined: Ranges = []
+    for first, last in sorted(ranges):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
+        else:
+            joined.append((first, last))
+    return joined
+
+
+def intersection(one: Ranges, other: Ranges) -> Ranges:
+    """Each is in order and without overlaps, as in a record."""
+    common: Ranges = []
+    reached = 0
+    for first, last in sorted([*one, *other]):
+        if first <= reached:
+            common.append((first, min(last, reached)))
+        reached = max(reached, last)
+    return common
 
 
 def extended(ranges: Ranges, number: int) -> Ranges:
@@ -116,7 +166,8 @@ def read_envelope(data: bytes, url: str) -> Envelope:
     lines = data.split(b"\n", 2)
     if len(lines) != 3 or data != _with_hash(b"%s\n%s\n" % (lines[0], lines[1])):
         raise ValueError("it does not match its own hash")
-    first = lines[0] + b"null}"
+    if len(first := lines[0] + b"null}") > MAX_ENVELOPE_SIZE:
+        raise ValueError("its envelope is too long")
     require_known_format(first, url)
     requires = json.loads(first).get("requires")
     if isinstance(requires, list) and (unknown := [r for r in requires if r != ENCRYPTION]):
@@ -133,7 +184,7 @@ def decode_record(data: bytes, number: int, cipher: Cipher) -> Record:
     if cipher.key:
         sealed = base64.b64decode(body[1:-1], validate=True)
         body = bytes(cipher.open(sealed, _place(number, first + b"\n")))
-    record = Record.model_validate_json(body)
+    record = parse(Record, body)
     if record.number != number:
         raise ValueError(f"it calls itself record {record.number}")
     return record

@@ -5,6 +5,7 @@ places of their chunks. Lines end where a path or a hash says, so they survive i
 """
 
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,13 +13,20 @@ from functools import cache
 from typing import Annotated, TypeVar
 
 from blake3 import blake3
-from pydantic import Field, TypeAdapter
+from pydantic import FailFast, Field, TypeAdapter
 
-from manifests.encoding import entries_from_json, entries_to_json
+from manifests.encoding import (
+    check_header,
+    entries_from_json,
+    entries_to_json,
+    parse,
+    within_bounds,
+)
 from manifests.errors import NotResumableError, UsageError
 from manifests.findings import Model, finding
 from manifests.model import CHUNK_SIZE, Entry, Header, Manifest
-from manifests.paths import first_unsafe, split_root
+from manifests.paths import first_bad_name, first_unsafe, split_root
+from manifests.scan import exclusion
 from syncer.contents import Contents
 from syncer.frames import Chunk, Digest, PackInfo, PackName
 from syncer.pack_writer import PackWriter
@@ -31,6 +39,7 @@ MAX_STREAM_SIZE = 2**30
 MAX_LINE_SIZE = 16 * 2**20
 
 _USUAL_LINE, _LONGEST_LINE = 256, 1024
+_EMPTY = blake3().hexdigest()
 
 Row = TypeVar("Row")
 Count = Annotated[int, Field(ge=0, le=MAX_CHUNKS)]
@@ -61,7 +70,7 @@ class Index:
 
 @cache
 def chunk_list() -> TypeAdapter[list[Chunk]]:
-    return TypeAdapter(list[Chunk])
+    return TypeAdapter(Annotated[list[Chunk], FailFast()])
 
 
 def write_manifest(
@@ -73,8 +82,12 @@ def write_manifest(
     """
     contents, entries = writer.contents, manifest.entries.values()
     rows, files = _rows(contents, entries)
-    if len(entries) > MAX_ENTRIES or len(rows) > MAX_CHUNKS:
+    if len(entries) > MAX_ENTRIES or _chunks_to_write(contents, entries) > MAX_CHUNKS:
         raise _too_large(f"over {MAX_ENTRIES:,} paths or {MAX_CHUNKS:,} chunks")
+    if bad := first_bad_name(manifest.entries):
+        raise UsageError(
+            f"{bad[0][:200]} {bad[1]}, so it could not be pulled", "Leave it out with --exclude."
+        )
 
     def store(lines: Iterable[bytes], *, kept: bool) -> list[Chunk]:
         pieces = [
@@ -92,7 +105,7 @@ def write_manifest(
 
     entry_lines = _lines(entries, lambda entry: zlib.crc32(os.fsencode(entry.path)))
     chunk_lines = _lines(rows, lambda chunk: int(chunk.blake3[:4], 16))
-    entry_stream = store((entries_to_json(line) + b"\n" for line in entry_lines), kept=False)
+    entry_stream = store((text for line in entry_lines for text in _dumped(line)), kept=False)
     chunk_stream = store((chunk_list().dump_json(line) + b"\n" for line in chunk_lines), kept=True)
     used = {chunk.pack for chunks in (rows, entry_stream, chunk_stream) for chunk in chunks}
     root = Root.model_construct(
@@ -105,6 +118,11 @@ def write_manifest(
     document = root.model_dump_json().encode()
     if len(document) > MAX_ROOT_SIZE:
         raise _too_large(f"a manifest root of over {MAX_ROOT_SIZE:,} bytes")
+    try:
+        within_bounds(document)
+        check_header(manifest.header)
+    except ValueError as error:  # what no reader would take must not be marked
+        raise UsageError(f"The run's manifest cannot be stored: {error}") from None
     root_chunks = store([document], kept=True)
     return root_chunks, root, used | {chunk.pack for chunk in root_chunks}
 
@@ -114,9 +132,12 @@ Fetch = Callable[[Sequence[Chunk]], Iterable[bytes | None]]
 
 def read_root(snapshot: Snapshot, fetch: Fetch) -> Root:
     try:
-        return Root.model_validate_json(b"".join(_pieces(snapshot.root, fetch, MAX_ROOT_SIZE)))
+        document = b"".join(_pieces(snapshot.root, fetch, MAX_ROOT_SIZE))
+        root = parse(Root, document)
+        check_header(root.header)
     except ValueError as error:
         raise _invalid(snapshot, error) from None
+    return root
 
 
 def packs_of(snapshot: Snapshot, root: Root) -> dict[str, PackInfo]:
@@ -128,7 +149,7 @@ def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> In
     rows: list[Chunk] = []
     try:
         for line in _stream_lines(root.chunks, fetch):
-            rows += chunk_list().validate_json(line)
+            rows += _some(chunk_list().validate_json(within_bounds(line)))
             if len(rows) > MAX_CHUNKS:
                 raise ValueError(f"it has over {MAX_CHUNKS:,} chunks")
         if sum(count for _, count in root.files.values()) > len(rows):
@@ -151,15 +172,16 @@ def read_entries(snapshot: Snapshot, root: Root, fetch: Fetch) -> Manifest:
     entries: dict[str, Entry] = {}
     try:
         for line in _stream_lines(root.entries, fetch):
-            for entry in entries_from_json(line):
+            for entry in _some(entries_from_json(line)):
                 if entries.setdefault(entry.path, entry) is not entry:
-                    raise ValueError(f"it lists {entry.path} twice")
+                    raise ValueError(f"it lists {entry.path[:200]} twice")
             if len(entries) > MAX_ENTRIES:
                 raise ValueError(f"it has over {MAX_ENTRIES:,} paths")
         if unsafe := first_unsafe(entries):
             raise ValueError(f"{unsafe[0][:200]} {unsafe[1]}")
         if strange := {split_root(path)[0] for path in entries} - {"", *root.header.roots}:
             raise ValueError(f"it does not declare the attached root {min(strange)}")
+        _check_excludes(root.header)
     except ValueError as error:
         raise _invalid(snapshot, error) from None
     return Manifest(root.header, entries)
@@ -168,12 +190,58 @@ def read_entries(snapshot: Snapshot, root: Root, fetch: Fetch) -> Manifest:
 def read_manifest(snapshot: Snapshot, fetch: Fetch) -> tuple[Manifest, Index]:
     root = read_root(snapshot, fetch)
     manifest, index = read_entries(snapshot, root, fetch), read_index(snapshot, fetch, root)
-    contents = index.contents
-    for entry in manifest.entries.values():
-        chunks = [contents.chunks.get(digest) for digest in contents.digests_of(entry)]
-        if not all(chunks) or sum(chunk.size for chunk in chunks if chunk) != entry.size:
-            raise _invalid(snapshot, ValueError(f"the chunks of {entry.path} do not add up"))
+    try:
+        _check_sizes(snapshot, manifest, index.contents)
+    except ValueError as error:
+        raise _invalid(snapshot, error) from None
     return manifest, index
+
+
+def _check_sizes(snapshot: Snapshot, manifest: Manifest, contents: Contents) -> None:
+    entries, chunks = manifest.entries.values(), contents.chunks
+    if _chunks_to_write(contents, entries) > MAX_CHUNKS:
+        raise ValueError(f"its files have over {MAX_CHUNKS:,} chunks")
+    sizes = {file: sum(chunks[d].size for d in parts) for file, parts in contents.files.items()}
+    for entry in entries:
+        if not entry.has_bytes:
+            continue
+        size = 0 if entry.blake3 == _EMPTY else sizes.get(entry.blake3)
+        if size is None and entry.blake3 in chunks:
+            size = chunks[entry.blake3].size
+        if size != entry.size or (not size and entry.blake3 != _EMPTY):
+            raise ValueError(f"the chunks of {entry.path} do not add up")
+    # So what `ls` shows is what a pull writes.
+    if (snapshot.files, snapshot.size) != (manifest.files, manifest.size):
+        raise ValueError("its size or count of files is not the one in its record")
+
+
+def _chunks_to_write(contents: Contents, entries: Iterable[Entry]) -> int:
+    """Counted for every path: many paths can name one file, and one file can repeat a chunk."""
+    files = contents.files
+    return sum(len(files[e.blake3]) if e.blake3 in files else 1 for e in entries if e.size)
+
+
+def _check_excludes(header: Header) -> None:
+    try:
+        exclusion(header.excludes)
+    except (UsageError, re.error):
+        raise ValueError("it has an exclude pattern that is not valid") from None
+
+
+def _some(rows: list[Row]) -> list[Row]:
+    """So the limit on rows also limits the lines."""
+    if not rows:
+        raise ValueError("it has an empty line")
+    return rows
+
+
+def _dumped(entries: list[Entry]) -> Iterator[bytes]:
+    """One line, unless long names make it more than a reader takes."""
+    if len(line := entries_to_json(entries)) <= MAX_LINE_SIZE or len(entries) == 1:
+        yield line + b"\n"
+    else:
+        yield from _dumped(entries[: len(entries) // 2])
+        yield from _dumped(entries[len(entries) // 2 :])
 
 
 def _rows(
@@ -211,13 +279,16 @@ def _pieces(chunks: Sequence[Chunk], fetch: Fetch, limit: int) -> Iterator[bytes
 
 
 def _stream_lines(chunks: Sequence[Chunk], fetch: Fetch) -> Iterator[bytes]:
-    rest = b""
+    line = bytearray()
     for piece in _pieces(chunks, fetch, MAX_STREAM_SIZE):
-        *lines, rest = (rest + piece).split(b"\n")
-        if len(rest) > MAX_LINE_SIZE:
-            raise ValueError(f"it has a line of over {MAX_LINE_SIZE:,} bytes")
-        yield from lines
-    if rest:
+        for number, part in enumerate(piece.split(b"\n")):
+            if number:
+                yield bytes(line)
+                line.clear()
+            line += part
+            if len(line) > MAX_LINE_SIZE:
+                raise ValueError(f"it has a line of over {MAX_LINE_SIZE:,} bytes")
+    if line:
         raise ValueError("it ends in the middle of a line")
 
 

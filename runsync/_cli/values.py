@@ -7,8 +7,10 @@ from typing import Any
 import click
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800, "y": 365 * 86400}
-_DURATION = r"(\d+\.?\d*|\.\d+) ?(ms|[smhdwy])"
-_RATE = re.compile(r"(\d+\.?\d*) ?([kmg]?)(i?)b?(?:/s)?", re.IGNORECASE)
+# Few enough digits that no value overflows.
+_NUMBER = r"[0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+"
+_DURATION = rf"({_NUMBER}) ?(ms|[smhdwy])"
+_RATE = re.compile(rf"({_NUMBER}) ?([kmg]?)(i?)b?(?:/s)?", re.IGNORECASE | re.ASCII)
 
 
 def parse_duration(text: str) -> timedelta | None:
@@ -52,7 +54,7 @@ class Percent(_Text):
     name, expected = "percent", "a percentage such as 10"
 
     def parse(self, text: str) -> object:
-        return float(text.rstrip("%")) if re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text) else None
+        return float(text.rstrip("%")) if re.fullmatch(f"({_NUMBER})%?", text) else None
 
 
 class Moment(_Text):
@@ -72,7 +74,7 @@ class Moment(_Text):
             return datetime.fromisoformat(
                 f"{text}T23:59:59.999999" if is_day else text
             ).astimezone()
-        except (ValueError, OverflowError):
+        except (ValueError, OverflowError, OSError):
             return None
 
 
