@@ -45,7 +45,10 @@ def unwrap(key):
 
 def newest_record(store):
     """Returns the record's body, and the run's key if it has one."""
-    file = min((store / "log").glob("[0-9]*.json"))
+    files = sorted((store / "log").glob("[0-9]" * 12 + "*.json"))
+    require(files, f"{store} holds no run")
+    file, *rivals = (each for each in files if each.name[:12] == files[0].name[:12])
+    require(not rivals, f"the log has forked at {file.name[:12]}; in a copy, keep one such record")
     first, second, _ = file.read_bytes().splitlines(keepends=True)
     record = json.loads(file.read_bytes())
     require(blake3(first + second).hexdigest() == record["blake3"], f"{file} is damaged")
@@ -68,10 +71,13 @@ def restore(store, target):
 
     @lru_cache(16)
     def frame(pack, offset, length):
+        require(re.fullmatch("[0-9a-f]{32}", pack), "a pack has an invalid name")
         with (store / "packs" / pack).open("rb") as file:
             file.seek(offset)
             data = file.read(length)
-        return zstandard.decompress(decrypt(key, data, f"packs/{pack}@{offset}") if key else data)
+        data = decrypt(key, data, f"packs/{pack}@{offset}") if key else data
+        require(0 < zstandard.frame_content_size(data) <= 2**20, f"pack {pack} is damaged")
+        return zstandard.decompress(data)
 
     def chunk(digest, pack, offset, length, skip, size):
         data = frame(pack, offset, length)[skip : skip + size]
@@ -111,7 +117,10 @@ def restore(store, target):
         if entry["kind"] != "link":
             path.chmod(entry["mode"] & 0o1777)
         os.utime(path, ns=(entry["mtime_ns"],) * 2, follow_symlinks=False)
-    print(f"Restored snapshot {body['newest']['number']}, marked {body['newest']['verdict']}")
+    newest = body["newest"]
+    is_damaged = any(first <= newest["record"] <= last for first, last in body.get("damaged", []))
+    verdict = "not-resumable" if is_damaged else newest["verdict"]
+    print(f"Restored snapshot {newest['number']}, marked {verdict}")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ import zstandard
 from blake3 import blake3
 from pydantic import Field
 
-from manifests.model import CHUNK_SIZE, Size
+from manifests.model import Size
 from syncer.crypto import Cipher
 
 PACKS = "packs"
-MAX_FRAME_CONTENT = 4 * CHUNK_SIZE
+# What a reader takes is fixed by the format, whatever sizes this version writes.
+MAX_CHUNK_SIZE = MAX_FRAME_CONTENT = 2**20
 MAX_PACK_SIZE = 64 * 2**20
 _PACK_NAME = r"^[0-9a-f]{32}$"
 
@@ -31,7 +32,7 @@ class Chunk(NamedTuple):
     offset: Annotated[int, Field(ge=0, le=MAX_PACK_SIZE)]
     length: Annotated[int, Field(gt=0, le=2 * MAX_FRAME_CONTENT)]
     skip: Annotated[int, Field(ge=0, lt=MAX_FRAME_CONTENT)]
-    size: Annotated[int, Field(gt=0, le=CHUNK_SIZE)]
+    size: Annotated[int, Field(gt=0, le=MAX_CHUNK_SIZE)]
 
 
 class PackInfo(NamedTuple):

@@ -9,7 +9,7 @@ import zstandard
 
 import runsync
 from manifests import encoding, paths
-from syncer import log, records, stored_manifest
+from syncer import frames, log, records, stored_manifest
 from tests.support.forge import CHUNK, LAST_NUMBER, Forge, dumped, entry, file_entry
 from tests.support.runs import tree
 from tests.support.untrusted import Machine, under_memory_cap
@@ -49,9 +49,9 @@ def a_finding(code, **changes):
     return {"code": code, "severity": "warns", "message": "m", "remedy": "r", **changes}
 
 
-@pytest.mark.parametrize(("chunk_size", "level"), [(CHUNK, 1), (1000, 19), (100_001, -5)])
+@pytest.mark.parametrize(("chunk_size", "level"), [(2**20, 1), (10_000, 19), (100_001, -5)])
 def test_any_chunk_size_and_level_is_read(machine, chunk_size, level):
-    data = os.urandom(150_000) * 2
+    data = os.urandom(10_000) * 110
     Forge(machine.store, chunk_size, level).folder("a").file("a/big", data).file("e", b"").commit()
     machine.pull(code=0)
     assert (machine.target / "a/big").read_bytes() == data
@@ -138,7 +138,7 @@ BAD_INDEXES = {
     "offset": {"rows": in_row(2, 2**63)},
     "length": {"rows": in_row(3, 2**40)},
     "skip": {"rows": in_row(4, -1)},
-    "size": {"rows": in_row(5, CHUNK + 1)},
+    "size": {"rows": in_row(5, frames.MAX_CHUNK_SIZE + 1)},
     "deep rows": {"rows": lambda rows: DEEP + b"\n"},
     "cut line": {"rows": dumped},
     "empty lines": {"rows": lambda rows: b"[]\n" + dumped(rows) + b"\n"},

@@ -1,0 +1,66 @@
+"""Generate format.schema.json from the models. `python -m docs.schema` rewrites it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from manifests.model import FORMAT, Entry, Header
+from manifests.state import Journal, Ledger
+from syncer.frames import Chunk, Digest
+from syncer.records import Envelope, Record
+from syncer.stored_manifest import Root
+
+FILE = Path(__file__).with_name("format.schema.json")
+
+
+class RecordFile(Envelope):
+    body: Record | str
+    blake3: Digest
+
+
+DOCUMENTS = {
+    "RecordFile": RecordFile,
+    "Record": Record,
+    "Root": Root,
+    "EntryLine": list[Entry],
+    "ChunkLine": list[Chunk],
+    "Header": Header,
+    "Entry": Entry,
+    "Ledger": Ledger,
+    "Journal": Journal,
+}
+
+
+def _without_prose(schema: Any) -> Any:
+    """Titles and docstrings speak of the code; format.md says what the fields mean."""
+    if isinstance(schema, list):
+        return [_without_prose(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _without_prose(value)
+        for key, value in schema.items()
+        if not (key in ("title", "description") and isinstance(value, str))
+    }
+
+
+def render() -> str:
+    named, shared = TypeAdapter.json_schemas(
+        [(name, "validation", TypeAdapter(shape)) for name, shape in DOCUMENTS.items()]
+    )
+    definitions = {name: schema for (name, _), schema in named.items()} | shared["$defs"]
+    schema = {
+        "$schema": GenerateJsonSchema.schema_dialect,
+        "title": f"runsync format {FORMAT}",
+        "description": "The documents of a store and of .runsync/. format.md says which is where.",
+        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in DOCUMENTS],
+        "$defs": _without_prose(definitions),
+    }
+    return json.dumps(schema, indent=2, sort_keys=True) + "\n"
+
+
+if __name__ == "__main__":
+    FILE.write_text(render())
