@@ -1,18 +1,61 @@
 """What every backend must do."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
+import runsync
 from syncer.stores.address import Address
 from syncer.stores.base import KeyExistsError, MissingKeyError
 from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
+from tests.support.faults import intercept
+from tests.support.runs import add_history, small_run, tree
 
 
 def open_store(url):
     return Store(Address.parse(url), StoreOptions())
+
+
+def assert_racers_lose_nothing(url, folder, monkeypatch):
+    """Where writes cannot be conditional: two racers both write record 2, then both stop."""
+    runsync.push(small_run(folder / "first"), url)
+    racers = [folder / "a", folder / "b"]
+    for rows, racer in enumerate(racers, 1):
+        runsync.pull(url, racer)
+        add_history(racer, rows)
+    together = threading.Barrier(2, timeout=60)
+
+    def commit_together(method, args, proceed):
+        if method != "write" or "/log/" not in args[0]:
+            return proceed()
+        together.wait()
+        proceed()
+        return together.wait()
+
+    def push(racer):
+        with pytest.raises(runsync.ConflictError, match="forked"):
+            runsync.push(racer)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        intercept(patch, commit_together)
+        list(pool.map(push, racers))
+
+    with pytest.raises(runsync.ConflictError, match="forked"):
+        runsync.pull(url, folder / "after")
+    with pytest.raises(runsync.ConflictError, match="forked"):
+        runsync.prune(url, keep_last=1, grace=0)
+    rivals = [snapshot for snapshot in runsync.log(url).snapshots if snapshot.number == 2]
+    for rival in rivals:
+        runsync.pull(url, folder / rival.id, at=rival.id)
+    saved = [tree(folder / rival.id) for rival in rivals]
+    assert [tree(racer) in saved for racer in racers] == [True, True]
+
+    assert runsync.push(racers[0], force=True).resumable
+    runsync.pull(url, folder / "after")
+    assert tree(folder / "after") == tree(racers[0])
 
 
 class Contract:

@@ -1,1 +1,1 @@
-"""One narrow interface to disk, S3 and other fsspec filesystems."""
+"""One narrow interface to disk, S3, SFTP and other fsspec filesystems."""

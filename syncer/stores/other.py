@@ -1,4 +1,4 @@
-"""Any other fsspec filesystem, such as sftp:// and memory://."""
+"""Any other fsspec filesystem, such as gs:// and memory://."""
 
 import os
 import threading
@@ -58,7 +58,7 @@ class FsspecBackend(Backend):
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
         def write(fs: Any) -> None:
             folder = key.rpartition("/")[0]
-            self._make_folder(fs, folder)
+            fs.makedirs(folder, exist_ok=True)
             target = key if bulk else f"{folder}/.{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
             with fs.open(target, "wb") as file:
                 file.write(data)
@@ -108,13 +108,16 @@ class FsspecBackend(Backend):
     def _is_memory(self) -> bool:
         return self._url.startswith("memory://")
 
-    def _make_folder(self, fs: Any, folder: str) -> None:
-        fs.makedirs(folder, exist_ok=True)
-
     def _connect(self) -> Any:
         from fsspec import url_to_fs
 
-        return url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)[0]
+        try:
+            return url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)[0]
+        except FileNotFoundError as error:  # a key file, say; it must not pass for an absent run
+            raise UnavailableError(
+                f"{without_secrets(self._url)} cannot be opened: {without_secrets(str(error))}",
+                "Check that filesystem's settings.",
+            ) from None
 
     def _list(self, folder: str) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError):

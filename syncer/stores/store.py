@@ -3,8 +3,11 @@
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
+from importlib.util import find_spec
 
 from manifests.errors import UsageError
 from manifests.text import without_secrets
@@ -18,6 +21,11 @@ from syncer.stores.retrying import Patience
 borrow_backend: Callable[[str], Backend] | None = None
 patience = Patience()
 
+_SFTP = ("sftp://", "ssh://")
+_AWS_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 _opening = threading.Lock()
 
 
@@ -100,11 +108,22 @@ class Store:
 def open_backend(service: str, options: S3Options) -> Backend:
     if not service:
         return DiskBackend()
-    if borrow_backend and service != "s3://" and not service.startswith(("sftp:", "ssh:")):
+    if borrow_backend and service != "s3://" and not service.startswith(_SFTP):
         return borrow_backend(service)
-    settings = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "HOME")))
     with _opening:
-        return _connection(service, options, patience, settings)
+        return _connection(service, options, patience, _surroundings())
+
+
+def _surroundings() -> object:
+    """A client reads its keys once, so a long-lived process needs a new one when they change."""
+    seen: list[object] = [
+        i for i in os.environ.items() if i[0].startswith(("AWS_", "HOME", "SSH_"))
+    ]
+    for variable, default in _AWS_FILES.items():
+        with suppress(OSError):
+            status = os.stat(os.path.expanduser(os.environ.get(variable, default)))
+            seen.append((variable, status.st_ino, status.st_size, status.st_mtime_ns))
+    return tuple(seen)
 
 
 @lru_cache(maxsize=8)
@@ -114,6 +133,16 @@ def _connection(service: str, options: S3Options, patience: Patience, _settings:
         from syncer.stores.s3 import S3Backend
 
         return S3Backend(options, patience)
+    if service.startswith(_SFTP):
+        if find_spec("asyncssh") is None:
+            raise UsageError(
+                f"{service} needs runsync's sftp extra", "Install it: pip install 'runsync[sftp]'"
+            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="asyncssh")  # its own use of old ciphers
+            from syncer.stores.sftp import SftpBackend
+
+        return SftpBackend(service, patience)
     from syncer.stores.other import FsspecBackend
 
     return FsspecBackend(service, patience)
