@@ -1,13 +1,15 @@
 """S3 through s3fs, one request per call, with our own deadlines and retries.
 
 s3fs's file API caches listings, globs keys, nests three retry loops and hides errors, so
-this uses its client calls.
+this calls its client.
 """
 
 import asyncio
 import base64
 import hashlib
 import os
+import re
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +17,7 @@ from typing import Any, TypeVar
 
 from s3fs import S3FileSystem
 
-from manifests.errors import UnavailableError
+from manifests.errors import UnavailableError, UsageError
 from manifests.text import without_secrets
 from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.options import S3Options
@@ -26,6 +28,8 @@ Answer = TypeVar("Answer")
 
 _PAGE = 1000
 _CONNECTIONS = 64
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_NOT_S3 = "the reply is not an S3 server's"
 
 
 class S3Backend(Backend):
@@ -53,7 +57,6 @@ class S3Backend(Backend):
             use_listings_cache=False,
             skip_instance_cache=True,
         )
-        self._fs.retries = 1
 
     def read(self, key: str, offset: int, length: int) -> bytes:
         return self._get(key, offset, length)[0]
@@ -70,9 +73,14 @@ class S3Backend(Backend):
         self._put(key, data, {"IfNoneMatch": "*"}, checksum=True)
 
     def stat(self, key: str) -> Stored | None:
+        async def head() -> Stored:
+            reply = await self._request("head_object", key)
+            if not {"ContentLength", "LastModified"} <= reply.keys():
+                raise PassingError(_NOT_S3)
+            return _stored(key, reply["ContentLength"], reply)
+
         with suppress(MissingKeyError):
-            head = self._call(key, lambda: self._request("head_object", key))
-            return _stored(key, head["ContentLength"], head)
+            return self._call(key, head)
         return None
 
     def objects(self, folder: str, prefix: str = "", limit: int | None = None) -> list[Stored]:
@@ -101,7 +109,7 @@ class S3Backend(Backend):
         listed = {"Objects": [{"Key": key.partition("/")[2]} for key in keys], "Quiet": True}
         reply = self._call(
             keys[0],
-            lambda: self._fs._call_s3("delete_objects", Bucket=bucket, Delete=listed),
+            lambda: self._client.delete_objects(Bucket=bucket, Delete=listed),
             size=len(keys) * 1000,
         )
         for error in reply.get("Errors", ()):
@@ -117,19 +125,7 @@ class S3Backend(Backend):
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
         size, seen, tokens = min(limit or _PAGE, _PAGE), 0, set()
         while True:
-            try:
-                page = self._call(
-                    start,
-                    lambda: self._fs._call_s3("list_objects_v2", MaxKeys=size, **query),
-                    size=size * 300,
-                )
-            except MissingKeyError:
-                page = {}
-            # Something that is not S3 answered. That must not pass for an empty listing.
-            if "IsTruncated" not in page:
-                raise UnavailableError(
-                    f"{self._place(start)} did not answer with a listing", "Check the endpoint."
-                )
+            page = self._call(start, lambda: self._page(size, query), size=size * 300)
             yield page
             seen += len(page.get("Contents", ())) + len(page.get("CommonPrefixes", ()))
             if not page["IsTruncated"] or (limit is not None and seen >= limit):
@@ -140,6 +136,17 @@ class S3Backend(Backend):
                 )
             tokens.add(token)
             query["ContinuationToken"] = token
+
+    async def _page(self, size: int, query: dict[str, str]) -> Any:
+        """A garbled listing must not pass for a shorter one: it could hide the newest record."""
+        page = await self._client.list_objects_v2(MaxKeys=size, **query)
+        if "IsTruncated" not in page:
+            raise PassingError(_NOT_S3)
+        items = page.get("Contents", ())
+        whole = {item["Key"] for item in items if {"Key", "Size", "LastModified"} <= item.keys()}
+        if len(whole) != len(items):
+            raise PassingError("the listing is garbled")
+        return page
 
     def _get(self, key: str, offset: int, length: int) -> tuple[bytes, str]:
         async def get() -> tuple[bytes, str]:
@@ -152,7 +159,9 @@ class S3Backend(Backend):
                 while size <= skip + length and (part := await reply["Body"].read(2**20)):
                     parts.append(part)
                     size += len(part)
-            return b"".join(parts)[skip : skip + length], _tag(reply)
+            data = b"".join(parts)[skip : skip + length]
+            _require_asked_range(reply, offset, length, len(data))
+            return data, _tag(reply)
 
         try:
             return self._call(key, get, size=length)
@@ -186,7 +195,7 @@ class S3Backend(Backend):
 
     def _request(self, method: str, key: str, **arguments: object) -> Awaitable[Any]:
         bucket, _, path = key.partition("/")
-        reply: Awaitable[Any] = self._fs._call_s3(method, Bucket=bucket, Key=path, **arguments)
+        reply: Awaitable[Any] = getattr(self._client, method)(Bucket=bucket, Key=path, **arguments)
         return reply
 
     def _call(
@@ -204,7 +213,7 @@ class S3Backend(Backend):
             try:
                 return future.result()
             except Exception as error:
-                raise classify(error, key, self._place(key), conditional=conditional) from error
+                raise classify(error, key, self._place(key), self._options, conditional) from error
             finally:
                 future.cancel()
 
@@ -230,14 +239,17 @@ class S3Backend(Backend):
             head = self._request("head_object", key.rstrip("/") + "/alive")
             await asyncio.wait_for(head, self._retrier.patience.call_seconds / 2)
         except Exception as error:
-            return not isinstance(classify(error, key, "", conditional=False), PassingError)
+            return not isinstance(classify(error, key, "", self._options), PassingError)
         return True
 
     async def _connect(self) -> None:
         client = await self._fs.set_session()
         if client is not self._client:
-            self._client = client
+            if client.meta.endpoint_url.startswith("https:"):
+                _require_usable_ca_bundle(self._fs.session.get_config_variable("ca_bundle"))
             client.meta.events.register("before-sign.s3", _drop_expect_header)
+            client.meta.events.register("before-call.s3.HeadBucket", _forbid_redirect)
+            self._client = client
 
     def _place(self, key: str) -> str:
         endpoint = self._client.meta.endpoint_url if self._client else self._options.endpoint_url
@@ -247,6 +259,32 @@ class S3Backend(Backend):
 def _drop_expect_header(request: Any, **_: object) -> None:
     """Waiting for `100 Continue` costs a round trip, and has no timeout."""
     del request.headers["Expect"]
+
+
+def _forbid_redirect(context: dict[str, Any], **_: object) -> None:
+    """After a redirect that names no region botocore asks the bucket, and would do so forever."""
+    context.setdefault("s3_redirect", {})["redirected"] = True
+
+
+def _require_usable_ca_bundle(path: str | None) -> None:
+    try:
+        if path:
+            ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise UsageError(
+            f"The CA bundle {path} cannot be used: {error.strerror}",
+            "Point AWS_CA_BUNDLE, or the profile's ca_bundle, at a file of PEM certificates.",
+        ) from None
+
+
+def _require_asked_range(reply: Any, offset: int, length: int, received: int) -> None:
+    """Part of an object, or a gateway's own page, would pass for damage."""
+    if stated := _CONTENT_RANGE.fullmatch(reply.get("ContentRange", "")):
+        start, total = map(int, stated.groups())
+        if start != offset or received != min(length, total - offset):
+            raise PassingError("the reply is not the range that was asked for")
+    elif "ETag" not in reply:
+        raise PassingError(_NOT_S3)
 
 
 def _tag(reply: Any) -> str:

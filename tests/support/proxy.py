@@ -6,12 +6,26 @@ import struct
 import threading
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def flipped(data):
     middle = len(data) // 2
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :] if data else data
+
+
+def framed(data):
+    """As stored by a server that does not know the aws-chunked encoding."""
+    return b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data)
+
+
+@dataclass
+class Page:
+    """A gateway's own web page in place of the store's answer."""
+
+    status: int
+    body: bytes = b"<html><body>Not the store</body></html>"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -34,11 +48,16 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if fault == "reset":
             return self.hang_up()
+        if isinstance(fault, Page):
+            return self.reply(fault.status, [], fault.body)
         if isinstance(fault, tuple):
             status, code = fault
             error = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
             return self.reply(status, [], error.encode())
-        status, headers, data = self.forward(flipped(body) if fault == "flip up" else body)
+        spoil = {"flip up": flipped, "keep framing": framed}.get(fault, bytes)
+        status, headers, data = self.forward(spoil(body))
+        if callable(fault):
+            data = fault(data)
         if fault == "lose reply":
             return self.hang_up()
         return self.reply(status, headers, flipped(data) if fault == "flip down" else data, fault)
@@ -48,7 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self, body):
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
         try:
-            upstream.request(self.command, self.path, body, dict(self.headers))
+            headers = {**self.headers, "Content-Length": len(body)}
+            upstream.request(self.command, self.path, body, headers)
             answer = upstream.getresponse()
             return answer.status, answer.getheaders(), answer.read()
         finally:
@@ -83,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """Set `fault` to a function of (method, path) that names a fault, or gives (status, code)."""
+    """`fault(method, path)` gives a fault's name, (status, code), a Page, or a body's rewriter."""
 
     request_queue_size = 128
     block_on_close = False

@@ -5,10 +5,14 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from pathlib import Path
 
 from tests.support import tools
+from tests.support.cli import wait_until
 
 ACCESS_KEY = "GK0123456789abcdef01234567"
 SECRET_KEY = f"{1:064d}"
@@ -22,9 +26,13 @@ AWS_ENVIRONMENT = {
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
+
+
+def free_ports(number):
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 @dataclass
@@ -117,5 +125,102 @@ def moto(folder):
     server = Server("moto", free_port())
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(server.port)]
     with running(command, folder):
+        server.create_bucket()
+        yield server
+
+
+@contextmanager
+def minio_over_tls(folder):
+    tools.need(tools.find("minio"), "MinIO")
+    with minio(folder, ca_bundle=private_ca(folder / "certs")) as server:
+        yield server
+
+
+def private_ca(folder):
+    """Writes a certificate for 127.0.0.1 and its key. Returns the path of its issuer's."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    pem, now = serialization.Encoding.PEM, datetime.now(UTC)
+    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    ca_name, name = (x509.Name.from_rfc4514_string(f"CN={n}") for n in ("test CA", "loopback"))
+
+    def issue(subject, public, *extensions):
+        span = (now - timedelta(days=1), now + timedelta(days=1))
+        builder = x509.CertificateBuilder(
+            ca_name, subject, public, x509.random_serial_number(), *span
+        )
+        for extension in (
+            x509.SubjectKeyIdentifier.from_public_key(public),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()),
+            *extensions,
+        ):
+            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
+        return builder.sign(ca_key, hashes.SHA256()).public_bytes(pem)
+
+    signs_certificates = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
+    is_ca = x509.BasicConstraints(ca=True, path_length=0)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    folder.mkdir(parents=True)
+    (folder / "ca.pem").write_bytes(issue(ca_name, ca_key.public_key(), is_ca, signs_certificates))
+    (folder / "public.crt").write_bytes(issue(name, key.public_key(), loopback))
+    (folder / "private.key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return str(folder / "ca.pem")
+
+
+@contextmanager
+def seaweedfs(folder):
+    parts = ("s3", "master", "volume", "filer")
+    flags = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(flags, free_ports(len(flags)), strict=True))
+    server = Server("SeaweedFS", ports["s3.port"])
+    command = [tools.need(tools.find("weed"), "SeaweedFS"), "server", f"-dir={folder}", "-s3"]
+    command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command += ["-master.volumeSizeLimitMB=256", "-volume.max=64", "-s3.port.iceberg=0"]
+    command += ["-master.electionTimeout=500ms", "-master.heartbeatInterval=50ms"]
+    command += [f"-{flag}={port}" for flag, port in ports.items()]
+    try:
+        with running(command, folder):
+            server.create_bucket()
+            yield server
+    finally:
+        for port in ports.values():  # it puts these in /tmp, whatever TMPDIR says
+            for leftover in Path("/tmp").glob(f"seaweed*-{port}.sock"):
+                leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def garage(folder):
+    """It accepts create-only writes, and ignores the condition."""
+    program, (port, rpc) = tools.need(tools.find("garage"), "Garage"), free_ports(2)
+    server, settings = Server("Garage", port), folder / "garage.toml"
+    settings.write_text(
+        f"""
+        metadata_dir = "{folder}/meta"
+        data_dir = "{folder}/data"
+        replication_factor = 1
+        rpc_bind_addr = "127.0.0.1:{rpc}"
+        rpc_public_addr = "127.0.0.1:{rpc}"
+        rpc_secret = "{SECRET_KEY}"
+        [s3_api]
+        s3_region = "us-east-1"
+        api_bind_addr = "127.0.0.1:{port}"
+        """
+    )
+
+    def admin(*words):
+        done = subprocess.run([program, "-c", settings, *words], capture_output=True, text=True)
+        return done.returncode == 0 and (done.stdout or True)
+
+    with running([program, "-c", settings, "server"], folder):
+        wait_until(lambda: admin("status"))
+        node = admin("node", "id", "-q").partition("@")[0]
+        assert admin("layout", "assign", "-z", "z", "-c", "1G", node)
+        assert admin("layout", "apply", "--version", "1")
+        assert admin("key", "import", "--yes", ACCESS_KEY, SECRET_KEY)
+        assert admin("key", "allow", "--create-bucket", ACCESS_KEY)
         server.create_bucket()
         yield server
