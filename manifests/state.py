@@ -98,6 +98,8 @@ class State:
         try:
             _wait_for_lock(descriptor, meter, writing)
             self.forget()
+            if writing:
+                self._sweep()
             yield
         finally:
             os.close(descriptor)
@@ -241,6 +243,14 @@ class State:
         disk.make_folders(self.folder)
         with suppress(FileExistsError):
             disk.write_new(self.folder / ".gitignore", [b"*\n"], durable=False)
+
+    def _sweep(self) -> None:
+        """Remove what a crashed command had half written."""
+        for folder in (self.folder, self.folder / _MANIFESTS, self.folder / _LOCAL):
+            with suppress(FileNotFoundError):
+                for name in os.listdir(folder):
+                    if name.endswith(disk.TEMPORARY_SUFFIX):
+                        os.unlink(folder / name)
 
     def _is_ours(self, settings: Settings) -> bool:
         return (settings.host, settings.directory) == (host_name(), str(self.directory))

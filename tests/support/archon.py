@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tools
 from tests.support.runs import unpack
 from tests.support.transcripts import HOMES, NEWER, WRITERS
 
@@ -44,8 +43,7 @@ nodes:
 def real_home(folder):
     """A user's home directory that was made at /home/dev. The archive is kept outside git."""
     if not (fixtures := os.environ.get("RUNSYNC_TEST_FIXTURES")):
-        reason = "needs RUNSYNC_TEST_FIXTURES, a folder with archon-home.tar.gz"
-        (pytest.fail if tools.REQUIRED else pytest.skip)(reason)
+        pytest.skip("needs RUNSYNC_TEST_FIXTURES, a folder with archon-home.tar.gz")
     return unpack(Path(fixtures, "archon-home.tar.gz"), folder)
 
 

@@ -1,0 +1,238 @@
+"""Commands to be stopped at any point, and what must hold afterwards."""
+
+import os
+import random
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import runsync
+from manifests.disk import remove_tree
+from tests.support import cli
+from tests.support.runs import add_history, crash_after, items, small_run, tree
+
+_LITTER = ("*.runsync-tmp", "runsync-scratch-*", ".runsync-pull-*", "staging", "journal.json")
+
+
+def content(run):
+    """What the agent would find: rows for the database, bytes for the rest."""
+    found = {p: v for p, v in tree(run, times=False).items() if not p.startswith("session.db")}
+    return found, (run / "session.db").exists() and items(run)
+
+
+class Scenario:
+    """`source` has pushed an old version to `url`, and holds a new one."""
+
+    def __init__(self, folder, url, size=2000):
+        self.folder, self.url, self.size = folder, str(url), size
+        self.source, self.target = small_run(folder / "source"), folder / "target"
+        self.change()
+        self.old = content(self.source)
+        self.prepare()
+
+    def change(self):
+        add_history(self.source)
+        (self.source / "big").write_bytes(random.randbytes(self.size))
+
+    def move_on(self):
+        self.change()
+        (self.source / "notes").rename(self.source / "moved")
+        self.new = content(self.source)
+
+    def stored(self):
+        result = runsync.pull(self.url, self.folder / "restored")
+        found = content(self.folder / "restored")
+        remove_tree(self.folder / "restored")
+        assert result.resumable
+        return found
+
+    def check_target(self, *versions):
+        if "pull-unfinished" not in {found.code for found in runsync.check(self.target).findings}:
+            assert content(self.target) in versions
+
+    def recover(self):
+        """Whatever the crash left, the same command finishes the job and clears up."""
+        self.check_interrupted()
+        assert self.call().exit_code == 0
+        self.check_finished()
+        places = (self.folder, Path(tempfile.gettempdir()))
+        assert [path for at in places for name in _LITTER for path in at.rglob(name)] == []
+
+
+class FirstPush(Scenario):
+    def prepare(self):
+        self.new = self.old
+
+    def arguments(self):
+        return ["push", self.source, self.url]
+
+    def call(self):
+        return runsync.push(self.source, self.url)
+
+    def check_interrupted(self):
+        assert content(self.source) == self.new
+        with suppress(runsync.NotFoundError):
+            assert self.stored() == self.new
+
+    def check_finished(self):
+        assert self.stored() == self.new
+        assert runsync.status(self.source).state == "up-to-date"
+
+
+class Push(FirstPush):
+    def prepare(self):
+        runsync.push(self.source, self.url)
+        crash_after(self.source / "session.db", "INSERT INTO items (body) VALUES (1)")
+        (self.source / "big").write_bytes(random.randbytes(self.size))
+        self.new = content(self.source)
+
+    def check_interrupted(self):
+        assert content(self.source) == self.new
+        assert self.stored() in (self.old, self.new)
+
+
+class FreshPull(Scenario):
+    def prepare(self):
+        runsync.push(self.source, self.url)
+        self.new = self.old
+
+    def arguments(self):
+        return ["pull", self.url, self.target]
+
+    def call(self):
+        return runsync.pull(self.url, self.target)
+
+    def check_interrupted(self):
+        assert not self.target.exists() or content(self.target) == self.new
+
+    def check_finished(self):
+        assert content(self.target) == self.new
+        assert runsync.verify(self.target).findings == []
+
+
+class Pull(FreshPull):
+    """Onto an older copy whose database has a WAL."""
+
+    def prepare(self):
+        runsync.push(self.source, self.url)
+        runsync.pull(self.url, self.target)
+        crash_after(self.target / "session.db", "INSERT INTO items (body) VALUES (1)")
+        self.leave_target()
+        self.old = content(self.target)
+        self.move_on()
+        runsync.push(self.source, force=True)
+
+    def leave_target(self):
+        runsync.push(self.target)
+
+    def check_interrupted(self):
+        self.check_target(self.old, self.new)
+
+
+class ForcedPull(Pull):
+    """Over a commit that exists only in the local WAL."""
+
+    def leave_target(self):
+        pass
+
+    def arguments(self):
+        return [*super().arguments(), "--force"]
+
+    def call(self):
+        return runsync.pull(self.url, self.target, force=True)
+
+    def check_finished(self):
+        super().check_finished()
+        (kept,) = self.target.glob(".runsync/replaced/*/session.db")
+        assert items(kept.parent) == self.old[1]
+
+
+class Prune(Scenario):
+    def prepare(self):
+        for _ in range(2):
+            runsync.push(self.source, self.url)
+            (self.source / "events.jsonl").write_text(f"{random.random()}\n")
+            (self.source / "notes/plan.md").write_text(f"{random.random()}\n")
+            self.change()
+        runsync.push(self.source)
+        self.new = content(self.source)
+
+    def arguments(self):
+        return ["prune", self.url, "--keep-last", "1"]
+
+    def call(self):
+        return runsync.prune(self.url, keep_last=1)
+
+    def check_interrupted(self):
+        assert self.stored() == self.new
+        assert runsync.scrub(self.url).runs[0].result.findings == []
+
+    def check_finished(self):
+        self.check_interrupted()
+        removal, scrub = runsync.rm(self.url, dry_run=True), runsync.scrub(self.url).runs[0].result
+        assert (scrub.snapshots, scrub.packs) == (1, removal.packs)
+
+
+class Run(Scenario):
+    """Pulls onto an older copy, works, pushes and prunes."""
+
+    def prepare(self):
+        runsync.push(self.source, self.url)
+        runsync.pull(self.url, self.target)
+        self.move_on()
+        runsync.push(self.source)
+        self.new = content(self.source)
+        (self.source / "done").touch()
+        self.worked = content(self.source)
+
+    def arguments(self):
+        agent = ["touch", self.target / "done"]
+        return ["run", self.target, self.url, "--keep-last", "1", "--", *agent]
+
+    def call(self):
+        with runsync.run(self.target, self.url, every=None, keep_last=1) as job:
+            (self.target / "done").touch()
+        return job.result
+
+    def check_interrupted(self):
+        assert self.stored() in (self.new, self.worked)
+        self.check_target(self.old, self.new, self.worked)
+
+    def check_finished(self):
+        assert self.stored() == content(self.target) == self.worked
+
+
+SCENARIOS = [FirstPush, Push, FreshPull, Pull, ForcedPull, Prune, Run]
+
+
+def kill_after(scenario, seconds):
+    """SIGKILL the real command and its children. Returns False if it had finished by then."""
+    command = cli.command_line(*scenario.arguments())
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(command, start_new_session=True, **quiet) as process:
+        with suppress(subprocess.TimeoutExpired):
+            assert process.wait(seconds) == 0
+            return False
+        os.killpg(process.pid, signal.SIGKILL)
+    return True
+
+
+def random_kills(folder, new_url, kinds, size):
+    """Kill each kind of scenario at a random instant, and yield it once it has recovered."""
+    durations = {}
+    for number, kind in enumerate(kinds):
+        killed = False
+        while not killed:
+            scenario = kind(folder / str(number), new_url(), size)
+            started = time.monotonic()
+            # The first part of any command is Python starting up.
+            instant = durations[kind] * random.uniform(0.4, 1) if kind in durations else None
+            if killed := kill_after(scenario, instant):
+                scenario.recover()
+                yield scenario
+            else:
+                durations[kind] = time.monotonic() - started
+            remove_tree(scenario.folder)
