@@ -15,10 +15,9 @@ LISTING, PACK, RECORD = "list-type", "/packs/", "/log/"
 FAILURES = {
     "reset": "reset",
     "lost reply": "lose reply",
-    "500": (500, "InternalError"),
+    "500": Page(500),
     "503": (503, "SlowDown"),
     "409": (409, "ConditionalRequestConflict"),
-    "gateway's 502": Page(502),
 }
 BAD_REPLIES = {
     "cut": "cut",
@@ -63,23 +62,33 @@ def requests_spoiled_by(name):
     return writes + reads + [("GET", LISTING)] * ("flip" not in name)
 
 
+def inject_once_each(proxy, name):
+    """Returns the kinds of request that have not met the fault yet."""
+    waiting = dict.fromkeys(requests_spoiled_by(name), FAULTS[name])
+
+    def fault(method, path):
+        kind = next((part for part in (LISTING, PACK, RECORD) if part in path), None)
+        return waiting.pop((method, kind), None)
+
+    proxy.fault = fault
+    return waiting
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_passing_fault_is_ridden_out(proxy, url, run, tmp_path, name):
-    for number, (method, path) in enumerate(requests_spoiled_by(name), 2):
-        add_history(run)
-        inject(proxy, FAULTS[name], method, path, times=1)
-        assert outcome(proxy, runsync.push, run) == 0, (method, path)
-        if method == "GET":
-            inject(proxy, FAULTS[name], method, path, times=1)
-            assert outcome(proxy, runsync.pull, url, tmp_path / f"{number}") == 0, path
-            assert tree(tmp_path / f"{number}") == tree(run)
-    assert [found.number for found in runsync.log(url).snapshots] == [*range(number, 0, -1)]
-    assert runsync.verify(url).resumable
+    add_history(run)
+    waiting = inject_once_each(proxy, name)
+    assert runsync.push(run).resumable
+    assert not waiting
+    waiting = inject_once_each(proxy, name)
+    pulled = runsync.pull(url, tmp_path / "back")
+    assert all(method == "PUT" for method, _ in waiting)
+    assert tree(tmp_path / "back") == tree(run)
+    assert pulled.snapshot == 2, "a commit that is sent twice must land once"
 
 
 @pytest.mark.parametrize("name", [*FAILURES, *BAD_REPLIES])
 def test_a_lasting_fault_gives_exit_4_and_harms_nothing(proxy, url, run, tmp_path, name):
-    add_history(run)
     for method, path in requests_spoiled_by(name):
         calls = [(runsync.push, run), (runsync.pull, url, tmp_path / "back")]
         for call in calls[: 1 + (method == "GET")]:

@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -23,6 +24,14 @@ AWS_ENVIRONMENT = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+
+
+@cache
+def share_service_models():
+    """Every test makes a new client, and parsing botocore's JSON anew is most of that cost."""
+    from botocore import session
+
+    session.create_loader = cache(session.create_loader)
 
 
 def free_port():
@@ -49,6 +58,7 @@ class Server:
         from botocore.config import Config
         from botocore.session import Session
 
+        share_service_models()
         return Session().create_client(
             "s3",
             endpoint_url=self.endpoint,
