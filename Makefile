@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint tools
+.PHONY: demo test lint tools bench soak
 
 demo: .venv/installed
 	@sh examples/demo.sh "$(BIN)/python"
@@ -14,6 +14,13 @@ lint: .venv/installed-dev
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+# All cells take about half an hour; for one, `make bench CELLS=link/files`.
+bench: .venv/installed-dev
+	"$(BIN)/python" -m benchmarks $(CELLS)
+
+soak: .venv/installed-dev
+	"$(BIN)/python" -m benchmarks.soak $(SEED)
 
 # The real agents and S3 servers, into .tools/. Needs micromamba.
 tools: .venv/installed
