@@ -85,10 +85,24 @@ def within_bounds(document: bytes) -> bytes:
 
 def encode_manifest(manifest: Manifest) -> list[bytes]:
     parts = [manifest.header.model_dump_json().encode() + b"\n"]
+    try:
+        if len(within_bounds(parts[0])) > MAX_LINE:
+            raise ValueError(f"its header is over {MAX_LINE:,} bytes")
+        check_header(manifest.header)
+    except ValueError as error:
+        raise unreadable_manifest(error) from None
     entries = iter(manifest.entries.values())
     while batch := list(islice(entries, _BATCH)):
         parts.append(entries_to_json(batch)[1:-1].replace(_BETWEEN_ENTRIES, b'}\n{"path":') + b"\n")
     return [*parts, _trailer(hash_of(parts))]
+
+
+def unreadable_manifest(error: ValueError) -> UsageError:
+    """For a writer: what every reader would take for damage is not written."""
+    return UsageError(
+        f"The run's manifest could not be read again: {error}",
+        "If very many files are left out, exclude their folders instead.",
+    )
 
 
 def decode_manifest(file: BinaryIO) -> Manifest:

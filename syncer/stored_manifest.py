@@ -20,6 +20,7 @@ from manifests.encoding import (
     entries_from_json,
     entries_to_json,
     parse,
+    unreadable_manifest,
     within_bounds,
 )
 from manifests.errors import NotResumableError, UsageError
@@ -121,8 +122,8 @@ def write_manifest(
     try:
         within_bounds(document)
         check_header(manifest.header)
-    except ValueError as error:  # what no reader would take must not be marked
-        raise UsageError(f"The run's manifest cannot be stored: {error}") from None
+    except ValueError as error:
+        raise unreadable_manifest(error) from None
     root_chunks = store([document], kept=True)
     return root_chunks, root, used | {chunk.pack for chunk in root_chunks}
 

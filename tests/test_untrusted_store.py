@@ -414,6 +414,15 @@ def test_long_names_still_make_lines_that_can_be_read(machine, run, monkeypatch)
     machine.pull(code=0)
 
 
+def test_a_header_that_no_reader_would_take_is_not_written(machine, run, monkeypatch):
+    monkeypatch.setattr(encoding, "MAX_JSON_VALUES", 100)
+    for number in range(40):
+        (run / f"{number}.tmp").touch()
+    for command in (["manifest", run], ["push", run, machine.store]):
+        assert "JSON values" in machine.runsync(*command, "--exclude=*.tmp", code=2)
+    machine.pull(code=5)
+
+
 def one_file_under_many_names(forge):
     """Thirty terabytes, from a store of a few kilobytes."""
     (row,) = forge.chunks(b"x" * CHUNK)
