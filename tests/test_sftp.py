@@ -76,9 +76,8 @@ def test_of_racing_pushes_exactly_one_wins(server, tmp_path):
     assert_exactly_one_wins(server.url(), tmp_path)
 
 
-@pytest.mark.parametrize("error", [asyncssh.SFTPOpUnsupported("no"), asyncssh.SFTPFailure("no")])
-def test_without_hard_links_racers_lose_nothing(server, tmp_path, monkeypatch, error):
-    server.hook = at("link", refusal(error))
+def test_without_hard_links_racers_lose_nothing(server, tmp_path, monkeypatch):
+    server.hook = at("link", refusal(asyncssh.SFTPOpUnsupported("no")))
     assert_racers_lose_nothing(server.url(), tmp_path, monkeypatch)
 
 

@@ -3,8 +3,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import runsync
 from syncer.stores.address import Address
@@ -124,6 +127,35 @@ class TestBuiltInBackends(CreateOnlyContract):
     @pytest.fixture
     def store(self, any_url):
         return open_store(f"{any_url}/odd name #1?%2F")
+
+
+class Elsewhere(LocalFileSystem):
+    """Stands for any fsspec filesystem that runsync has no code for."""
+
+    def __init__(self, **options):
+        Path.home().joinpath("elsewhere.key").stat()
+        super().__init__(**options)
+
+
+class TestOtherFilesystems(Contract):
+    @pytest.fixture
+    def url(self, scratch_home, tmp_path, monkeypatch):
+        fsspec.register_implementation("elsewhere", Elsewhere, clobber=True)
+        (scratch_home / "elsewhere.key").touch()
+        monkeypatch.chdir(tmp_path)
+        return "elsewhere://store"
+
+    @pytest.fixture
+    def store(self, url):
+        return open_store(url)
+
+    def test_racers_lose_nothing(self, url, tmp_path, in_process, monkeypatch):
+        assert_racers_lose_nothing(url, tmp_path, monkeypatch)
+
+    def test_an_absent_key_file_is_not_an_absent_run(self, url, scratch_home, in_process):
+        (scratch_home / "elsewhere.key").unlink()
+        with pytest.raises(runsync.UnavailableError, match="cannot be opened"):
+            runsync.log(url)
 
 
 def test_s3_listings_go_on_past_one_page(s3_url, monkeypatch):
