@@ -4,13 +4,14 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from manifests.agents.base import Agent, Attachment, Destination
+from manifests.agents.base import Agent, Attachment, Destination, as_path
 from manifests.agents.registry import Unavailable
 from manifests.errors import NotResumableError, UsageError
 from manifests.machine import PathMap
 from manifests.model import Entry, Header, Manifest
 from manifests.paths import first_collision, first_unsafe, folding, split_root
 from manifests.rules import guarded
+from manifests.state import State
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
     header, entries = manifest.header, manifest.entries
     used = {split_root(path)[0] for path in entries} - {""}
     roots = {root: _root_location(agent, root, header.roots[root], to) for root in sorted(used)}
+    to = to._replace(settled=guarded(lambda: _settled(manifest, agent, to), []) or PathMap())
     rename = None if as_is else guarded(lambda: agent.renaming(header, to), [])
     renamed = {path: new for path in entries if (new := rename(path)) != path} if rename else {}
     if renamed:
@@ -107,6 +109,19 @@ def _root_location(agent: Agent, root: str, origin: str, to: Destination) -> Pat
     return location
 
 
+def _settled(stored: Manifest, agent: Agent, to: Destination) -> PathMap:
+    """Without this, each pull would undo the --map of the one before."""
+    local = State(to.directory).intact_manifest() if to.directory.is_dir() else None
+    if local is None or local.header.agent != agent.name:
+        return PathMap()
+    by_hand, places = PathMap.of(local.header.moved), dict[str, set[str]]()
+    for theirs, ours in agent.counterparts(stored, local):
+        old = as_path(stored.header.workdirs.get(theirs))
+        if old and (new := as_path(local.header.workdirs.get(ours))):
+            places.setdefault(old, set()).add(by_hand(new))
+    return PathMap.of((old, min(new)) for old, new in places.items() if len(new) == 1)
+
+
 def _moved_workdirs(
     header: Header, agent: Agent, to: Destination, renamed: dict[str, str]
 ) -> dict[str, str]:
@@ -122,7 +137,10 @@ def _renamed(entries: dict[str, Entry], names: dict[str, str]) -> dict[str, Entr
         new = names.get(path, path)
         other = result.setdefault(new, replace(entry, path=new) if new != path else entry)
         if other.identity != entry.identity:
-            raise _refusal(f"two different files would both become {new}")
+            raise NotResumableError(
+                f"The snapshot was refused: two different files would both become {new}",
+                "Nothing was written. Remove one of them where it was pushed, or pull --as-is.",
+            )
     if unsafe := first_unsafe(result):
         raise _refusal(f"{unsafe[0]} {unsafe[1]}")
     return result

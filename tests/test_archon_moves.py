@@ -133,6 +133,7 @@ def test_a_missing_repository_is_named_and_its_remedy_works(home, store, move):
     moves = {f"{user}/project": f"{user}/code/app"}
     assert runsync.pull(store, user / ".archon", path_map=moves).resumable
     assert runsync.check(user / ".archon").resumable
+    assert runsync.pull(store, user / ".archon").resumable  # the map is needed once
 
 
 def test_a_worktree_that_is_still_in_use_keeps_its_repository(home, store, tmp_path):

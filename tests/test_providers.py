@@ -252,6 +252,33 @@ def test_sessions_follow_their_project(home, store, elsewhere, is_told):
 
 
 @only("pi", "claude-code")
+def test_a_map_is_needed_once_and_work_comes_back_to_its_project(
+    home, store, elsewhere, tmp_path, monkeypatch
+):
+    runsync.push(home.path, store)
+    there, project = elsewhere(), tmp_path / "code"
+    project.mkdir()
+    runsync.pull(store, there, path_map={str(home.project): str(project)})
+    assert str(project) in runsync.pull(store, there).resume_command
+    longer = WRITERS[home.agent](there, project, NEWER, turns=6)
+    with pytest.raises(runsync.ConflictError):
+        runsync.pull(store, there)
+    runsync.push(there)
+    project.rmdir()
+    become(monkeypatch, home.project.parent)
+    assert runsync.pull(store, home.path).resumable
+    assert len(read_lines(home.newer)) == len(read_lines(longer))
+
+
+@only("claude-code")
+def test_a_shorter_copy_does_not_stand_in_for_a_session(home, tmp_path):
+    claude_session(home.path, tmp_path / "gone", NEWER, turns=8)
+    assert blocking(runsync.check(home.path)) == {"path-missing"}
+    (tmp_path / "gone").mkdir()
+    assert str(tmp_path / "gone") in runsync.check(home.path).resume_command
+
+
+@only("pi", "claude-code")
 def test_sessions_move_on_again_without_having_been_resumed(home, store, tmp_path):
     edit_lines(home.newer, lambda lines: [b"\r\n", *HARMLESS["CRLF"](lines)])
     here, project = home.path, home.project

@@ -245,6 +245,7 @@ def test_the_clone_travels_and_local_targets_are_repointed(strix, store, tmp_pat
     assert (new_clone / "app.py").read_text() == "print()"
     assert runsync.verify(there).findings == []
     assert runsync.push(there).outcome == "unchanged"
+    assert runsync.pull(store, there).resumable  # the map is needed once
 
 
 @pytest.mark.parametrize(

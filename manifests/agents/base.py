@@ -28,7 +28,7 @@ class Inspection:
     facts: dict[str, Fact] = field(default_factory=dict)
     sessions: list[Session] = field(default_factory=list)  # the most recent first
     marks: dict[str, int] = field(default_factory=dict)  # for `compare`, next time
-    workdirs: dict[str, str] = field(default_factory=dict)  # folder -> the cwd it is named after
+    workdirs: dict[str, str] = field(default_factory=dict)  # folder or role -> an outside path
     finished: bool = False
 
 
@@ -46,6 +46,16 @@ class Destination(NamedTuple):
     directory: Path
     asked: PathMap  # the user's --map alone
     move: PathMap  # recorded paths to this machine's: --map, the directory and the home
+    # Recorded paths to where the directory has had them so far. An earlier snapshot had a say
+    # in these, so they never place an attached root.
+    settled: PathMap = PathMap()
+
+    def as_before(self, *spellings: str) -> str | None:
+        """Where the directory has had a recorded path, unless --map names it or that is gone."""
+        if any(map(self.asked.covers, spellings)):
+            return None
+        places = (self.asked(self.settled(path)) for path in spellings if self.settled.covers(path))
+        return next(filter(os.path.exists, places), None)
 
 
 class Agent:
@@ -124,6 +134,10 @@ class Agent:
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         """Where one of `header.workdirs` is on this machine."""
         return to.move(cwd)
+
+    def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
+        """Pairs of keys in the two manifests' `workdirs` that mean the same place."""
+        return [(key, key) for key in stored.header.workdirs]
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str] | None:
         """New names for paths that spell out a place, such as a provider's project folder."""

@@ -67,6 +67,8 @@ def moved(recorded: str, header: Header, to: Destination) -> str:
     # The finding on a missing repository shows the guess, so --map may name that too.
     if to.asked.covers(guess):
         return to.asked(guess)
+    if place := to.as_before(recorded, origin):
+        return place
     return origin if os.path.exists(origin) and not os.path.exists(guess) else guess
 
 

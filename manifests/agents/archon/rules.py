@@ -91,6 +91,9 @@ class Archon(Agent):
             for run in rows.unfinished
             if run.working_path
         }
+        repositories = {
+            f"codebase {name}": workdir(rows, cwd) for name, cwd in rows.repositories.items() if cwd
+        }
         return Inspection(
             rows.with_parents(findings),
             facts=_facts(rows),
@@ -99,7 +102,7 @@ class Archon(Agent):
                 for name, r in rows.runs.items()
             ],
             marks={**sessions.marks, **{_key(name): events.get(name, 0) for name in rows.runs}},
-            workdirs={**sessions.workdirs(), **checkouts},
+            workdirs={**sessions.workdirs(), **checkouts, **repositories},
             finished=bool(rows.runs) and not rows.unfinished,
         )
 

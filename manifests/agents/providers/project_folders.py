@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from manifests.agents.providers.home import Found, ProviderHome, awaits_pull, ch
 from manifests.codes import Severity
 from manifests.findings import Finding, finding, select_session
 from manifests.machine import PathMap
-from manifests.model import Header
+from manifests.model import Header, Manifest
 from manifests.paths import parents_of
 from manifests.text import command
 from manifests.view import RunView
@@ -48,11 +48,18 @@ class ProjectFolders(ProviderHome):
         for session in header.sessions:
             copies = [
                 list(self.check_copy(view, header, path, session.id))
-                for path in located.get(session.id, ())
+                for path in self._fullest(view, located.get(session.id, []))
             ]
             best = min(copies, key=len) if copies else []
             findings += best
         return findings
+
+    def _fullest(self, view: RunView, copies: list[str]) -> list[str]:
+        """A copy with fewer entries is no way to resume, however well it is placed."""
+        if len(copies) < 2:
+            return copies
+        entries = {path: self.provider.read(view, path).entries for path in copies}
+        return [path for path in copies if entries[path] == max(entries.values())]
 
     def check_copy(
         self, view: RunView, header: Header, path: str, session: str
@@ -86,22 +93,40 @@ class ProjectFolders(ProviderHome):
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         if (chosen := select_session(header.sessions, session)) is None:
             return None
+        copies = []
         for folder, cwd in header.workdirs.items():
             with suppress(OSError, ValueError):
                 for file in (directory / folder).iterdir() if os.path.isdir(cwd) else ():
                     if self.provider.id_in_name(file.name) == chosen.id:
-                        return f"{command('cd', cwd)} && {self.start_command(file, chosen.id)}"
-        return None
+                        copies.append((file.stat().st_size, cwd, file))
+        if not copies:
+            return None
+        _, cwd, file = max(copies)
+        return f"{command('cd', cwd)} && {self.start_command(file, chosen.id)}"
 
     def start_command(self, transcript: Path, session: str) -> str:
         raise NotImplementedError
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
+        if place := to.as_before(cwd, origin):
+            return self.provider.seen_as(place)
         is_told = to.asked.covers(cwd) or to.asked.covers(origin)
         # A guess from the new home must not take sessions away from a project that is here.
         is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
         return self.provider.seen_as(guess if is_told or is_likely else origin)
+
+    def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
+        """A project's folder has another name on each machine, but the same transcripts."""
+        theirs, ours = self._folders_by_file(stored), self._folders_by_file(local)
+        return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
+
+    def _folders_by_file(self, manifest: Manifest) -> dict[str, str]:
+        """A transcript that lies in several folders tells nothing."""
+        found: dict[str, list[str]] = {}
+        for path in filter(self.is_transcript, manifest.entries):
+            found.setdefault(os.path.basename(path), []).append(folder_of(path))
+        return {name: folders[0] for name, folders in found.items() if len(folders) == 1}
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}

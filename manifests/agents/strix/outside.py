@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from manifests.agents.base import Attachment, Destination, as_dict, as_text, dicts_in
+from manifests.agents.base import Attachment, Destination, as_dict, as_path, as_text, dicts_in
 from manifests.findings import Finding, finding
 from manifests.paths import is_plain_relative, under_root
+from manifests.text import as_fact
 from manifests.view import RunView
 
 if TYPE_CHECKING:
@@ -45,6 +46,24 @@ def _references(record: dict[str, Any]) -> Iterator[Reference]:
     for file in dicts_in(record.get("workspace_files")):
         found.append(Reference(file, "source_path", "workspace file", False))
     return (reference for reference in found if reference.path)
+
+
+def local_paths(record: dict[str, Any]) -> dict[str, str]:
+    """Those that do not travel, under names that this scan alone has on every machine."""
+    scan = as_fact(as_text(record.get("run_id")) or as_text(record.get("run_name")))
+    return {
+        f"{reference.what} {number} of {scan}": reference.path
+        for number, reference in enumerate(_references(record), 1)
+        if scan and reference.key != _CLONE_KEY and as_path(reference.path)
+    }
+
+
+def moved(old: str, to: Destination) -> str:
+    if place := to.as_before(old):
+        return place
+    # A guess from the new home must never point a scan away from a target that is here.
+    is_likely = not os.path.exists(old) and os.path.exists(to.move(old))
+    return to.move(old) if to.asked.covers(old) or is_likely else old
 
 
 def _clone_paths(view: RunView, record: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -105,9 +124,8 @@ def repoint(record: dict[str, Any], adaptation: "Adaptation") -> list[tuple[str,
         old, name = reference.path, os.path.basename(reference.path)
         if reference.key == _CLONE_KEY and view.has_folder(under_root(CLONES, name)):
             moves[old] = str(view.roots[CLONES] / name)
-        # A guess from the new home must never point a scan away from a target that is here.
-        elif to.asked.covers(old) or (not os.path.exists(old) and os.path.exists(to.move(old))):
-            moves[old] = to.move(old)
+        else:
+            moves[old] = moved(old, to)
     moves = {old: new for old, new in moves.items() if old != new}
     holders = [reference.holder for reference in _references(record)]
     for holder in (*holders, *dicts_in(record.get("local_sources"))):

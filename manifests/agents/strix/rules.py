@@ -91,6 +91,7 @@ class Strix(Agent):
             findings,
             facts=_facts(view, as_dict(record), as_dict(graph), dicts_in(reports), histories),
             marks=_marks(as_dict(record), as_dict(graph)),
+            workdirs=outside.local_paths(as_dict(record)),
             finished=as_dict(record).get("status") == "completed",
         )
 
@@ -127,6 +128,9 @@ class Strix(Agent):
 
     def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
         return is_folder or "/" in path
+
+    def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
+        return outside.moved(cwd, to)
 
     def adapt(self, adaptation: "Adaptation") -> None:
         record = _record(adaptation.view)
