@@ -1,4 +1,5 @@
 # Every new pod runs the same line, and carries on from the last checkpoint.
+# An agent that SIGTERM stops must exit with a code other than 0, or the Job counts as complete.
 apiVersion: batch/v1
 kind: Job
 metadata:

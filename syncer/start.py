@@ -94,7 +94,8 @@ def start(
         return _resume(run, log, request)
     except NotResumableError as refusal:
         if not request.or_fresh:
-            also = "--or-fresh starts anew" + "; --fallback goes back" * (not request.fallback)
+            can_go_back = log.head.resumable is not None and not request.fallback
+            also = "--or-fresh starts anew" + "; --fallback goes back" * can_go_back
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
             raise
         return _start_afresh(run, log, refusal, keep_name=not is_pattern(place))
@@ -133,12 +134,20 @@ def _directory_for(pattern: Path, log: Log) -> Path | None:
 def _holds_a_run(run: Run) -> bool:
     listing = Listing()
     listing.add_tree(run.directory)
-    has_files = any(not (run.directory / path).is_dir() for path in listing.stamps)
+    files = (file for path in listing.stamps if not (file := run.directory / path).is_dir())
+    has_files = any(run.last_header is not None or not _is_our_output(file) for file in files)
     agent = run.chosen_agent
     has_marks = agent is not None and type(agent).recognises is not Agent.recognises
     if has_files and agent and has_marks and run.last_header is None:
         return agent.recognises(run.directory, listing.stamps)  # else a project, not yet a run
     return has_files
+
+
+def _is_our_output(file: Path) -> bool:
+    """In `runsync run DIR ... >DIR/log`, the shell's file is nothing to resume from."""
+    with suppress(OSError):
+        return any(os.path.samestat(file.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
 
 
 def _resume(run: Run, log: Log, request: StartRequest) -> StartResult:

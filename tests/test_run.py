@@ -307,3 +307,58 @@ def test_the_kubernetes_job_is_a_valid_command_with_time_for_the_final_push():
     flags = group.get_command(None, verb).make_context(verb, arguments).params
     assert flags["words"] == ("agent", "--name=job1")
     assert flags["grace"].total_seconds() < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_final_push_outlasts_a_short_outage(run, s3_url, proxy, impatient):
+    job = runsync.run(run, s3_url, every=None)
+    job.begin()
+    proxy.fail("reset")
+    result = job.finish(succeeded=True, tell=lambda _notice: proxy.fail(None))
+    assert (result.failed, result.final.snapshot, result.exit_code) == (1, 1, 0)
+
+
+def test_a_failed_final_push_is_not_hidden_by_sys_exit(run, s3_url, proxy, impatient):
+    def agent():
+        with runsync.run(run, s3_url, every=None, retry_for=0.1):
+            proxy.fail("reset")
+            sys.exit(0)
+
+    with pytest.raises(runsync.UnavailableError):
+        agent()
+
+
+@pytest.mark.parametrize("ending", ["exit", ":"], ids=["obliging", "deaf"])
+def test_an_agent_behind_a_wrapper_is_stopped_before_the_final_push(tmp_path, store, ending):
+    agent = f"mkdir job; trap 'sleep 0.3; echo heard >> job/signal; {ending}' TERM; echo up; "
+    agent += "while :; do sleep 0.05; done"
+    wrapper = ["sh", "-c", shlex.join(["sh", "-c", agent]) + "; echo done"]
+    with started("job", store, "--grace", "2s", "--", *wrapper, cwd=tmp_path) as process:
+        process.stdout.readline()
+        process.terminate()
+        process.communicate(timeout=60)  # the pipes close with the last process
+    assert runsync.cat(store, "signal").content == b"heard\n"
+
+
+def test_the_same_line_starts_no_second_agent(tmp_path, store):
+    with runsync.run(small_run(tmp_path / "job"), store, every=None):
+        assert "in use" in run_script(tmp_path, store, "touch started", code=3).stderr
+    assert not (tmp_path / "started").exists()
+    run_script(tmp_path, store, "true")
+
+
+def test_a_log_in_the_directory_is_no_run_to_resume(tmp_path, store):
+    run_script(tmp_path, store, STEP, "--log", "job/run.log", code=2)
+    (tmp_path / "job").mkdir()
+    with (tmp_path / "job/output").open("w") as output:
+        line = cli.command_line("run", "job", store, "--", "sh", "-c", STEP)
+        subprocess.run(line, cwd=tmp_path, stdout=output, check=True)
+    assert runsync.cat(store, "steps").content == b"sh 0\n"
+
+
+def test_a_prune_that_fails_on_the_way_is_reported(pushed, store):
+    (first,) = (store / "log").iterdir()
+    add_history(pushed)
+    runsync.push(pushed)
+    first.write_text("damaged")
+    line = ["run", pushed, store, "-q", "--keep-last", "1", "--", "touch", pushed / "new"]
+    assert "Not pruned: " in cli.runsync(*line).stderr

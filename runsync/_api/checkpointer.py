@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Literal
@@ -12,6 +13,7 @@ from manifests.errors import (
     NotFoundError,
     NotResumableError,
     RunsyncError,
+    UnavailableError,
     UsageError,
     explained,
 )
@@ -28,6 +30,7 @@ logger = logging.getLogger("runsync")
 Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]
 
 _SECONDS_BETWEEN_LOOKS_FOR_A_MATCH = 1.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0
 
 
 class Checkpoint(Model):
@@ -62,6 +65,7 @@ class Checkpointer:
         self._timer: threading.Thread | None = None
         self.last = Checkpoint(outcome="waiting")
         self.error: RunsyncError | None = None
+        self.prune_error: ErrorInfo | None = None
         self.snapshot: int | None = None
         self.counts = {"pushed": 0, "skipped": 0, "failed": 0}
         self.bytes_sent = 0
@@ -89,13 +93,26 @@ class Checkpointer:
                     self.last = self._trouble("failed", explained(error))
             return self.last
 
-    def prune(self, last: int) -> ErrorInfo | None:
+    def final_checkpoint(self, retry_for: timedelta, tell: Callable[[str], None]) -> Checkpoint:
+        """No later checkpoint will catch up, so this one waits for a store that is away."""
+        deadline, pause = time.monotonic() + retry_for.total_seconds(), _FIRST_PAUSE
+        while self.checkpoint(final=True).outcome == "failed":
+            left = deadline - time.monotonic()
+            if left <= 0 or not isinstance(self.error, UnavailableError):
+                break
+            if pause == _FIRST_PAUSE:
+                tell(f"The final push failed; trying again for {left:.0f} s: {self.error.message}")
+            time.sleep(min(pause, left))
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        return self.last
+
+    def prune(self, last: int) -> None:
+        self.prune_error = None
         try:
             keep_only(last, self._target)
         except Exception as error:
             logger.warning("Prune failed: %s", printable(explained(error).message))
-            return ErrorInfo.of(explained(error))
-        return None
+            self.prune_error = ErrorInfo.of(explained(error))
 
     def _tick(self, every: float) -> None:
         due = time.monotonic() + every

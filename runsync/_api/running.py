@@ -1,10 +1,16 @@
 """run: pull, check, checkpoint while the agent works, and push once more at the end."""
 
-from collections.abc import Sequence
+import fcntl
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from manifests.errors import UsageError
+from blake3 import blake3
+
+from manifests import disk
+from manifests.errors import ConflictError, UsageError
 from manifests.progress import OnProgress
 from manifests.report import ErrorInfo, Result
 from manifests.text import Text
@@ -61,6 +67,7 @@ class Job:
         attach: bool = False,
         keep_last: int | None = None,
         cleanup: bool = False,
+        retry_for: Seconds = 120,
         agent: StrPath | None = None,
         session: str | None = None,
         expect: Expect | None = None,
@@ -76,11 +83,13 @@ class Job:
         progress: OnProgress | None = None,
     ) -> None:
         """`every=None` leaves checkpoints to you. `attach` skips the pull and the check, for a
-        directory that something is already writing.
+        directory that something is already writing. `retry_for` is how long the final push
+        waits for a store that cannot be reached.
         """
         self._every = None if every is None else duration(every, "every")
         if self._every is not None and self._every.total_seconds() < 0.1:
             raise UsageError("--every is under 0.1s", "Give a longer interval.")
+        self._retry_for = duration(retry_for, "retry_for")
         if keep_last is not None:
             Policy(last=keep_last)
         options = run_options(
@@ -101,6 +110,7 @@ class Job:
         self._request = StartRequest(fallback, or_fresh, encrypt, attach)
         self._keep_last, self._cleanup, self._progress = keep_last, cleanup, progress
         self._running: Checkpointer | None = None
+        self._claim = ExitStack()
         self.start: StartResult | None = None
         self.result: RunResult | None = None
 
@@ -131,21 +141,31 @@ class Job:
 
     def begin(self) -> StartResult:
         """What entering the block does."""
-        self.start = start = prepare(
-            self._place, self._target, self._request, progress=self._progress
-        )
+        with _claim(self._place, self.url) as claim:
+            self.start = start = prepare(
+                self._place, self._target, self._request, progress=self._progress
+            )
+            self._claim = claim.pop_all()
         place = Path(start.directory) if start.directory else self._place
         self._running = Checkpointer(place, self._target, self._keep_last, start.follows)
         if self._every is not None:
             self._running.start(self._every)
         return start
 
-    def finish(self, *, succeeded: bool, agent_exit_code: int | None = None) -> RunResult:
-        """What leaving the block does, without raising."""
+    def finish(
+        self,
+        *,
+        succeeded: bool,
+        agent_exit_code: int | None = None,
+        tell: Callable[[str], None] = lambda _notice: None,
+    ) -> RunResult:
+        """What leaving the block does, without raising. `tell` hears why it is taking long."""
         running = self._checkpointer()
-        running.stop()
-        final = running.checkpoint(final=True)
-        tidy = self._cleanup and succeeded and final.saved
+        with self._claim:
+            running.stop()
+            final = running.final_checkpoint(self._retry_for, tell)
+            if self._cleanup and succeeded and final.saved:
+                running.prune(1)
         self.result = RunResult(
             directory=str(running.directory) if running.directory else None,
             url=self.url,
@@ -154,7 +174,7 @@ class Job:
             **running.counts,
             bytes_sent=running.bytes_sent,
             agent_exit_code=agent_exit_code,
-            cleanup_error=running.prune(1) if tidy else None,
+            cleanup_error=running.prune_error,
         )
         return self.result
 
@@ -162,9 +182,11 @@ class Job:
         self.begin()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        saved = self.finish(succeeded=kind is None).final.saved
-        if kind is None and not saved and (error := self._checkpointer().error):
+    def __exit__(self, _kind: object, raised: BaseException | None, *_: object) -> None:
+        saved = self.finish(succeeded=raised is None).final.saved
+        # sys.exit(0) would tell the caller's caller that all is well.
+        is_quiet = raised is None or (isinstance(raised, SystemExit) and not raised.code)
+        if is_quiet and not saved and (error := self._checkpointer().error):
             raise error
 
     async def __aenter__(self) -> Self:
@@ -172,15 +194,39 @@ class Job:
 
         return await to_thread(self.__enter__)
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, kind: object, raised: BaseException | None, *_: object) -> None:
         from asyncio import to_thread
 
-        await to_thread(self.__exit__, kind)
+        await to_thread(self.__exit__, kind, raised)
 
     def _checkpointer(self) -> Checkpointer:
         if self._running is None:
             raise UsageError("The job has not begun", "Use it as `with runsync.run(...) as job`.")
         return self._running
+
+
+def _claim(place: Path, url: str) -> ExitStack:
+    """Keeps the same line from starting a second agent here; the first may have no file open.
+
+    The lock is not in the run's directory, which the agent may insist on making itself.
+    """
+    from platformdirs import user_cache_path
+
+    held = ExitStack()
+    with suppress(OSError):  # a container without a home is no reason not to run
+        disk.make_folders(folder := user_cache_path("runsync") / "running")
+        name = blake3(os.fsencode(f"{place}\0{url}")).hexdigest(16)
+        lock = held.enter_context(os.fdopen(disk.open_private(folder / name, os.O_RDWR), "rb"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            held.close()
+            raise ConflictError(
+                f"{place} is in use: another `runsync run` is checkpointing it to {url}",
+                "Wait for that one, or stop it.",
+            ) from None
+        held.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child shares the lock
+    return held
 
 
 run = Job

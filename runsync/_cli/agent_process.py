@@ -3,10 +3,12 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from manifests.errors import UsageError
@@ -71,16 +73,66 @@ def supervise(
         signals.events.put(_EXITED)
 
     threading.Thread(target=await_exit, daemon=True).start()
-    deadline = None
+    deadline, stop, family = None, signal.SIGTERM.value, {process.pid}
     while (event := signals.next()) != _EXITED:
-        if event in _STOP_SIGNALS:
-            deadline = deadline or time.monotonic() + grace
+        if event is not None and event in _STOP_SIGNALS:
+            deadline, stop = deadline or time.monotonic() + grace, event
+        if deadline is not None:
+            family = set(_descendants(family))
         if event is not None and (event in _STOP_SIGNALS or not _is_in_foreground()):
             process.send_signal(event)
         if deadline is not None and time.monotonic() >= deadline:
             process.kill()
+    if deadline is not None:
+        _stop_orphans(family, stop, deadline)
     code = process.returncode
     return 128 - code if code < 0 else code
+
+
+def _stop_orphans(family: set[int], stop: int, deadline: float) -> None:
+    """A wrapper such as `sh -c` dies without passing the signal on to the agent behind it."""
+    told: set[int] = set()
+    while parents := _descendants(family):
+        family, is_late = set(parents), time.monotonic() >= deadline
+        orphans = {pid for pid, parent in parents.items() if parent not in family}
+        for pid in family if is_late else orphans - told:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL if is_late else stop)
+        if is_late:
+            return
+        told |= orphans
+        time.sleep(0.05)
+
+
+def _descendants(family: set[int]) -> dict[int, int]:
+    """The living of `family` and their offspring, with their parents. Only in our process group."""
+    group = os.getpgrp()
+    parents = {
+        pid: int(parent)
+        for pid, (state, parent, its_group) in _processes()
+        if int(its_group) == group and not state.startswith(b"Z")
+    }
+    found = family & parents.keys()
+    while born := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= born
+    return {pid: parents[pid] for pid in found}
+
+
+def _processes() -> Iterator[tuple[int, list[bytes]]]:
+    """Each process with its state, parent and group."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for pid in filter(str.isdigit, os.listdir("/proc")):
+                with suppress(OSError):
+                    fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+                    if fields:
+                        yield int(pid), fields[:3]
+    else:
+        with suppress(OSError):
+            columns = ["-opid=", "-ostate=", "-oppid=", "-opgid="]
+            listing = subprocess.run(["ps", "-A", *columns], capture_output=True, check=False)
+            for line in listing.stdout.splitlines():
+                yield int(line.split()[0]), line.split()[1:]
 
 
 def _is_in_foreground() -> bool:

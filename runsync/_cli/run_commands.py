@@ -39,6 +39,12 @@ from runsync._cli.values import Duration, age, size
 @click.option(
     "--grace", type=Duration(), default="15s", help="For the agent after SIGTERM. Default: 15s"
 )
+@click.option(
+    "--retry-for",
+    type=Duration(),
+    default="2m",
+    help="For the final push, if the store is away. Default: 2m",
+)
 @options.flag("--fallback", "If the run is not resumable, go back to the last snapshot that is.")
 @options.flag("--or-fresh", "If the run is not resumable, set its files aside and start anew.")
 @click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Prune to N as it goes.")
@@ -82,9 +88,17 @@ def run(
     else:
         signals.wait(lambda: job.stopped)
     signals.guard_final_push(console.errors().line)
-    result = job.finish(succeeded=code == 0 and not signals.was_stopped, agent_exit_code=code)
+
+    def tell(notice: str) -> None:
+        with suppress(OSError):
+            console.errors().line(notice)
+
+    succeeded = code == 0 and not signals.was_stopped
+    result = job.finish(succeeded=succeeded, agent_exit_code=code, tell=tell)
     with suppress(OSError):  # after SIGHUP there is no terminal to tell
         present(console, result, lambda out, ended: _show_end(out.errors(), ended, log_path))
+        if result.cleanup_error is not None and not console.as_json:
+            console.errors().error(result.cleanup_error, "Not pruned: ")
     return result.exit_code
 
 
@@ -128,6 +142,9 @@ def _agent_environment(job: "runsync.Job") -> dict[str, str]:
 def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path | None:
     from platformdirs import user_log_path
 
+    if asked and Path(asked).resolve().is_relative_to(Path(directory).resolve()):
+        # It would pass for a run to resume, and each checkpoint would call for the next.
+        raise UsageError(f"The log {asked} lies inside the run", "Give --log a file outside DIR.")
     logger, logging.raiseExceptions = logging.getLogger("runsync"), False
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -184,7 +201,5 @@ def _show_end(console: Console, result: "runsync.RunResult", log_path: Path | No
         console.error(final.error, "Not saved: ")
         last = f"snapshot {final.snapshot}" if final.snapshot else "none"
         console.line(f"  The local work is kept. The last checkpoint: {last} ({tally})")
-    if result.cleanup_error is not None:
-        console.error(result.cleanup_error, "Not cleaned up: ")
     if log_path is not None and (troubles or final.error or console.verbose):
         console.line(f"  Log: {log_path}")
