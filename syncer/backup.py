@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.errors import NotFoundError, NotResumableError, UsageError
+from manifests.errors import NotFoundError, NotResumableError, UnavailableError, UsageError
 from manifests.paths import is_plain_relative, parents_of
 from manifests.progress import Meter
 from manifests.run import Run, RunOptions
@@ -24,24 +24,37 @@ _RUNS_AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
 
 
-def local_runs(root: Path, pattern: str, store: Address) -> list[str]:
+def local_runs(root: Path, pattern: str, store: Address) -> tuple[list[str], set[str]]:
+    """The names to report on, and those of them that are closed folders which may hide a run."""
     if not is_plain_relative(pattern := pattern.removeprefix("./").rstrip("/")):
         raise UsageError(f"The pattern {pattern} is not below ROOT", "Give one such as '*/.crush'.")
     os.listdir(root)  # glob would take an unreadable folder for an empty one
-    names = [
-        name
-        for name in glob.glob(pattern, root_dir=root, recursive=True)
-        if (root / name).is_dir()
-        and name != "lost+found"
-        and (store.service or not Path(store.path).is_relative_to((root / name).resolve()))
-    ]
-    if not names:
+    names = {name for name in _folders(root, pattern) if not _is_only_store(root / name, store)}
+    closed, parts = set(), pattern.split("/")
+    for depth, part in enumerate(parts):
+        # glob passes over what it may not look into, without a word.
+        needed = os.X_OK | (os.R_OK if glob.escape(part) != part else 0)
+        above = _folders(root, "/".join(parts[: depth + (part == "**")]))
+        closed |= {name for name in above if not os.access(root / name, needed)} - names
+    if not (found := names | closed):
         raise NotFoundError(
             f"No folder in {root} matches {pattern}",
             "Check ROOT and --glob, and that it is mounted.",
         )
-    found = set(names)
-    return sorted(name for name in found if found.isdisjoint(parents_of(name)))
+    return sorted(name for name in found if found.isdisjoint(parents_of(name))), closed
+
+
+def _folders(root: Path, pattern: str) -> set[str]:
+    found = {name.rstrip("/") for name in glob.glob(pattern, root_dir=root, recursive=True)}
+    return {name for name in found - {"", "lost+found"} if os.path.isdir(root / name)}
+
+
+def _is_only_store(folder: Path, store: Address) -> bool:
+    """A folder with files beside the store is a run, which must not be dropped in silence."""
+    folder, place = folder.resolve(), Path(store.path)
+    if store.service or not place.is_relative_to(folder):
+        return False
+    return folder == place or all(child.is_dir() for child in folder.iterdir())
 
 
 def backup(
@@ -53,7 +66,7 @@ def backup(
     request: PushRequest,
     meter: Meter,
 ) -> RunsResult[PushResult]:
-    names, keyring = local_runs(root, pattern, prefix), Keyring(store)
+    (names, closed), keyring = local_runs(root, pattern, prefix), Keyring(store)
     # Also the one place where an unreachable store fails, rather than once per run.
     if is_run(Store(prefix, store)):
         raise UsageError(
@@ -65,6 +78,11 @@ def backup(
         _try_password(prefix, store, keyring)
 
     def push_one(log: Log, name: str) -> PushResult:
+        if name in closed:
+            raise UnavailableError(
+                f"{root / name} cannot be read, and may hold a run",
+                "Mend its permissions, or narrow --glob.",
+            )
         run = Run.existing(root / name, options, meter.notices_only())
         run.remembered.update(log.store.settings())
         return push(run, log, request)
@@ -109,6 +127,8 @@ def restore_all(
         raise UsageError(
             f"{prefix} is one run, not a prefix", f"Use {command('runsync', 'pull', prefix, root)}"
         )
+    if pattern is not None and not Path(pattern).parts:
+        raise UsageError("--glob is empty", "Give a pattern, or drop it.")
     if pattern is not None and not (names := [n for n in names if Path(n).match(pattern)]):
         raise NotFoundError(f"No run under {prefix} matches {pattern}", "Check --glob.")
 

@@ -22,6 +22,7 @@ from manifests.sqlite.health import connect_still, quoted, table_names
 from manifests.text import Text, command
 from manifests.workers import usable_cores
 from syncer.assembly import Assembly
+from syncer.head import Head
 from syncer.history import At, with_snapshot
 from syncer.log import Log
 from syncer.pack_reader import PackReader
@@ -79,8 +80,12 @@ class DiffResult(Result):
     changes: list[PathChange]
 
 
-def is_stale(resumable: Snapshot | None, max_age: timedelta, now: datetime) -> bool:
-    return resumable is None or (not resumable.finished and now - resumable.created > max_age)
+def is_stale(head: Head, max_age: timedelta, now: datetime) -> bool:
+    if (resumable := head.resumable) is None:
+        return True
+    # A run that was taken up again is not finished, whatever its last good snapshot says.
+    is_finished = resumable.finished and (head.newest or resumable).finished
+    return not is_finished and now - resumable.created > max_age
 
 
 def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
@@ -92,7 +97,7 @@ def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool)
             encrypted=log.cipher.key is not None,
             snapshot=describe(log, snapshot),
             last_resumable=resumable.created if resumable else None,
-            stale=max_age is not None and is_stale(resumable, max_age, datetime.now(UTC)),
+            stale=max_age is not None and is_stale(log.head, max_age, datetime.now(UTC)),
             findings=log.damage(),
             files=None
             if entries is None

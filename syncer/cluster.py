@@ -1,14 +1,16 @@
 """Dask distributed as an executor. A job can be repeated, so a lost worker costs only time."""
 
+import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from manifests.errors import UnavailableError, UsageError
 
 _CONNECT_SECONDS = 10
-_FIRST_WORKER_SECONDS = 60
+_SECONDS_WITHOUT_WORKERS = 60
 
 
 @contextmanager
@@ -32,9 +34,26 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
         ) from None
     with client:
         try:
-            client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
+            client.wait_for_workers(1, timeout=_SECONDS_WITHOUT_WORKERS)
         except TimeoutError:
             raise UnavailableError(
                 f"{scheduler} has no workers", "Start one: dask worker"
             ) from None
-        yield client.get_executor(pure=False)
+        executor, done = client.get_executor(pure=False), threading.Event()
+        threading.Thread(target=_watch, args=(client, executor, done), daemon=True).start()
+        try:
+            yield executor
+        finally:
+            done.set()
+
+
+def _watch(client: Any, executor: Executor, done: threading.Event) -> None:
+    """Dask would wait for ever for a worker, and a cron job that hangs tells nobody."""
+    last_seen = time.monotonic()
+    while not done.wait(_SECONDS_WITHOUT_WORKERS / 12):
+        with suppress(Exception):  # a lost scheduler cancels the jobs by itself
+            if client.nthreads():
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > _SECONDS_WITHOUT_WORKERS:
+                executor.shutdown(wait=False)
+                return

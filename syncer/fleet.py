@@ -1,7 +1,8 @@
 """Many runs under one prefix: find them, and do one job on each, whatever befalls the others."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import CancelledError, Executor, as_completed
 from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
@@ -12,6 +13,7 @@ from manifests.report import ErrorInfo, Result
 from manifests.text import Text
 from manifests.workers import Pool, in_order
 from syncer.crypto import Keyring
+from syncer.frames import PACKS, is_pack_name
 from syncer.log import LOG, OWN_NAMES, Log, is_record_name
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
@@ -22,6 +24,7 @@ Job = Callable[[Log, str], Outcome]
 
 _LISTINGS_AT_ONCE = 16
 _DEEPEST_NAME = 8
+_SECONDS_FOR_A_FIRST_PUSH = 24 * 3600
 
 
 class RunOutcome(Result, Generic[Outcome]):
@@ -57,6 +60,12 @@ def is_run(store: Store) -> bool:
     return any(is_record_name(found.name) for found in store.objects(LOG, limit=20))
 
 
+def has_old_packs(store: Store) -> bool:
+    """With no record, they are a run that lost its log, or whose first push never ended."""
+    times = [found.modified for found in store.objects(PACKS) if is_pack_name(found.name)]
+    return bool(times) and max(times) < time.time() - _SECONDS_FOR_A_FIRST_PUSH
+
+
 def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
     """The names of the runs below `prefix`; just "" if it is a run itself. Needs no password."""
 
@@ -68,6 +77,8 @@ def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
             return name, []
         children = store.children()
         if f"{LOG}/" in children and (set(children) >= OWN_NAMES or is_run(store)):
+            return name, None
+        if f"{PACKS}/" in children and has_old_packs(store):
             return name, None
         return name, [f"{name}/{c}".strip("/") for c in children if c.endswith("/") and c != "/"]
 
@@ -122,7 +133,7 @@ def for_each(
         with _executor(scheduler, at_once) as executor:
             futures = {executor.submit(task, name): name for name in names}
             for future in as_completed(futures):
-                error = future.exception()
+                error = CancelledError() if future.cancelled() else future.exception()
                 outcomes[futures[future]] = ErrorInfo.of(_lost(error)) if error else future.result()
                 meter.advance(1)
     runs = [_outcome(prefix, name, outcomes[name]) for name in names]
@@ -136,6 +147,11 @@ def _outcome(prefix: Address, name: str, outcome: Outcome | ErrorInfo) -> RunOut
 
 
 def _lost(error: BaseException) -> RunsyncError:
+    if isinstance(error, CancelledError):
+        return RunsyncError(
+            "The cluster lost its scheduler, or all its workers",
+            "Bring it back, then run the command again.",
+        )
     return RunsyncError(
         f"The worker gave no answer: {type(error).__name__}: {str(error)[:200]}",
         "Check that every worker has this version of runsync, then run the command again.",

@@ -5,11 +5,12 @@ import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from manifests.errors import ExitCode, UnavailableError
+from manifests.errors import ExitCode, NotFoundError, NotResumableError, UnavailableError
 from manifests.findings import Finding, finding
 from manifests.progress import Meter
 from manifests.report import Result
-from manifests.text import Text
+from manifests.text import Text, command
+from syncer.fleet import has_old_packs
 from syncer.frames import PACKS, Chunk
 from syncer.history import history
 from syncer.log import COMMIT_ROUNDS, Log
@@ -42,7 +43,15 @@ class ScrubResult(Result):
 
 
 def scrub(log: Log, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -> ScrubResult:
-    log.open()
+    try:
+        log.open()
+    except NotFoundError:
+        if not has_old_packs(log.store):
+            raise
+        raise NotResumableError(
+            f"{log.url} has packs but no record: its log is lost, or its first push never ended",
+            f"Push it again from a good copy, or remove it: {command('runsync', 'rm', log.url)}",
+        ) from None
     reading = _Reading(log, percent, jobs, meter)
     for _ in range(COMMIT_ROUNDS):
         head, unreadable = log.head, list[int]()

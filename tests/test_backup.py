@@ -1,6 +1,7 @@
 """backup, restore, and looking inside: ls, cat and diff."""
 
 import json
+import os
 import shlex
 import shutil
 import stat
@@ -11,7 +12,7 @@ import pytest
 import runsync
 from runsync._cli.main import cli as group
 from tests.support import cli, servers, tools
-from tests.support.runs import add_history, small_run, strix_run, tree
+from tests.support.runs import add_history, edit_json, small_run, strix_run, tree
 
 EXAMPLES = tools.PROJECT / "examples"
 
@@ -198,3 +199,43 @@ def test_server_side_options_reach_the_wire(run, s3_url, proxy, impatient):
     assert sent["x-amz-server-side-encryption-aws-kms-key-id"] == "alias/runs"
     assert sent["x-amz-storage-class"] == "STANDARD_IA"
     assert "Expect" not in sent
+
+
+@pytest.mark.parametrize("pattern", ["*/.agent", "**/.agent"])
+def test_a_closed_folder_that_may_hide_a_run_is_loud(
+    tmp_path, store, in_process, monkeypatch, pattern
+):
+    small_run(tmp_path / "src/a/.agent")
+    for name in ("b", "lost+found"):
+        (tmp_path / "src" / name).mkdir()
+    access = os.access  # permissions do not stop root, who may be running the tests
+
+    def closed(path, *more, **options):
+        return not str(path).endswith(("/b", "/lost+found")) and access(path, *more, **options)
+
+    monkeypatch.setattr(os, "access", closed)
+    assert codes(runsync.backup(tmp_path / "src", store, glob=pattern)) == {"a/.agent": 0, "b": 4}
+
+
+def test_a_run_that_holds_the_store_is_not_skipped_in_silence(root):
+    assert codes(runsync.backup(root, root / "one/store")) == {"log": 0, "one": 2, "two": 0}
+    for _ in range(2):
+        assert "stores" not in codes(runsync.backup(root, root / "stores/host"))
+
+
+def test_a_run_that_lost_its_log_is_not_passed_over(root, store, tmp_path):
+    runsync.backup(root, store)
+    shutil.rmtree(store / "two/log")
+    assert "two" not in codes(runsync.scrub(store))  # as yet, it may be a first push under way
+    for pack in (store / "two/packs").iterdir():
+        os.utime(pack, (1e9, 1e9))
+    assert codes(runsync.scrub(store)) == {"log": 0, "one": 0, "two": 1}
+    assert codes(runsync.restore(store, tmp_path / "back")) == {"log": 0, "one": 0, "two": 5}
+
+
+def test_max_age_watches_a_finished_run_that_was_taken_up_again(tmp_path, store):
+    runsync.push(run := strix_run(tmp_path / "a", "completed"), store)
+    edit_json(run / "run.json", lambda record: record.update(status="running"))
+    (run / ".state/agents.db").unlink()
+    runsync.push(run)
+    assert runsync.ls(store, max_age=0).exit_code == 1

@@ -224,3 +224,20 @@ def test_dask_survives_a_killed_worker_and_uses_its_own_password(tmp_path, store
     assert killed
     assert {run.name for run in scrubbed.runs if run.result.damaged_packs} == {"c"}
     assert [run.result.dropped for run in pruned.runs if run.name != "c"] == [[1]] * 5
+
+
+def test_dask_does_not_wait_for_ever_when_all_workers_are_gone(pushed, store, monkeypatch):
+    from distributed import LocalCluster
+
+    from syncer import cluster as clusters
+
+    monkeypatch.setattr(clusters, "_SECONDS_WITHOUT_WORKERS", 0.5)
+    monkeypatch.setattr("distributed.Client.wait_for_workers", lambda *_, **__: None)
+    with LocalCluster(
+        n_workers=0,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+    ) as cluster:
+        (run,) = runsync.scrub(store, scheduler=cluster.scheduler_address).runs
+    assert (run.exit_code, "all its workers" in run.error.message) == (4, True)
