@@ -1,6 +1,7 @@
 """List a run's paths without opening a file."""
 
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -58,7 +59,7 @@ def exclusion(patterns: Sequence[str]) -> Excluded | None:
 
     try:
         spec = GitIgnoreSpec.from_lines(patterns)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise UsageError(f"Bad --exclude pattern: {error}", "Write it as in .gitignore.") from None
     return lambda path, is_folder: spec.match_file(path + "/" if is_folder else path)
 

@@ -13,7 +13,14 @@ from blake3 import blake3
 from pydantic import Field
 
 from manifests import disk
-from manifests.encoding import decode_manifest, encode_manifest, hash_of, require_known_format
+from manifests.encoding import (
+    MAX_LINE,
+    decode_manifest,
+    encode_manifest,
+    hash_of,
+    parse,
+    require_known_format,
+)
 from manifests.errors import NotResumableError, UnavailableError
 from manifests.findings import Model
 from manifests.machine import host_name
@@ -91,7 +98,9 @@ class State:
         else:
             descriptor = -1
             with suppress(OSError):
-                descriptor = os.open(self.folder / "lock", os.O_RDONLY | os.O_NOFOLLOW)
+                descriptor = os.open(
+                    self.folder / "lock", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                )
             if descriptor < 0:
                 yield
                 return
@@ -260,7 +269,8 @@ class State:
         found = []
         for folder in {self.folder, self._own}:
             with suppress(OSError):
-                if os.access(folder / name, os.R_OK):
+                # A FIFO would never answer.
+                if (folder / name).is_file() and os.access(folder / name, os.R_OK):
                     found.append(((folder / name).stat().st_mtime_ns, folder / name))
         return max(found)[1] if found else None
 
@@ -268,8 +278,10 @@ class State:
         if (file := self._find(name)) is None:
             return None
         try:
+            if file.stat().st_size > 4 * MAX_LINE:
+                raise ValueError("it is too long")
             require_known_format(data := file.read_bytes(), str(file))
-            return model.model_validate_json(data)
+            return parse(model, data)
         except ValueError:
             raise UnavailableError(
                 f"{file} is damaged", "Remove it; it holds none of the agent's work."

@@ -141,6 +141,9 @@ class Log:
             (self.store.create if self.is_exclusive else self.store.write)(key, data)
         except KeyExistsError:  # after a lost reply, it may be our own first attempt
             taken = True
+        except CreateUnsupportedError:  # the probe came with a copy from another kind of store
+            self._is_exclusive = False
+            return False
         if not self._holds(key, data):
             if taken:
                 return False
@@ -204,6 +207,7 @@ class Log:
                 return None
             with suppress(ValueError):
                 return blake3(data).hexdigest(), self._decode(data, _number_of(name))
+        self.store.require_steady(key, 0, data)
         return None
 
     def _decode(self, data: bytes, number: int) -> Record:

@@ -46,11 +46,12 @@ class PackReader:
         return [found.get(chunk) for chunk in chunks]
 
     def _span(self, chunks: list[Chunk]) -> dict[Chunk, bytes]:
-        pack, found, problem = chunks[0].pack, {}, "missing"
+        pack, found, problem, last_read = chunks[0].pack, {}, "missing", None
         for _ in range(READS_BEFORE_DAMAGE):
             start, end = chunks[0].offset, max(chunk.offset + chunk.length for chunk in chunks)
             with suppress(MissingKeyError):
                 stored, problem = self._store.read(pack_key(pack), start, end - start), "damaged"
+                last_read = start, stored
                 with self._counting:
                     self.received += len(stored)
                 with self._cores:
@@ -58,6 +59,8 @@ class PackReader:
                     found.update({chunk: data for chunk, data in extracted if data is not None})
             if not (chunks := [chunk for chunk in chunks if chunk not in found]):
                 return found
+        if last_read:
+            self._store.require_steady(pack_key(pack), *last_read)
         self.damaged[pack] = problem
         return found
 

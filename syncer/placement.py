@@ -34,7 +34,10 @@ class Placement:
             if root in paths and root in agent.own_roots:
                 paths[root].add(below.partition("/")[0])
             elif root in paths and entry.kind != "directory":
-                paths[root].add(below)
+                # `earlier` may have come with a copy, and a pull removes what it names.
+                is_link = entry.kind == "link"
+                if agent.admits(root, below, is_folder=False, is_link=is_link):
+                    paths[root].add(below)
         return [Attachment(root, self.roots[root], sorted(paths[root])) for root in paths]
 
 

@@ -176,6 +176,7 @@ class _Restoration:
         """Stage, adapt and judge. Returns the header of the run as it will be."""
         run, staging, request = self._run, self._site.staging, self._request
         files = [entry for entry in to_write(self._target, local.manifest) if entry.has_bytes]
+        staging.refuse_if_too_large(files, self._source.index.contents)
         run.meter.start("Downloading", sum(entry.size for entry in files))
         examined = staging.fill(files, self._assembly, local.view, deep=run.options.deep)
         self._refuse_if(list(self._assembly.damaged.values()), "is damaged in the store")

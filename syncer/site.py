@@ -54,9 +54,13 @@ def replaced_folder(state: State, paths: Iterable[str]) -> Path:
 
     An unfinished pull's is used again if it has room: a database and its WAL belong together.
     """
+    # A copied `.runsync` may hold links that lead anywhere.
+    if (top := state.folder / REPLACED).is_symlink():
+        raise UnavailableError(f"{top} is a symbolic link", "Remove it.")
     if journal := state.journal():
-        folder = Path(REPLACED, journal.replaced)
-        if not any(os.path.lexists(state.folder / folder / kept_name(path)) for path in paths):
+        folder, real_top = Path(REPLACED, journal.replaced), os.path.realpath(top)
+        kept = (os.path.join(real_top, journal.replaced, kept_name(path)) for path in paths)
+        if not any(os.path.lexists(place) or os.path.realpath(place) != place for place in kept):
             return folder
     return Path(REPLACED, timestamp())
 

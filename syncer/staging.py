@@ -1,19 +1,24 @@
 """A snapshot's files, written and checked where nothing can see them yet."""
 
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from blake3 import blake3
+
 from manifests import disk
 from manifests.compare import RESTORED_MODE_BITS
+from manifests.errors import UnavailableError
 from manifests.model import CHUNK_SIZE, DatabaseState, Entry
 from manifests.paths import split_root
 from manifests.sqlite.health import examine
 from manifests.view import RunView
 from manifests.workers import Pool
 from syncer.assembly import Assembly
+from syncer.contents import Contents
 
 _ZEROS = bytes(CHUNK_SIZE)
 _FLUSH_STEP = 8 * 2**20
@@ -42,6 +47,20 @@ class Staging:
     def location(self, path: str) -> str:
         root, below = split_root(path)
         return f"{self.attached}/{root}/{below}" if root else f"{self.tree}/{below}"
+
+    def refuse_if_too_large(self, entries: Sequence[Entry], contents: Contents) -> None:
+        """A small store can describe terabytes, and a full disk would harm other programs."""
+        usage = shutil.disk_usage(self.tree)
+        # Some FUSE filesystems report no size at all.
+        if not usage.total or sum(entry.size for entry in entries) <= usage.free:
+            return
+        hole = blake3(_ZEROS).hexdigest()
+        chunks = (chunk for entry in entries for chunk in contents.chunks_of(entry))
+        if (needed := sum(chunk.size for chunk in chunks if chunk.blake3 != hole)) > usage.free:
+            raise UnavailableError(
+                f"The pull needs {needed:,} bytes, and {usage.free:,} bytes are free there",
+                "Free some space, or pull to another disk.",
+            )
 
     def fill(
         self,

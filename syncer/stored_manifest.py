@@ -5,7 +5,6 @@ places of their chunks. Lines end where a path or a hash says, so they survive i
 """
 
 import os
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -225,7 +224,7 @@ def _chunks_to_write(contents: Contents, entries: Iterable[Entry]) -> int:
 def _check_excludes(header: Header) -> None:
     try:
         exclusion(header.excludes)
-    except (UsageError, re.error):
+    except UsageError:
         raise ValueError("it has an exclude pattern that is not valid") from None
 
 

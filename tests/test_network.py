@@ -130,6 +130,18 @@ def test_bytes_that_never_match_are_never_marked(proxy, url, run, fault, method,
     assert runsync.verify(url).resumable
 
 
+@pytest.mark.parametrize("path", [PACK, RECORD])
+def test_a_line_that_always_flips_is_not_damage(proxy, url, tmp_path, path):
+    for call in (
+        (runsync.pull, url, tmp_path / "back"),
+        (runsync.verify, url),
+        (runsync.scrub, url),
+    ):
+        inject(proxy, "flip down", "GET", path)
+        assert outcome(proxy, *call) == 4
+    assert runsync.verify(url).resumable
+
+
 @pytest.mark.parametrize(
     ("sent", "received"),
     [

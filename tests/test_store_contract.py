@@ -1,5 +1,7 @@
 """What every backend must do."""
 
+import errno
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -167,3 +169,12 @@ def test_s3_listings_go_on_past_one_page(s3_url, monkeypatch):
     assert len(store.objects("packs")) == 10
     store.delete(keys)
     assert store.objects("packs") == []
+
+
+def test_a_store_copied_to_a_disk_without_hard_links_takes_pushes(pushed, in_process, monkeypatch):
+    def link(*_, **__):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", link)
+    add_history(pushed)
+    assert runsync.push(pushed).snapshot == 2

@@ -1,6 +1,7 @@
 """A `.runsync/` travels with a copied run, so it is as untrusted as a store."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -142,3 +143,38 @@ def test_an_endless_manifest_is_refused_in_little_memory(machine, state):
         opened.truncate(2**33)  # a hole
     ((code, output),) = under_memory_cap([["verify", machine.target]])
     assert (code, "is damaged" in output) == (1, True), output
+
+
+@pytest.mark.parametrize("name", ["replaced", "replaced/20260102T030405.0"])
+def test_nothing_is_set_aside_through_a_link(machine, state, name):
+    (state / name).parent.mkdir(exist_ok=True)
+    (state / name).symlink_to(machine.outside)
+    journal = {"url": "", "states": {}, "replaced": "20260102T030405.0"}
+    (state / "journal.json").write_text(json.dumps(journal))
+    (machine.target / "note").write_text("changed")
+    machine.pull("--force", code={0, 4})
+
+
+@pytest.mark.parametrize("name", ["manifest.jsonl", "state.json", "journal.json", "lock"])
+def test_a_fifo_in_the_state_is_not_waited_for(machine, state, name):
+    (state / name).unlink(missing_ok=True)
+    os.mkfifo(state / name)
+    machine.runsync("check", machine.target, code={0, 1, 4})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+def test_an_endless_ledger_is_refused_in_little_memory(machine, state):
+    os.truncate(state / "state.json", 2**33)
+    ((code, output),) = under_memory_cap([["status", machine.target]])
+    assert (code, "is damaged" in output) == (4, True), output
+
+
+def test_a_copied_position_names_only_session_files(machine, state, scratch_home):
+    (memory := scratch_home / ".claude/projects/-p/memory").mkdir(parents=True)
+    (memory / "MEMORY.md").write_bytes(b"mine\n")
+    aim = file_entry("claude://-p/memory/MEMORY.md", b"mine\n")
+    replace_manifests(state, local_manifest([NOTE, aim]))
+    second = Forge(machine.store).file("note").folder("claude://-q")
+    second.with_header(agent="archon", roots={"claude": "/there/.claude/projects"}).commit(2)
+    assert runsync.pull(machine.store, machine.target, salvage=True).salvaged
+    assert (memory / "MEMORY.md").exists()

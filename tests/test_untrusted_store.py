@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -501,3 +502,15 @@ def test_push_and_pull_agree_on_a_limit(machine, pushed, monkeypatch, limit):
     monkeypatch.setattr(stored_manifest, limit, count - 1)
     assert "it has over" in machine.runsync("verify", machine.store, code=1)
     assert "too large" in machine.runsync("push", pushed, machine.store.with_name("third"), code=2)
+
+
+@pytest.mark.parametrize(("byte", "code"), [(b"x", 4), (b"\0", 0)], ids=["data", "holes"])
+def test_a_pull_that_cannot_fit_does_not_begin(machine, forge, monkeypatch, byte, code):
+    usage = shutil.disk_usage(machine.outside)._replace(free=4 * CHUNK)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    forge.file("big", byte * 8 * CHUNK).commit()
+    assert ("bytes are free" in machine.pull(code=code)) == bool(code)
+
+
+def test_an_exclude_pattern_that_is_no_regex_is_a_usage_error(machine, run):
+    assert "Bad --exclude" in machine.runsync("push", run, machine.store, "--exclude=[z-a]", code=2)

@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 
-from manifests.errors import UsageError
+from manifests.errors import UnavailableError, UsageError
 from manifests.text import without_secrets
 from syncer.stores.address import Address
-from syncer.stores.base import Backend, Stored
+from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.disk import DiskBackend
 from syncer.stores.options import S3Options, StoreOptions
 from syncer.stores.retrying import Patience
@@ -73,6 +73,17 @@ class Store:
         data = self.backend.read(self._key(key), offset, length)
         self._down.take(len(data))
         return data
+
+    def require_steady(self, key: str, offset: int, data: bytes) -> None:
+        """Before `data` counts as damaged. Damage reads the same in pieces; a bad line does not."""
+        if cut := len(data) // 3:
+            with suppress(MissingKeyError):
+                rest = self.read(key, offset + cut, len(data) - cut)
+                if self.read(key, offset, cut) + rest != data:
+                    raise UnavailableError(
+                        f"{self.url} returns different bytes for {key} from one read to the next",
+                        "Check the network and any proxy, then run the command again.",
+                    )
 
     def read_back(self, key: str, limit: int) -> tuple[bytes, str]:
         data, tag = self.backend.read_back(self._key(key), limit)
