@@ -237,7 +237,7 @@ def _header(
 ) -> Header:
     earlier = run.last_header.findings if run.last_header else []
     findings = waive(inspection.findings, run.options.accept, earlier)
-    marks = inspection.marks
+    marks, known_commits = inspection.marks, run.last_header.commits if run.last_header else {}
     if baseline and any(f.code == "history-rolled-back" and not f.accepted for f in findings):
         # A loss in an older session only warns, and must not become the new normal.
         marks = {
@@ -260,6 +260,7 @@ def _header(
         marks=marks,
         roots={root: str(location) for root, location in view.roots.items()},
         workdirs={**_known_workdirs(run.last_header, agent, view), **inspection.workdirs},
+        commits=guarded(lambda: agent.commits(view, known_commits), []) or {},
         moved=list(run.options.path_map.pairs),
         excludes=excludes,
         left_out=view.left_out,

@@ -82,6 +82,7 @@ class Header(Model):
     marks: dict[Text, int] = {}
     roots: dict[str, Text] = {}
     workdirs: dict[Text, Text] = {}
+    commits: dict[Text, Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]] = {}
     moved: list[tuple[Text, Text]] = []
     excludes: list[Text] = []
     left_out: list[LeftOut] = []

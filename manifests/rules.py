@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from manifests.agents.base import Agent, Inspection, is_named_like_database
+from manifests.agents.base import GENERIC, Agent, Inspection, is_named_like_database
+from manifests.agents.signs import STRIX_DATABASE, STRIX_GRAPH
 from manifests.errors import RunsyncError
 from manifests.findings import Fact, Finding, finding
 from manifests.machine import is_on_network_filesystem
@@ -41,6 +42,7 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     required = guarded(lambda: agent.required_databases(view), []) or []
     findings = list(_check_databases(agent, view, baseline, required))
     findings += _check_links(agent, view)
+    findings += _check_nested_runs(view) if agent.name == GENERIC else ()
     inspection = guarded(lambda: agent.inspect(view), findings) or Inspection()
     findings += inspection.findings
     if baseline is not None:
@@ -112,7 +114,9 @@ def _check_databases(
     ignored = {left.path for left in view.left_out if left.reason == "excluded"}
     for path in expected:
         if not view.has_file(path) and (path in required or path not in ignored):
-            yield finding("database-missing", "the session database is missing", path)
+            yield finding(
+                "database-missing", f"the session database is missing{agent.without_database}", path
+            )
     for path, entry in view.entries.items():
         if entry.kind != "file" or path in view.databases:
             continue
@@ -144,6 +148,18 @@ def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
     if size % 512 == 0 and not path.endswith("Thumbs.db"):
         return finding("database-unchecked", "has whole pages but not SQLite's header", path)
     return None
+
+
+def _check_nested_runs(view: RunView) -> Iterator[Finding]:
+    """A folder of runs must not pass on rules that look at none of them."""
+    ends = (f"/{STRIX_GRAPH}", f"/{STRIX_DATABASE}")
+    if nested := next((p for p in view.entries if p.endswith(ends) and p.count("/") <= 3), None):
+        yield finding(
+            "session-unchecked",
+            "is a Strix run, and this directory only holds it",
+            nested.rsplit("/", 2)[0],
+            remedy="Name one run, or take them all with `runsync backup ROOT URL`.",
+        )
 
 
 def _check_links(agent: Agent, view: RunView) -> Iterator[Finding]:

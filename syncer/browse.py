@@ -49,11 +49,12 @@ class RunInfo(Result):
     snapshot: SnapshotInfo
     last_resumable: Time | None
     stale: bool
+    damaged: bool
     findings: list[Finding]
     files: list[FileInfo] | None
 
     def _exit_code(self) -> int:
-        return ExitCode.NOT_RESUMABLE if self.stale or self.findings else ExitCode.OK
+        return ExitCode.NOT_RESUMABLE if self.stale or self.damaged else ExitCode.OK
 
 
 class CatResult(Result):
@@ -98,6 +99,7 @@ def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool)
             snapshot=describe(log, snapshot),
             last_resumable=resumable.created if resumable else None,
             stale=max_age is not None and is_stale(log.head, max_age, datetime.now(UTC)),
+            damaged=log.head.is_damaged(snapshot) or bool(log.head.unreadable),
             findings=log.damage(),
             files=None
             if entries is None

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from manifests.adaptation import Adapted
 from manifests.agents.base import Agent, Attachment, Destination, as_path
 from manifests.agents.registry import Unavailable
 from manifests.errors import NotResumableError, UsageError
@@ -25,6 +26,14 @@ class Placement:
     def location(self, path: str) -> Path:
         root, below = split_root(path)
         return (self.roots[root] if root else self.to.directory) / below
+
+    def renames(self) -> list[Adapted]:
+        """Without the paths that only moved along with their folder."""
+        return [
+            Adapted(path=new, change=f"renamed from {old}")
+            for old, new in self.renamed.items()
+            if old.rpartition("/")[2] != new.rpartition("/")[2] or "/" not in split_root(old)[1]
+        ]
 
     def attachments(self, agent: Agent, earlier: dict[str, Entry]) -> list[Attachment]:
         """What to look at below each root: all of the run's own, else just our files."""

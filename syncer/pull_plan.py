@@ -38,7 +38,7 @@ def plan_pull(
         is_ours = is_ours or entry.identity in states or ANY_STATE in states
         if wanted is None and _is_stray_sidecar(path, target, local.entries):
             (plan.remove if is_ours else plan.strays).append(path)
-        elif wanted is None and (leave_alone(path) and not (is_ours and before is not None)):
+        elif wanted is None and before is None and leave_alone(path):
             staying.append(path)
         elif is_ours:
             if wanted is None:

@@ -16,12 +16,11 @@ Action = Literal["commit", "heal", "unchanged", "behind", "diverged"]
 def has_changed(position: Manifest | None, now: Manifest) -> bool:
     if position is None or any(local_changes(position, now)):
         return True
-    before, after = position.header, now.header
-    return (stored_verdict(before), before.agent, before.excludes) != (
-        stored_verdict(after),
-        after.agent,
-        after.excludes,
+    before, after = (
+        (stored_verdict(header), header.agent, header.excludes, header.commits)
+        for header in (position.header, now.header)
     )
+    return before != after
 
 
 def decide(head: Head, standing: Standing, *, changed: bool, intact: bool, force: bool) -> Action:

@@ -99,7 +99,7 @@ class _Restoration:
         self._placement = place(source.manifest, self._agent, to, as_is=request.as_is)
         self._target = self._placement.entries
         self._assembly = Assembly(source.index.contents, source.reader, run.meter)
-        self._notes: list[Adapted] = []
+        self._notes = self._placement.renames()
         self._afterwards: list[Callable[[], list[Adapted]]] = []
 
     def run_at(self, site: Site) -> PullResult:
@@ -243,9 +243,6 @@ class _Restoration:
         adaptation = Adaptation(
             view, self._stored, placement.to, stage, self._notes, self._afterwards
         )
-        for old, new in placement.renamed.items():
-            if old.rpartition("/")[2] != new.rpartition("/")[2] or "/" not in split_root(old)[1]:
-                adaptation.note(new, f"renamed from {old}")
         failures: list[Finding] = []
         guarded(lambda: self._agent.adapt(adaptation), failures)
         self._refuse_if(failures, "could not be adapted to this machine (--as-is skips that)")

@@ -136,6 +136,21 @@ def test_a_missing_repository_is_named_and_its_remedy_works(home, store, move):
     assert runsync.pull(store, user / ".archon").resumable  # the map is needed once
 
 
+def test_a_repository_that_was_copied_before_the_last_commit_blocks(home, store, move):
+    home.add_run()
+    branch = ".git/refs/heads/archon/task-aaaa"
+    (home.repository / branch).write_text("1" * 40)
+    user = move()
+    (user / "project" / branch).write_text("0" * 40)
+    assert blocking(runsync.pull(store, user / ".archon")) == {"worktree-broken"}
+    runsync.push(user / ".archon")
+    assert "lacks its commit 1111" in runsync.check(user / ".archon").findings[0].message
+    (user / "project/.git/objects/pack").mkdir()
+    (user / "project/.git/objects/pack/pack-1.idx").write_bytes(bytes(1032) + b"\x11" * 20)
+    (user / "project" / branch).write_text("2" * 40)
+    assert runsync.check(user / ".archon").resumable
+
+
 def test_a_worktree_that_is_still_in_use_keeps_its_repository(home, store, tmp_path):
     home.add_run()
     runsync.push(home.path, store)

@@ -56,7 +56,6 @@ def test_a_crash_at_each_step_in_turn(kind, tmp_path, in_process, monkeypatch):
     for point in count():
         if not crashes_at(point, scenario):
             break
-        print("crashed at", point)
         scenario.recover()
         remove_tree(scenario.folder)
         shutil.copytree(tmp_path / "start", scenario.folder)

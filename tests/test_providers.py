@@ -263,6 +263,8 @@ def test_a_map_is_needed_once_and_work_comes_back_to_its_project(
     longer = WRITERS[home.agent](there, project, NEWER, turns=6)
     with pytest.raises(runsync.ConflictError):
         runsync.pull(store, there)
+    with pytest.raises(runsync.ConflictError):
+        runsync.pull(store, there, path_map={str(home.project): str(tmp_path)})
     runsync.push(there)
     project.rmdir()
     become(monkeypatch, home.project.parent)

@@ -140,7 +140,7 @@ def test_a_flipped_byte_is_scrubbed_shown_and_healed(run, store, in_process, mon
     scrubbed = only(runsync.scrub(store))
     assert (scrubbed.exit_code, scrubbed.damaged_snapshots) == (1, [2])
     assert "big" in {found.path for found in scrubbed.findings}
-    assert "DAMAGED" in cli.runsync("ls", store).stdout
+    assert "DAMAGED" in cli.runsync("ls", store, "-q", code=1).stdout
     assert runsync.pull(store, run.parent / "copy", fallback=True).snapshot == 1
 
     assert runsync.push(run).outcome == "healed"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,6 +64,8 @@ class Agent:
     shares_directory = False
     # Attached roots that belong to the run alone, so that a file added there is a local change.
     own_roots: tuple[str, ...] = ()
+    # What the agent itself would make of a missing session database, after a semicolon.
+    without_database = ""
 
     @staticmethod
     def recognises(directory: Path, paths: Collection[str]) -> bool:
@@ -110,6 +112,10 @@ class Agent:
     def inspect_origin(self, view: RunView) -> list[Finding]:
         """What only the capturing machine can see, and a snapshot must remember."""
         return []
+
+    def commits(self, view: RunView, earlier: Mapping[str, str]) -> dict[str, str]:
+        """By session, the git commit that its work rests on, in a repository outside the run."""
+        return {}
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         """What depends on this machine: outside paths, write access, locks."""

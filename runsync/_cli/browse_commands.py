@@ -105,10 +105,9 @@ class _TerminalText:
 def _show_ls(console: Console, result: "runsync.RunsResult[runsync.RunInfo]") -> None:
     def row(info: "runsync.RunInfo") -> list[str | Styled]:
         snapshot = info.snapshot
-        is_damaged = any(found.code == "stored-bytes-damaged" for found in snapshot.findings)
         problems = ", ".join(dict.fromkeys(f.code for f in (*info.findings, *snapshot.findings)))
         return [
-            Styled("DAMAGED", "red") if is_damaged or info.findings else verdict(snapshot.verdict),
+            Styled("DAMAGED", "red") if info.damaged else verdict(snapshot.verdict),
             str(snapshot.number),
             Styled(age(snapshot.created), "red" if info.stale else None),
             snapshot.host,

@@ -1,7 +1,7 @@
 """What an Archon run needs of this machine and this moment: its status, repository and rights."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from manifests.agents.archon import worktrees
 from manifests.agents.archon.place import old_home
@@ -19,13 +19,30 @@ _UNDER_WAY = ("pending", "running")
 _START_ANEW = "Start the workflow anew, or choose another run with --session."
 
 
-def check_machine(rows: Rows) -> list[Finding]:
+def branch_tips(rows: Rows, earlier: Mapping[str, str]) -> dict[str, str]:
+    """A commit that the repository here lacks stays on record until it arrives."""
+    tips = {}
+    for run in rows.unfinished:
+        admin, known = _admin(rows, run), earlier.get(run.id, "")
+        is_awaited = known and not (admin and worktrees.has_commit(admin, known))
+        if tip := known if is_awaited or not admin else worktrees.tip_of(admin) or known:
+            tips[run.id] = tip
+    return tips
+
+
+def _admin(rows: Rows, run: WorkflowRun) -> str:
+    recorded = run.working_path and worktrees.admin_of(rows.here(run.working_path))
+    return rows.here(recorded) if recorded else ""
+
+
+def check_machine(rows: Rows, commits: Mapping[str, str]) -> list[Finding]:
     view, sessions = rows.view, ProviderSessions(rows)
     findings: list[Finding] = []
     own: list[Finding] = []  # a parent starts such a child again
     for run in rows.unfinished:
         if not run.is_in_container and old_home(rows, run, mapped=True) is None:
-            needs = [*_check_checkout(rows, run), *_check_files(sessions, run)]
+            checkout = [*_check_checkout(rows, run)] or _check_commit(rows, run, commits)
+            needs = [*checkout, *_check_files(sessions, run)]
             if view.live and run.status in _UNDER_WAY:
                 findings += [found.as_warning() for found in needs]
             else:
@@ -112,8 +129,7 @@ def _check_worktree(
 ) -> Iterator[Finding]:
     if os.path.isdir(os.path.join(place, ".git")):
         return
-    recorded = worktrees.admin_of(place)
-    admin = rows.here(recorded) if recorded else ""
+    admin = _admin(rows, run)
     repository = worktrees.repository_of(admin)
     if not admin:
         codebase = rows.here(rows.repositories.get(run.codebase) or "/")
@@ -138,6 +154,15 @@ def _check_worktree(
         yield run.finding("worktree-broken", problem, name, remedy=remedy)
 
 
+def _check_commit(rows: Rows, run: WorkflowRun, commits: Mapping[str, str]) -> list[Finding]:
+    admin, commit = _admin(rows, run), commits.get(run.id)
+    if not (admin and commit) or worktrees.has_commit(admin, commit):
+        return []
+    message = f"the repository {worktrees.repository_of(admin)} lacks its commit {commit[:12]}"
+    remedy = "Copy the repository again, with its .git, then pull again."
+    return [run.finding("worktree-broken", message, remedy=remedy)]
+
+
 def _links_back(rows: Rows, admin: str, place: str) -> bool:
     """An old path counts only while the home awaits its pull."""
     target, link = worktrees.target_of(admin), os.path.join(place, ".git")
@@ -150,7 +175,7 @@ def _branch_problem(admin: str, recorded: str) -> str | None:
         return None
     if branch != recorded:
         return f"its worktree is on {branch or 'no branch'}, not {recorded}"
-    return None if worktrees.has_branch(admin, branch) else f"its branch {branch} is gone"
+    return None if worktrees.tip_of(admin) else f"its branch {branch} is gone"
 
 
 def _missing(run: WorkflowRun, what: str, path: str) -> Finding:

@@ -4,12 +4,12 @@ A session is a workflow run. One that is completed or cancelled is listed but no
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from manifests.adaptation import Adaptation
 from manifests.agents.archon.adapt import adapt_home, moved
-from manifests.agents.archon.machine import check_machine
+from manifests.agents.archon.machine import branch_tips, check_machine
 from manifests.agents.archon.place import check_place, uses_postgres
 from manifests.agents.archon.rows import DATABASE, FINISHED, Rows, WorkflowRun, schema_problem
 from manifests.agents.archon.sessions import ProviderSessions, workdir
@@ -138,11 +138,14 @@ class Archon(Agent):
             return [finding("database-missing", "the session database is missing", DATABASE)]
         return check_place(rows) if (rows := Rows.of(view)) else []
 
+    def commits(self, view: RunView, earlier: Mapping[str, str]) -> dict[str, str]:
+        return branch_tips(rows, earlier) if (rows := Rows.of(view)) else {}
+
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         # A capture has asked these already; a pull has not.
         findings = [] if view.on_disk else self.inspect_origin(view)
         rows = None if uses_postgres(view) else Rows.of(view)
-        return findings + (check_machine(rows) if rows else [])
+        return findings + (check_machine(rows, header.commits) if rows else [])
 
     def installed_version(self) -> str | None:
         return installed_version("archon")

@@ -3,7 +3,9 @@
 Git is never run: its configuration can name programs, and may have come from a store.
 """
 
+import mmap
 import os
+import re
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -86,12 +88,33 @@ def branch_of(admin: str) -> str | None:
     return linked_path(_read(Path(admin, "HEAD")), b"ref: refs/heads/")
 
 
-def has_branch(admin: str, branch: str) -> bool:
-    common = Path(admin).parent.parent
-    if os.path.isfile(common / "refs/heads" / branch):
+def tip_of(admin: str) -> str:
+    """The commit of the worktree's branch, or ""."""
+    if not (branch := branch_of(admin)):
+        return ""
+    common, ending = Path(admin).parent.parent, b" refs/heads/%s\n" % os.fsencode(branch)
+    line = _read(common / "refs/heads" / branch)
+    if not line:
+        with suppress(OSError), (common / "packed-refs").open("rb") as packed:
+            line = next((line for line in packed if line.endswith(ending)), b"")
+    found = re.match(rb"[0-9a-f]{64}|[0-9a-f]{40}", line)
+    return found[0].decode() if found else ""
+
+
+def has_commit(admin: str, commit: str) -> bool:
+    """Objects borrowed from another repository are taken on trust."""
+    objects = Path(admin).parent.parent / "objects"
+    places = (objects / commit[:2] / commit[2:], objects / "info/alternates")
+    if tip_of(admin) == commit or any(map(os.path.exists, places)):
         return True
-    with suppress(OSError), (common / "packed-refs").open("rb") as packed:
-        return any(line.endswith(b" refs/heads/%s\n" % os.fsencode(branch)) for line in packed)
+    for index in objects.glob("pack/*.idx"):  # which lists its objects' names in binary
+        with (
+            suppress(OSError, ValueError),
+            index.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as names,
+        ):
+            if names.find(bytes.fromhex(commit)) >= 0:
+                return True
     return False
 
 

@@ -46,6 +46,7 @@ _LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
 
 class Strix(Agent):
     name = "strix"
+    without_database = '; Strix would say "missing SDK session database"'
     recognises = staticmethod(signs.is_strix)
     own_roots = (outside.CLONES,)
 
