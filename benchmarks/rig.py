@@ -19,14 +19,21 @@ RUNSYNC = str(Path(sys.executable).with_name("runsync"))
 
 # A child's peak memory starts at its parent's, so a tiny parent does the measuring.
 _LAUNCHER = """
-import os, sys, time
+import ctypes, os, sys, time
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(36, 1)  # adopt the command's helpers, to count their memory too
 quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
 started = time.perf_counter()
 pid = os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ, file_actions=quiet)
 _, status, usage = os.wait4(pid, 0)
 if sys.argv[1] == "sync":
     os.sync()
-print(time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+seconds, peak = time.perf_counter() - started, usage.ru_maxrss
+try:
+    while True:
+        peak += os.wait3(0)[2].ru_maxrss
+except ChildProcessError:
+    print(seconds, peak * (1 if sys.platform == "darwin" else 1024))
 sys.exit(status != 0)
 """
 

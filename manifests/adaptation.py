@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from manifests.agents.base import Destination
-from manifests.findings import Model
+from manifests.documents import Model, Text
 from manifests.model import Header
 from manifests.reading import hash_prefix
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import uri
-from manifests.text import Text
 from manifests.view import RunView
 
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from manifests.codes import CODES, Severity
+from manifests.documents import Model, Text
 from manifests.errors import ExitCode
-from manifests.text import Text
 
 Verdict = Literal["resumable", "not-resumable", "unchecked"]
 Fact = bool | int | float | str | list[str]
@@ -18,11 +16,6 @@ EXIT_CODES: dict[Verdict, ExitCode] = {
     "unchecked": ExitCode.UNAVAILABLE,
 }
 _GRAVITY = {"blocks": 0, "unchecked": 1, "warns": 2}
-
-
-class Model(BaseModel):
-    # A command uses few of the models; building them all would double its start-up.
-    model_config = ConfigDict(defer_build=True, frozen=True)
 
 
 class Finding(Model):

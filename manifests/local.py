@@ -5,6 +5,7 @@ from typing import Any
 
 from manifests.capture import Captured, Purpose, capture
 from manifests.compare import mismatches
+from manifests.documents import Text
 from manifests.errors import NotFoundError
 from manifests.findings import Finding, finding
 from manifests.model import LeftOut, Manifest
@@ -12,7 +13,7 @@ from manifests.report import Report, report_fields
 from manifests.rules import judge_machine
 from manifests.run import Run
 from manifests.state import MANIFEST
-from manifests.text import Text, command
+from manifests.text import command
 
 
 class CheckResult(Report):

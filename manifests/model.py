@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
-from manifests.findings import Fact, Finding, Model, Session
-from manifests.text import Text
+from manifests.documents import Model, Text
+from manifests.findings import Fact, Finding, Session
 
 FORMAT = 1
 CHUNK_SIZE = 256 * 1024

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import computed_field
 
 from manifests.codes import CODES
+from manifests.documents import Model, Text
 from manifests.errors import RunsyncError
 from manifests.findings import (
     EXIT_CODES,
     Fact,
     Finding,
-    Model,
     Session,
     Verdict,
     verdict_of,
@@ -20,7 +20,7 @@ from manifests.findings import (
     with_verdicts,
 )
 from manifests.model import Header, Manifest
-from manifests.text import Text, without_secrets
+from manifests.text import without_secrets
 
 
 class Result(Model):

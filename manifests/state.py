@@ -13,6 +13,7 @@ from blake3 import blake3
 from pydantic import Field
 
 from manifests import disk
+from manifests.documents import Model, Text
 from manifests.encoding import (
     MAX_LINE,
     decode_manifest,
@@ -22,16 +23,15 @@ from manifests.encoding import (
     require_known_format,
 )
 from manifests.errors import NotResumableError, UnavailableError
-from manifests.findings import Model
 from manifests.machine import host_name
 from manifests.model import FORMAT, Manifest
 from manifests.paths import STATE_FOLDER
 from manifests.progress import Meter
 from manifests.report import stored_verdict
 from manifests.stat_cache import StatCache
-from manifests.text import Text, command
+from manifests.text import command
 
-MANIFEST = "manifest.jsonl"
+MANIFEST, STAGING = "manifest.jsonl", "staging"
 _MANIFESTS, _LEDGER, _JOURNAL, _LOCAL = "manifests", "state.json", "journal.json", "local"
 _SETTINGS, _STAT_CACHE = "settings.json", "stat-cache"
 
@@ -255,6 +255,7 @@ class State:
 
     def _sweep(self) -> None:
         """Remove what a crashed command had half written."""
+        disk.remove_tree(self.folder / STAGING)
         for folder in (self.folder, self.folder / _MANIFESTS, self.folder / _LOCAL):
             with suppress(FileNotFoundError):
                 for name in os.listdir(folder):

@@ -4,9 +4,6 @@ import os
 import re
 import shlex
 from contextlib import suppress
-from typing import Annotated
-
-from pydantic import AfterValidator, PlainSerializer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
@@ -38,13 +35,6 @@ def from_json_text(text: str) -> str:
     with suppress(UnicodeError):
         return os.fsdecode(text.encode("utf-8", "surrogateescape"))
     return text
-
-
-Text = Annotated[
-    str,
-    AfterValidator(from_json_text),
-    PlainSerializer(to_json_text, return_type=str, when_used="json"),
-]
 
 
 def printable(text: str) -> str:

@@ -1,3 +1,41 @@
-from runsync._cli.main import main
+"""The start of the `runsync` process, before anything heavy is imported."""
 
-main()
+import gc
+import os
+import sys
+
+_STORE_COMMANDS = "push pull verify status log diff ls cat backup restore scrub prune rm"
+
+
+def main() -> None:
+    # Start-up makes objects by the hundred thousand, and next to no garbage.
+    gc.set_threshold(200_000, 20, 20)
+    # macOS does not allow its system libraries in a forked child.
+    if sys.platform == "linux" and sys.stdout and sys.stderr and _will_use_s3(sys.argv[1:]):
+        from syncer.stores import s3_process
+
+        s3_process.start()
+    from runsync._cli.main import main as command
+
+    command()
+
+
+def _will_use_s3(words: list[str]) -> bool:
+    """A guess, which costs only time if it is wrong."""
+    if not words or words[0] not in _STORE_COMMANDS.split() or {"-h", "--help"} & set(words):
+        return False
+    if any(word.startswith("s3://") for word in words):
+        return True
+    return words[0] in ("push", "status", "diff") and any(map(_remembers_s3, [*words[1:], "."]))
+
+
+def _remembers_s3(directory: str) -> bool:
+    settings = os.path.join(directory, ".runsync/local/settings.json")
+    if not (os.path.isfile(settings) and os.access(settings, os.R_OK)):
+        return False
+    with open(settings, "rb") as file:
+        return b'"s3://' in file.read(2**14)
+
+
+if __name__ == "__main__":
+    main()

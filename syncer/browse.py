@@ -11,15 +11,16 @@ from typing import BinaryIO
 
 from manifests.capture import Purpose, capture
 from manifests.compare import differences
+from manifests.documents import Model, Text
 from manifests.errors import ExitCode, NotFoundError, UsageError
-from manifests.findings import Finding, Model
+from manifests.findings import Finding
 from manifests.model import Entry, Kind, Manifest, Time
 from manifests.progress import Meter
 from manifests.report import Result
 from manifests.run import Run
 from manifests.scratch import Scratch
 from manifests.sqlite.health import connect_still, quoted, table_names
-from manifests.text import Text, command
+from manifests.text import command
 from manifests.workers import usable_cores
 from syncer.assembly import Assembly
 from syncer.head import Head

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from manifests.documents import Model
 from manifests.errors import UsageError
-from manifests.findings import Model
 from syncer.stores.options import StoreOptions
 
 NONCE_SIZE, TAG_SIZE = 12, 16

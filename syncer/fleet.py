@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
+from manifests.documents import Text
 from manifests.errors import NotFoundError, RunsyncError, UsageError, explained, worst
 from manifests.progress import Meter
 from manifests.report import ErrorInfo, Result
-from manifests.text import Text
 from manifests.workers import Pool, in_order
 from syncer.crypto import Keyring
 from syncer.frames import PACKS, is_pack_name

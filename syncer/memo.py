@@ -7,7 +7,7 @@ from contextlib import suppress
 from blake3 import blake3
 
 from manifests import disk
-from manifests.findings import Model
+from manifests.documents import Model
 from manifests.state import State
 from syncer.contents import Contents
 from syncer.crypto import WrappedKey

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from manifests.documents import Text
 from manifests.errors import NotResumableError
 from manifests.report import Result
-from manifests.text import Text, command
+from manifests.text import command
 from manifests.workers import in_order
 from syncer.frames import PACKS, is_pack_name, pack_key
 from syncer.history import history

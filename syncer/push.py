@@ -9,6 +9,7 @@ from typing import Literal
 
 from manifests.capture import Captured, Purpose, capture
 from manifests.compare import differences
+from manifests.documents import Text
 from manifests.errors import NotResumableError, UnavailableError
 from manifests.findings import finding, weigh
 from manifests.model import LeftOut, Manifest
@@ -17,7 +18,6 @@ from manifests.rules import filesystem_warnings
 from manifests.run import Run
 from manifests.stat_cache import StatCache
 from manifests.state import Position
-from manifests.text import Text
 from manifests.workers import Pool
 from syncer.contents import Contents, live_bytes
 from syncer.crypto import Cipher

@@ -10,11 +10,11 @@ from typing import Annotated, Literal, Self
 from blake3 import blake3
 from pydantic import AfterValidator, Field, model_validator
 
+from manifests.documents import Model, Text
 from manifests.encoding import check_facts, parse, require_known_format
 from manifests.errors import UsageError
-from manifests.findings import Fact, Finding, Model, Verdict
+from manifests.findings import Fact, Finding, Verdict
 from manifests.model import FORMAT, Size, Time
-from manifests.text import Text
 from syncer.crypto import Cipher, WrappedKey
 from syncer.frames import Chunk, Digest, PackInfo, PackName
 

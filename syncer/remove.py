@@ -1,8 +1,8 @@
 """Remove a whole stored run."""
 
+from manifests.documents import Text
 from manifests.errors import NotFoundError, UnavailableError
 from manifests.report import Result
-from manifests.text import Text
 from syncer.frames import PACKS, is_pack_name, pack_key
 from syncer.log import LOG, PROBE, Log, is_record_name
 

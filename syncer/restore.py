@@ -11,6 +11,7 @@ from manifests.adaptation import Adaptation, Adapted
 from manifests.agents import registry
 from manifests.capture import Captured, Purpose, capture
 from manifests.compare import RESTORED_MODE_BITS
+from manifests.documents import Text
 from manifests.errors import ConflictError, NotResumableError, UsageError
 from manifests.exclusions import merged_excludes
 from manifests.findings import Finding, finding
@@ -21,7 +22,7 @@ from manifests.report import Report, report_fields
 from manifests.rules import guarded, judge_machine
 from manifests.run import Run
 from manifests.state import Journal, Position
-from manifests.text import Text, command, count
+from manifests.text import command, count
 from manifests.view import RunView
 from syncer.assembly import Assembly
 from syncer.history import At

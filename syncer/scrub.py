@@ -5,11 +5,12 @@ import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from manifests.documents import Text
 from manifests.errors import ExitCode, NotFoundError, NotResumableError, UnavailableError
 from manifests.findings import Finding, finding
 from manifests.progress import Meter
 from manifests.report import Result
-from manifests.text import Text, command
+from manifests.text import command
 from syncer.fleet import has_old_packs
 from syncer.frames import PACKS, Chunk
 from syncer.history import history

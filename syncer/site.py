@@ -14,11 +14,10 @@ from manifests.errors import ConflictError, UnavailableError, UsageError
 from manifests.paths import STATE_FOLDER, split_root
 from manifests.run import Run
 from manifests.scratch import Scratch
-from manifests.state import State
+from manifests.state import STAGING, State
 from syncer.staging import Staging, owner_for
 
 REPLACED = "replaced"
-_STAGING = "staging"
 
 
 @dataclass(frozen=True)
@@ -92,10 +91,9 @@ def _existing(run: Run) -> Iterator[Site]:
         raise UnavailableError(
             f"{run.directory} is read-only", "Mend that, or pull to another path."
         )
-    had_state, work = state.folder.exists(), state.folder / _STAGING
+    had_state, work = state.folder.exists(), state.folder / STAGING
     with state.locked(run.meter, writing=True):
         try:
-            disk.remove_tree(work)
             disk.make_folders(work)
             disk.make_folders(work / "run")
             staging = Staging(work / "run", work / "attached", owner_for(run.directory))
@@ -123,7 +121,7 @@ def _new(run: Run) -> Iterator[Site]:
         try:
             _empty(tree)
             state.forget()
-            staging = Staging(tree, state.folder / _STAGING / "attached", owner_for(tree.parent))
+            staging = Staging(tree, state.folder / STAGING / "attached", owner_for(tree.parent))
             yield Site(Run(tree, run.options, run.meter), state, staging, is_new=True)
         finally:
             if tree.exists() and not directory.exists():

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from manifests import disk, local
 from manifests.agents.base import Agent
+from manifests.documents import Text
 from manifests.errors import ConflictError, NotResumableError, UnavailableError, UsageError
 from manifests.findings import Fact, Finding
 from manifests.liveness import writers_under
@@ -22,7 +23,6 @@ from manifests.report import Report, Result
 from manifests.run import Run, RunOptions
 from manifests.scan import Listing
 from manifests.state import Position, State
-from manifests.text import Text
 from syncer.log import Log
 from syncer.pull import pull
 from syncer.restore import PullRequest, PullResult

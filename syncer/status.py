@@ -6,12 +6,12 @@ from typing import Literal
 
 from manifests.capture import Purpose, capture
 from manifests.compare import Change, Difference, local_changes
+from manifests.documents import Model, Text
 from manifests.errors import ExitCode
-from manifests.findings import Fact, Finding, Model, Verdict
+from manifests.findings import Fact, Finding, Verdict
 from manifests.model import Time
 from manifests.report import Result
 from manifests.run import Run
-from manifests.text import Text
 from syncer.head import Head
 from syncer.history import history
 from syncer.log import Log

@@ -14,6 +14,7 @@ from typing import Annotated, TypeVar
 from blake3 import blake3
 from pydantic import FailFast, Field, TypeAdapter
 
+from manifests.documents import Model
 from manifests.encoding import (
     check_header,
     entries_from_json,
@@ -23,7 +24,7 @@ from manifests.encoding import (
     within_bounds,
 )
 from manifests.errors import NotResumableError, UsageError
-from manifests.findings import Model, finding
+from manifests.findings import finding
 from manifests.model import CHUNK_SIZE, Entry, Header, Manifest
 from manifests.paths import first_bad_name, first_unsafe, split_root
 from manifests.scan import exclusion

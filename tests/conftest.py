@@ -19,7 +19,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _USER_SETTINGS = ("AWS_", "XDG_", "CLAUDE_", "CODEX_", "PI_", "ARCHON_", "CRUSH_", "SSH_")
-_USER_VARIABLES = ("RUNSYNC_PASSWORD", "RUNSYNC_DEBUG", "DATABASE_URL", "NO_COLOR")
+_USER_VARIABLES = (
+    "RUNSYNC_PASSWORD",
+    "RUNSYNC_DEBUG",
+    "DATABASE_URL",
+    "NO_COLOR",
+    "PYTHONDONTWRITEBYTECODE",
+)
 
 
 def pytest_terminal_summary(terminalreporter):

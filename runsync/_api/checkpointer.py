@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
+from manifests.documents import Model
 from manifests.errors import (
     ConflictError,
     NotFoundError,
@@ -17,7 +18,6 @@ from manifests.errors import (
     UsageError,
     explained,
 )
-from manifests.findings import Model
 from manifests.report import ErrorInfo
 from manifests.state import Position
 from manifests.text import printable

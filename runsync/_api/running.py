@@ -10,10 +10,10 @@ from typing import Self
 from blake3 import blake3
 
 from manifests import disk
+from manifests.documents import Text
 from manifests.errors import ConflictError, UsageError
 from manifests.progress import OnProgress
 from manifests.report import ErrorInfo, Result
-from manifests.text import Text
 from runsync._api.arguments import (
     Expect,
     Moves,

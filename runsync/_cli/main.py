@@ -1,6 +1,5 @@
 """The `runsync` command, and the one place where errors become exit codes."""
 
-import gc
 import os
 import signal
 import sys
@@ -75,8 +74,6 @@ class _Terminated(KeyboardInterrupt):
 
 
 def main() -> NoReturn:
-    # Start-up makes objects by the hundred thousand, and next to no garbage.
-    gc.set_threshold(200_000, 20, 20)
     signal.signal(signal.SIGTERM, _terminate)
     code = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):

@@ -15,6 +15,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from aiobotocore.session import AioSession
+from botocore.exceptions import BotoCoreError
 from s3fs import S3FileSystem
 
 from manifests.errors import UnavailableError, UsageError
@@ -28,6 +30,7 @@ Answer = TypeVar("Answer")
 
 _PAGE = 1000
 _CONNECTIONS = 64
+_SERVICES = ["s3", "sts", "sso", "sso-oidc", "signin"]  # the others are for credentials
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _NOT_S3 = "the reply is not an S3 server's"
 
@@ -41,7 +44,7 @@ class S3Backend(Backend):
         self._send_md5 = False
         region = os.environ.get("AWS_REGION")  # the AWS CLI reads it; botocore does not
         self._fs = S3FileSystem(
-            profile=options.profile,
+            session=_session(options.profile),
             endpoint_url=options.endpoint_url,
             client_kwargs={"region_name": region} if region else {},
             config_kwargs={
@@ -254,6 +257,15 @@ class S3Backend(Backend):
     def _place(self, key: str) -> str:
         endpoint = self._client.meta.endpoint_url if self._client else self._options.endpoint_url
         return f"s3://{key}" + (f" at {without_secrets(endpoint)}" if endpoint else "")
+
+
+def _session(profile: str | None) -> Any:
+    session = AioSession(profile=profile)
+    with suppress(BotoCoreError):  # making the client will meet it again, and explain it
+        # To learn that it knows S3, botocore would look into the folders of all AWS services.
+        loader = session.get_component("data_loader")
+        loader.list_available_services = lambda type_name: _SERVICES
+    return session
 
 
 def _drop_expect_header(request: Any, **_: object) -> None:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
+from typing import cast
 
 from manifests.errors import UnavailableError, UsageError
 from manifests.text import without_secrets
+from syncer.stores import s3_process
 from syncer.stores.address import Address
 from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.disk import DiskBackend
@@ -141,6 +143,8 @@ def _surroundings() -> object:
 def _connection(service: str, options: S3Options, patience: Patience, _settings: object) -> Backend:
     """Kept warm for as long as nothing that it was made from changes."""
     if service == "s3://":
+        if s3_process.started:
+            return cast(Backend, s3_process.started.backend(options, patience))
         from syncer.stores.s3 import S3Backend
 
         return S3Backend(options, patience)
