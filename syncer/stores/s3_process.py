@@ -5,6 +5,7 @@ very start, this does both on another core, and never competes for the interpret
 It imports next to nothing before the fork.
 """
 
+import gc
 import io
 import os
 import pickle
@@ -90,6 +91,9 @@ def _serve(control: socket.socket) -> None:
     for stream in (1, 2):
         os.dup2(nowhere, stream)
     open_backend = _opener()
+    # Finished requests sit in cycles with their bodies, so collect often, and only among them.
+    gc.freeze()
+    gc.set_threshold(2000, 5, 5)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         channel = socket.socket(fileno=descriptors[0])
         threading.Thread(target=_answer, args=(channel, open_backend), daemon=True).start()
@@ -128,33 +132,40 @@ def _answer(channel: socket.socket, open_backend: Callable[[Any], Any]) -> None:
             _send(channel, outcome(*_receive(channel)))
 
 
-def _send(channel: socket.socket, message: object) -> None:
+class _Pickler(pickle.Pickler):
     """Large byte strings follow the pickle, which spares them two copies."""
-    large: list[bytes] = []
 
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> int | None:
-            if isinstance(value, bytes) and len(value) > _LARGE:
-                large.append(value)
-                return len(value)
-            return None
+    def __init__(self) -> None:
+        self.head, self.large = io.BytesIO(), list[bytes]()
+        super().__init__(self.head)
 
-    Pickler(head := io.BytesIO()).dump(message)
-    for part in (head.tell().to_bytes(8) + head.getvalue(), *large):
-        channel.sendall(part)
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, bytes) and len(value) > _LARGE:
+            self.large.append(value)
+            return len(value)
+        return None
 
 
-def _receive(channel: socket.socket) -> Any:
-    def exactly(size: int) -> bytes:
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        super().__init__(io.BytesIO(self.persistent_load(int.from_bytes(self.persistent_load(8)))))
+
+    def persistent_load(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
-            if not (more := channel.recv(size - len(data), socket.MSG_WAITALL)):
+            if not (more := self._channel.recv(size - len(data), socket.MSG_WAITALL)):
                 raise EOFError
             data += more
         return data
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, size: int) -> bytes:
-            return exactly(size)
 
-    return Unpickler(io.BytesIO(exactly(int.from_bytes(exactly(8))))).load()
+def _send(channel: socket.socket, message: object) -> None:
+    (pickler := _Pickler()).dump(message)
+    head = pickler.head.getvalue()
+    for part in (len(head).to_bytes(8) + head, *pickler.large):
+        channel.sendall(part)
+
+
+def _receive(channel: socket.socket) -> Any:
+    return _Unpickler(channel).load()
