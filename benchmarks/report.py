@@ -1,9 +1,8 @@
 """Write the results into the manual: its tables, and the chart."""
 
-import re
-
 from benchmarks.rig import HERE
 from benchmarks.transfers import OPERATIONS, TARGETS
+from docs.blocks import fill, table
 
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/performance.svg"
 README = HERE.parent / "README.md"
@@ -21,17 +20,6 @@ def write(results):
     fill(PAGE, "others", table(["", "measured", "target, at most"], map(limit_row, others)))
     fill(README, "headline", _headline(cells))
     CHART.write_text(_chart(cells))
-
-
-def fill(page, name, text):
-    """Replace what stands between `<!-- name -->` and `<!-- end -->`."""
-    block = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(block.sub(lambda _: text, page.read_text()))
-
-
-def table(heads, rows):
-    lines = [heads, ["---"] * len(heads), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def limit_row(row):

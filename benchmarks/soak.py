@@ -13,6 +13,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.rig import RUNSYNC, rig_in
+from docs.blocks import fill, table
 from runsync._isolation import declare_own_process
 from tests.support import crashes
 from tests.support.cli import wait_until
@@ -86,9 +87,9 @@ def main():
         os.environ.update(rig.environment("loopback"))
         tempfile.tempdir = None
         rows = [*failures(rig), *kills(rig)]
-    text = report.table(["", "measured", "target, at most"], map(report.limit_row, rows))
+    text = table(["", "measured", "target, at most"], map(report.limit_row, rows))
     print(text)
-    report.fill(report.PAGE.with_name("guarantees.md"), "soak", text)
+    fill(report.PAGE.with_name("guarantees.md"), "soak", text)
     sys.exit(any(limit is not None and figure > limit for _, figure, _, limit in rows))
 
 

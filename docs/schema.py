@@ -1,4 +1,4 @@
-"""Generate format.schema.json from the models. `python -m docs.schema` rewrites it."""
+"""format.schema.json, from the models."""
 
 import json
 from pathlib import Path
@@ -60,7 +60,3 @@ def render() -> str:
         "$defs": _without_prose(definitions),
     }
     return json.dumps(schema, indent=2, sort_keys=True) + "\n"
-
-
-if __name__ == "__main__":
-    FILE.write_text(render())

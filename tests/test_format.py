@@ -29,7 +29,7 @@ def validated(document, name):
 
 
 def test_the_schema_file_is_current():
-    assert schema.FILE.read_text() == schema.render(), "run: python -m docs.schema"
+    assert schema.FILE.read_text() == schema.render(), "run: python -m docs"
     Draft202012Validator.check_schema(json.loads(schema.render()))
 
 
