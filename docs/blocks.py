@@ -5,8 +5,8 @@ import re
 
 def filled(page, name, text):
     block = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    content, found = block.subn(lambda _: text, page.read_text())
-    assert found == 1, f"{page} has no block called {name}"
+    content, found = block.subn(lambda _: text, page.read_text(), count=1)
+    assert found, f"{page} has no block called {name}"
     return content
 
 

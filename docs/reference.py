@@ -36,10 +36,9 @@ def _command(context):
     command = context.command
     prose, _, example = inspect.cleandoc(command.help).partition("\b\nExample:\n")
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
-    records = (
-        p.get_help_record(context) for p in command.params if p.name not in _ON_EVERY_COMMAND
-    )
-    rows = ([f"`{flag}`", _plain(meaning)] for flag, meaning in filter(None, records))
+    options = [p for p in command.params if isinstance(p, click.Option)]
+    records = (o.get_help_record(context) for o in options if o.name not in _ON_EVERY_COMMAND)
+    rows = ([f"`{flag}`", _plain(meaning)] for flag, meaning in records)
     lines = "".join(f"{line[2:]}\n" for line in example.splitlines())
     return f"### {context.info_name}\n\n`{usage}`\n\n{_plain(prose)}```sh\n{lines}```\n\n" + table(
         ["Option", "Meaning"], rows
