@@ -4,12 +4,15 @@ import gc
 import os
 import sys
 
+from runsync._allocator import reuse_large_buffers
+
 _STORE_COMMANDS = "push pull verify status log diff ls cat backup restore scrub prune rm"
 
 
 def main() -> None:
     # Start-up makes objects by the hundred thousand, and next to no garbage.
     gc.set_threshold(200_000, 20, 20)
+    reuse_large_buffers()
     # macOS does not allow its system libraries in a forked child.
     if sys.platform == "linux" and sys.stdout and sys.stderr and _will_use_s3(sys.argv[1:]):
         from syncer.stores import s3_process

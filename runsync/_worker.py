@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, cast
 
 from manifests.errors import RunsyncError
+from runsync._allocator import reuse_large_buffers
 from runsync._isolation import declare_own_process
 from syncer.stores import store
 from syncer.stores.base import Backend
@@ -62,6 +63,7 @@ class _ParentsBackend:
 
 def serve(descriptor: int) -> None:
     declare_own_process()
+    reuse_large_buffers()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     parent = _Parent(descriptor)
     store.borrow_backend = lambda service: cast(Backend, _ParentsBackend(parent, service))
