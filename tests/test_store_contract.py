@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import runsync
+from syncer.stores import s3_process
 from syncer.stores.address import Address
 from syncer.stores.base import KeyExistsError, MissingKeyError
 from syncer.stores.options import StoreOptions
@@ -129,6 +131,14 @@ class TestBuiltInBackends(CreateOnlyContract):
     @pytest.fixture
     def store(self, any_url):
         return open_store(f"{any_url}/odd name #1?%2F")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="S3 has its own process only on Linux")
+class TestS3InItsOwnProcess(CreateOnlyContract):
+    @pytest.fixture
+    def store(self, s3_url, monkeypatch):
+        monkeypatch.setattr(s3_process, "started", s3_process.S3Process())
+        return open_store(s3_url)
 
 
 class Elsewhere(LocalFileSystem):
