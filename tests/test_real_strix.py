@@ -70,7 +70,7 @@ def test_a_live_run_arrives_with_every_acknowledged_item(agents_python, s3_url, 
     with live_strix(agents_python, tmp_path / "a", "--spawn-every", "15") as acknowledged:
         for _ in range(4):
             before = dict(acknowledged.items)
-            assert cli.runsync_json("push", run, s3_url)["live"]
+            assert cli.runsync_json("push", run, s3_url)["outcome"] == "pushed"
     cli.runsync("pull", s3_url, there)
     agents = load_in_strix(agents_python, there)["agents"]
     assert len(before) > 3
