@@ -60,7 +60,8 @@ def compress(data: bytes | memoryview, level: int) -> bytes:
     if level not in compressors:
         compressors[level] = zstandard.ZstdCompressor(level=level)
     frame: bytes = compressors[level].compress(data)
-    return frame
+    # zstandard's result keeps the memory of the worst case, so copy one that is much smaller.
+    return bytes(memoryview(frame)) if 4 * len(frame) < 3 * len(data) else frame
 
 
 def open_frame(stored: bytes | memoryview, chunk: Chunk, cipher: Cipher) -> bytes | None:

@@ -19,13 +19,13 @@ from syncer.stores.store import Store
 
 SMALLEST_FULL_PACK = 2**20
 PACK_SIZE = 4 * 2**20
-PACKS_IN_FLIGHT = 10
+PACKS_IN_FLIGHT = 7
 
 # Uploads that share a link all finish late together, and only then can read-back begin.
 _UPLOADS_AT_ONCE = 4
 _READ_BACKS = 2
 _BAD_PACKS_FORGIVEN = 3
-_LEVEL = 1
+_LEVEL = 2  # as fast as level 1 on history, and smaller
 
 
 @dataclass
