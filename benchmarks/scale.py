@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 
 import runsync
+from benchmarks.busy_writer import busy_writer
 from benchmarks.rig import HERE, RUNSYNC, program, workloads
 from benchmarks.transfers import medians
 from tests.support.runs import add_history, small_run, strix_run
@@ -41,7 +42,7 @@ def local(rig, rounds):
         5 * rounds,
         lambda: rig.measure([sys.executable, "-c", "import click; from pydantic import BaseModel"]),
         lambda: _runsync(rig, "check", strix),
-        lambda: rig.measure([program("b3sum"), *blobs.glob("*.*")]),
+        lambda: rig.measure([program("b3sum"), *filter(os.path.isfile, blobs.iterdir())]),
         lambda: _runsync(rig, "verify", blobs),
     )
     yield "Importing click and pydantic's `BaseModel`", imports.seconds, "s", None
@@ -173,5 +174,15 @@ def large_database(rig, _rounds):
 
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
-    for measure in (local, live, update, encryption, history, fleet, many_files, large_database)
+    for measure in (
+        local,
+        live,
+        busy_writer,
+        update,
+        encryption,
+        history,
+        fleet,
+        many_files,
+        large_database,
+    )
 }

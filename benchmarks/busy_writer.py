@@ -1,0 +1,49 @@
+"""How many copies of a run that is being written are any good, by contender."""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+from contextlib import suppress
+
+from benchmarks.contenders import CONTENDERS
+from tests.support.runs import items, query
+from tests.support.servers import BUCKET
+from tests.support.writer import writing
+
+COPIES = 20
+
+
+def busy_writer(rig, _rounds):
+    for name, contender in CONTENDERS.items():
+        rig.clear()
+        tool = contender(rig.endpoint("link"), f"{BUCKET}/{os.urandom(4).hex()}")
+        good = sum(_copies(rig, tool))
+        yield f"Good copies of {COPIES} under a busy writer, link: {name}", good, "", None
+
+
+def _copies(rig, tool):
+    def attempt(command):
+        """A tool may complain of changing files; what counts is what it then restores."""
+        environment = {**rig.environment("link"), **tool.environment}
+        subprocess.run(command, env=environment, capture_output=True)
+
+    run, copy = rig.folder / "work/run", rig.folder / "work/copy"
+    if preparation := tool.prepare():
+        attempt(preparation)
+    with writing(run) as writer:
+        for _ in range(COPIES):
+            acknowledged = writer.acknowledged
+            attempt(tool.push(run))
+            shutil.rmtree(copy, ignore_errors=True)
+            attempt(tool.pull(copy))
+            yield _is_good(copy, acknowledged)
+
+
+def _is_good(copy, acknowledged):
+    with suppress(sqlite3.Error, OSError, ValueError):
+        indexed = json.loads((copy / "index.json").read_text())["items"]
+        sound = query(copy / "session.db", "PRAGMA integrity_check") == [("ok",)]
+        return sound and items(copy) >= max(acknowledged, indexed)
+    return False
