@@ -83,8 +83,9 @@ def main():
     declare_own_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     with tempfile.TemporaryDirectory() as folder, rig_in(Path(folder).resolve()) as rig:
+        environment = rig.environment("loopback")
         os.environ.clear()
-        os.environ.update(rig.environment("loopback"))
+        os.environ.update(environment)
         tempfile.tempdir = None
         rows = [*failures(rig), *kills(rig)]
     text = table(["", "measured", "target, at most"], map(report.limit_row, rows))
