@@ -34,6 +34,7 @@ class VerifyResult(Report):
     directory: Text | None = None
     url: Text | None = None
     snapshot: int | None = None
+    snapshot_id: str | None = None
     quick: bool = False
 
 

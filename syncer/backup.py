@@ -2,17 +2,23 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from manifests.agents import signs
+from manifests.claims import refuse_if_claimed
 from manifests.errors import NotFoundError, NotResumableError, UnavailableError, UsageError
 from manifests.paths import is_plain_relative, parents_of
 from manifests.progress import Meter
 from manifests.run import Run, RunOptions
 from manifests.text import command
 from syncer.crypto import Keyring, WrongPasswordError
-from syncer.fleet import RunsResult, for_each, is_run, log_at, require_runs
-from syncer.log import Log
+from syncer.fleet import DEEPEST_NAME, RunsResult, for_each, log_at, require_runs
+from syncer.log import Log, is_run
+from syncer.nesting import refuse_overlap
 from syncer.pull import pull
 from syncer.push import PushRequest, PushResult, push
 from syncer.restore import PullRequest, PullResult
@@ -22,12 +28,18 @@ from syncer.stores.store import Store
 
 _RUNS_AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
+_SIGNS_OF_ONE_RUN = (signs.STRIX_DATABASE, signs.CRUSH_DATABASE, signs.ARCHON_DATABASE)
 
 
 def local_runs(root: Path, pattern: str, store: Address) -> tuple[list[str], set[str]]:
     """The names to report on, and those of them that are closed folders which may hide a run."""
     if not is_plain_relative(pattern := pattern.removeprefix("./").rstrip("/")):
         raise UsageError(f"The pattern {pattern} is not below ROOT", "Give one such as '*/.crush'.")
+    if pattern == "*" and any(os.path.exists(root / sign) for sign in _SIGNS_OF_ONE_RUN):
+        raise UsageError(
+            f"{root} is one run, and a backup of its subfolders would miss its history",
+            f"Name the folder that holds it, or use {command('runsync', 'push', root, 'URL')}",
+        )
     os.listdir(root)  # glob would take an unreadable folder for an empty one
     names = {name for name in _folders(root, pattern) if not _is_only_store(root / name, store)}
     closed, parts = set(), pattern.split("/")
@@ -83,16 +95,24 @@ def backup(
                 f"{root / name} cannot be read, and may hold a run",
                 "Mend its permissions, or narrow --glob.",
             )
+        if name.count("/") >= DEEPEST_NAME:
+            raise UsageError(
+                f"{name} is over {DEEPEST_NAME} folders deep, where `restore` would not find it",
+                "Give a ROOT that is nearer to it.",
+            )
         run = Run.existing(root / name, options, meter.notices_only())
         run.remembered.update(log.store.settings())
+        # A new run beside encrypted ones must not go in clear for want of a flag.
+        if keyring.is_given and not request.encrypt and not is_run(log.store):
+            return push(run, log, replace(request, encrypt=_try_password(prefix, store, keyring)))
         return push(run, log, request)
 
     at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
     return for_each(push_one, prefix, names, store, meter, at_once=at_once, keyring=keyring)
 
 
-def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> None:
-    """Open a stored run first: new ones then share its salt, and a typo starts no second key."""
+def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> bool:
+    """Whether it opens a stored run. New ones then share its salt, and a typo starts no new key."""
     wrong = None
     level = [""]
     for _ in range(_RUNS_TRIED_FOR_A_KEY):
@@ -108,9 +128,10 @@ def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> Non
             except WrongPasswordError as error:
                 wrong = error
             if log.cipher.key is not None:
-                return
+                return True
     if wrong is not None:
         raise wrong
+    return False
 
 
 def restore_all(
@@ -129,7 +150,9 @@ def restore_all(
         )
     if pattern is not None and not Path(pattern).parts:
         raise UsageError("--glob is empty", "Give a pattern, or drop it.")
-    if pattern is not None and not (names := [n for n in names if Path(n).match(pattern)]):
+    if pattern is not None:
+        names = [name for name in names if _fits(name.split("/"), Path(pattern).parts)]
+    if not names:
         raise NotFoundError(f"No run under {prefix} matches {pattern}", "Check --glob.")
 
     def pull_one(log: Log, name: str) -> PullResult:
@@ -138,8 +161,19 @@ def restore_all(
                 f"The name {name} would lead out of {root}", "Pull it by itself."
             )
         run = Run((root / name).resolve(), options, meter.notices_only())
+        refuse_overlap(run.directory, log.store.address)
+        refuse_if_claimed(run.directory)
         run.remembered.update(log.store.settings())
         return pull(run, log, request)
 
     at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
     return for_each(pull_one, prefix, names, store, meter, at_once=at_once)
+
+
+def _fits(name: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Part by part from the top, as `backup` matches folders."""
+    if pattern and pattern[0] == "**":
+        return any(_fits(name[skip:], pattern[1:]) for skip in range(len(name) + 1))
+    if not (name and pattern):
+        return not (name or pattern)
+    return fnmatchcase(name[0], pattern[0]) and _fits(name[1:], pattern[1:])

@@ -47,12 +47,13 @@ class RunInfo(Result):
 
     url: Text
     encrypted: bool
-    snapshot: SnapshotInfo
-    last_resumable: Time | None
+    snapshot: int
+    details: SnapshotInfo
+    last_resumable_at: Time | None
     stale: bool
     damaged: bool
     findings: list[Finding]
-    files: list[FileInfo] | None
+    entries: list[FileInfo] | None
 
     def _exit_code(self) -> int:
         return ExitCode.NOT_RESUMABLE if self.stale or self.damaged else ExitCode.OK
@@ -97,12 +98,13 @@ def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool)
         return RunInfo(
             url=log.url,
             encrypted=log.cipher.key is not None,
-            snapshot=describe(log, snapshot),
-            last_resumable=resumable.created if resumable else None,
+            snapshot=snapshot.number,
+            details=describe(log, snapshot),
+            last_resumable_at=resumable.created if resumable else None,
             stale=max_age is not None and is_stale(log.head, max_age, datetime.now(UTC)),
             damaged=log.head.is_damaged(snapshot) or bool(log.head.unreadable),
             findings=log.damage(),
-            files=None
+            entries=None
             if entries is None
             else sorted(map(_file_info, entries), key=lambda f: f.path),
         )

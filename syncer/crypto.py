@@ -35,6 +35,10 @@ class PasswordRequiredError(UsageError):
     code = "password-required"
 
 
+class NewPasswordRequiredError(PasswordRequiredError):
+    """No stored key would reveal a typo in this one."""
+
+
 class WrongPasswordError(UsageError):
     code = "wrong-password"
 
@@ -98,9 +102,14 @@ class Keyring:
             raise UsageError("The password is empty", "Give one of at least a few words.")
         return password
 
-    def require_password(self, url: str) -> bytes:
+    @property
+    def is_given(self) -> bool:
+        options = self._options
+        return bool(options.password or options.password_file or os.environ.get("RUNSYNC_PASSWORD"))
+
+    def require_password(self, url: str, *, for_new_key: bool = False) -> bytes:
         if self.password is None:
-            raise PasswordRequiredError(
+            raise (NewPasswordRequiredError if for_new_key else PasswordRequiredError)(
                 f"{url} needs a password for its encryption",
                 "Set RUNSYNC_PASSWORD, or pass --password-file FILE.",
             )
@@ -117,6 +126,7 @@ class Keyring:
         return _Sealing(secret, key)
 
     def new_cipher(self, url: str) -> Cipher:
+        self.require_password(url, for_new_key=True)
         with _deriving:
             self._derivation = self._derivation or Derivation(salt=os.urandom(16).hex())
         secret = os.urandom(32)

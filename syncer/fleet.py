@@ -14,7 +14,7 @@ from manifests.report import ErrorInfo, Result
 from manifests.workers import Pool, in_order
 from syncer.crypto import Keyring
 from syncer.frames import PACKS, is_pack_name
-from syncer.log import LOG, OWN_NAMES, Log, is_record_name
+from syncer.log import LOG, OWN_NAMES, Log, is_run
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
@@ -23,7 +23,7 @@ Outcome = TypeVar("Outcome", bound=Result)
 Job = Callable[[Log, str], Outcome]
 
 _LISTINGS_AT_ONCE = 16
-_DEEPEST_NAME = 8
+DEEPEST_NAME = 8
 _SECONDS_FOR_A_FIRST_PUSH = 24 * 3600
 
 
@@ -56,10 +56,6 @@ def log_at(
     return Log(Store(address, options), keyring or Keyring(options))
 
 
-def is_run(store: Store) -> bool:
-    return any(is_record_name(found.name) for found in store.objects(LOG, limit=20))
-
-
 def has_old_packs(store: Store) -> bool:
     """With no record, they are a run that lost its log, or whose first push never ended."""
     times = [found.modified for found in store.objects(PACKS) if is_pack_name(found.name)]
@@ -84,7 +80,7 @@ def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
 
     runs, level = [], [""]
     Store(prefix, options)  # raises for options that do not apply
-    for _ in range(_DEEPEST_NAME + 1):
+    for _ in range(DEEPEST_NAME + 1):
         found = list(in_order(look, level, _LISTINGS_AT_ONCE))
         runs += [name for name, folders in found if folders is None]
         level = [folder for _, folders in found for folder in folders or ()]

@@ -1,12 +1,13 @@
 """The snapshots that a log keeps, and the choice of one by number, id or time."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
 from typing import TypeVar
 
-from manifests.errors import ConflictError, NotFoundError, NotResumableError
+from manifests.errors import ConflictError, NotFoundError, NotResumableError, UsageError
 from manifests.text import command
 from manifests.workers import in_order
 from syncer.log import COMMIT_ROUNDS, Log
@@ -53,6 +54,10 @@ def resumable_history(log: Log) -> Iterator[Snapshot]:
 def choose(log: Log, at: At | None) -> Snapshot:
     """Opens the log. A time means the newest snapshot made by then."""
     newest = log.open()
+    if isinstance(at, str) and not re.fullmatch(r"[0-9a-f]{8,32}", at):
+        raise UsageError(
+            f"{at!r} is not a snapshot's id", "Give 8 or more of its digits, or a number as an int."
+        )
     if at is None:
         log.refuse_fork()
         return newest

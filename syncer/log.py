@@ -64,6 +64,12 @@ class Log:
                 break
         return self.head
 
+    def in_clear(self) -> list[Finding]:
+        """Whoever has set a password may believe that the run is encrypted."""
+        if self.cipher.key is None and self.keyring.is_given:
+            return [finding("not-encrypted", "the stored run is not encrypted")]
+        return []
+
     def open(self) -> Snapshot:
         """Read the head of a run that must exist. Returns its newest readable snapshot."""
         head = self.refresh()
@@ -234,6 +240,10 @@ def _stem(number: int) -> str:
 
 def _number_of(name: str) -> int:
     return MAX_RECORD_NUMBER - int(name[:12])
+
+
+def is_run(store: Store) -> bool:
+    return any(is_record_name(found.name) for found in store.objects(LOG, limit=20))
 
 
 def is_record_name(name: str) -> bool:

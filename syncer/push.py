@@ -24,6 +24,7 @@ from syncer.crypto import Cipher
 from syncer.frames import Chunk, PackInfo
 from syncer.log import COMMIT_ROUNDS, Log, RecordGarbledError
 from syncer.memo import Memo, with_sent
+from syncer.nesting import refuse_store_inside
 from syncer.pack_reader import PackReader
 from syncer.pack_writer import PACKS_IN_FLIGHT, SMALLEST_FULL_PACK, PackWriter
 from syncer.push_plan import Action, decide, diverged_error, has_changed
@@ -37,7 +38,7 @@ from syncer.stored_manifest import (
     read_root,
     write_manifest,
 )
-from syncer.survey import Survey, read_head, refuse_overlap, survey
+from syncer.survey import Survey, read_head, survey
 
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
 
@@ -74,7 +75,7 @@ class _CaptureAgainError(Exception):
 
 
 def push(run: Run, log: Log, request: PushRequest) -> PushResult:
-    refuse_overlap(run, log)
+    refuse_store_inside(run.directory, log.store.address)
     if run.is_empty():
         raise _empty_error(run)
     with run.state.locked(run.meter, writing=not request.dry_run):
@@ -117,7 +118,8 @@ class _Pusher:
     def push(self, cache: StatCache, *, head_start: bool) -> PushResult:
         run, request = self._run, self._request
         if self._encrypt:
-            self._log.keyring.require_password(self._log.url)
+            is_new = self._log.url not in run.state.ledger.positions
+            self._log.keyring.require_password(self._log.url, for_new_key=is_new)
         if not request.dry_run:
             run.state.remember()
         with Pool(PACKS_IN_FLIGHT + 2) as self._pool:
@@ -381,7 +383,7 @@ class _Pusher:
     def _result(self, got: Captured, outcome: Outcome, position: Position | None) -> PushResult:
         self._writer.wait()
         return PushResult(
-            **report_fields(got.manifest, filesystem_warnings(got.view)),
+            **report_fields(got.manifest, [*filesystem_warnings(got.view), *self._log.in_clear()]),
             directory=str(self._run.directory),
             url=self._log.url,
             outcome=outcome,

@@ -14,7 +14,7 @@ from manifests.compare import RESTORED_MODE_BITS
 from manifests.documents import Text
 from manifests.errors import ConflictError, NotResumableError, UsageError
 from manifests.exclusions import merged_excludes
-from manifests.findings import Finding, finding
+from manifests.findings import Finding
 from manifests.machine import host_name
 from manifests.model import DatabaseState, Entry, Header, Manifest, Time
 from manifests.paths import split_root
@@ -336,8 +336,7 @@ class _Restoration:
             more += rejudged(header, self._agent, view, run.options.accept).findings
         known = {found.identity for found in header.findings}
         more += judge_machine(self._agent, view, header, run.options.expect)
-        if self._source.log.cipher.key is None and self._source.log.keyring.password:
-            more.append(finding("not-encrypted", "the stored run is not encrypted"))
+        more += self._source.log.in_clear()
         return [found for found in more if found.identity not in known]
 
     def _result(

@@ -25,7 +25,10 @@ _UNTIL_PRUNED = "It stays unusable until a prune drops it."
 
 
 class ScrubResult(Result):
-    """Damage that an earlier scrub recorded, and a push has healed since, only warns."""
+    """Damage that an earlier scrub recorded, and a push has healed since, only warns.
+
+    `recorded` is whether the store's log agrees with what was found.
+    """
 
     url: Text
     snapshots: int

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Literal
 from pydantic import Field
 
 from manifests import disk, local
-from manifests.agents.base import Agent
+from manifests.agents import registry
+from manifests.agents.base import GENERIC, Agent
 from manifests.documents import Text
 from manifests.errors import ConflictError, NotResumableError, UnavailableError, UsageError
 from manifests.findings import Fact, Finding
@@ -24,14 +26,19 @@ from manifests.run import Run, RunOptions
 from manifests.scan import Listing
 from manifests.state import Position, State
 from syncer.log import Log
+from syncer.nesting import refuse_store_inside
 from syncer.pull import pull
 from syncer.restore import PullRequest, PullResult
 from syncer.site import REPLACED, timestamp
 from syncer.status import status
-from syncer.survey import read_head, refuse_overlap
+from syncer.survey import read_head
 
 # A stored name reaches the agent's command line, so it must not pass for a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
+_ABOUT_THIS_START = {
+    *("not-writable", "path-missing", "run-locked", "run-moved"),
+    *("session-missing", "transcript-misplaced", "worktree-broken"),
+}
 
 
 class StartResult(Result):
@@ -75,7 +82,7 @@ def start(
 ) -> StartResult:
     """`place` is the run's directory, or a pattern for an agent that names its own."""
     run = Run(place, options, meter)
-    refuse_overlap(run, log)
+    refuse_store_inside(run.directory, log.store.address)
     # Whatever would fail every checkpoint fails now, before any work is paid for.
     read_head(run, log, [], encrypt=request.encrypt or run.state.ledger.encrypted)
     directory = _directory_for(place, log) if is_pattern(place) else place
@@ -93,12 +100,20 @@ def start(
     try:
         return _resume(run, log, request)
     except NotResumableError as refusal:
+        if not _is_damage(refusal.findings):
+            raise
         if not request.or_fresh:
             can_go_back = log.head.resumable is not None and not request.fallback
             also = "--or-fresh starts anew" + "; --fallback goes back" * can_go_back
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
             raise
         return _start_afresh(run, log, refusal, keep_name=not is_pattern(place))
+
+
+def _is_damage(findings: Sequence[Finding]) -> bool:
+    """Whether the run itself is beyond use. A good run in the wrong place must not be replaced."""
+    codes = {found.code for found in findings if found.severity == "blocks"}
+    return not (codes and codes <= _ABOUT_THIS_START) and "expectation-unmet" not in codes
 
 
 def follow_on(run: Run, url: str, follows: Position) -> None:
@@ -209,9 +224,12 @@ def _require_resumable(report: Report, directory: str) -> None:
 def _start_afresh(
     run: Run, log: Log, refusal: NotResumableError, *, keep_name: bool
 ) -> StartResult:
-    head, lost = log.refresh(), [f"all earlier work ({refusal.message})"]
+    codes = dict.fromkeys(found.code for found in refusal.findings if found.severity == "blocks")
+    reasons = "".join(f" [{code}]" for code in codes)
+    head, lost = log.refresh(), [f"all earlier work ({refusal.message}{reasons})"]
     if run.directory.exists():
-        lost.append(f"the old files, which are now in {_set_aside(run.directory)}")
+        own = _agent_of(run, log).own_folder(run.directory)
+        lost.append(f"the old files, which are now in {_set_aside(run.directory, own)}")
     follows = None
     if head.number:
         follows = Position(snapshot=0, record=head.number, id="", manifest="", skipped=head.tip)
@@ -221,17 +239,27 @@ def _start_afresh(
     return StartResult(directory=directory, url=log.url, source="fresh", lost=lost, follows=follows)
 
 
-def _set_aside(directory: Path) -> Path:
+def _agent_of(run: Run, log: Log) -> Agent:
+    if agent := run.known_agent:
+        return agent
+    listing = Listing()
+    listing.add_tree(run.directory)
+    agent, newest = registry.detect(run.directory, listing.stamps), log.head.newest
+    return registry.recorded(newest.agent) if newest and agent.name == GENERIC else agent
+
+
+def _set_aside(directory: Path, only: str | None) -> Path:
     """The whole directory, as an agent may insist on making its own; else what it holds."""
     when = timestamp()
-    if not Path.cwd().is_relative_to(directory):
+    if only is None and not Path.cwd().is_relative_to(directory):
         with suppress(OSError):  # a mount point, or a parent that is not ours
             return directory.rename(directory.with_name(f".{directory.name}.replaced-{when}"))
     state = directory / STATE_FOLDER
     kept = state / REPLACED / when
     disk.make_folders(state)
     disk.make_folders(kept / STATE_FOLDER)
-    for child in (*directory.iterdir(), *state.iterdir()):
+    old = [child for child in directory.iterdir() if only in (None, child.name)]
+    for child in (*old, *state.iterdir()):
         if child not in (state, state / REPLACED, directory / "lost+found"):
             os.rename(child, kept / child.relative_to(directory))
     return kept

@@ -76,7 +76,9 @@ class LogResult(Result):
     damaged_records: list[int]
 
     def _exit_code(self) -> int:
-        return ExitCode.NOT_RESUMABLE if self.damaged_records else ExitCode.OK
+        newest = {found.code for snapshot in self.snapshots[:1] for found in snapshot.findings}
+        is_damaged = self.damaged_records or "stored-bytes-damaged" in newest
+        return ExitCode.NOT_RESUMABLE if is_damaged else ExitCode.OK
 
 
 def describe(log: Log, snapshot: Snapshot) -> SnapshotInfo:

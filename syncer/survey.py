@@ -3,7 +3,6 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from manifests.disk import TEMPORARY_SUFFIX
 from manifests.errors import UsageError
@@ -16,6 +15,7 @@ from syncer.crypto import PLAIN, Cipher, WrongPasswordError
 from syncer.frames import PackInfo
 from syncer.log import OWN_NAMES, Log
 from syncer.memo import Sent
+from syncer.nesting import refuse_run_above
 from syncer.standing import Standing, find_standing
 
 _HARMLESS_NAMES = {"lost+found/", ".DS_Store"}
@@ -28,26 +28,23 @@ class Survey:
     taken_at: float = field(default_factory=time.monotonic)
 
 
-def refuse_overlap(run: Run, log: Log) -> None:
-    address = log.store.address
-    if not address.service and Path(address.path).is_relative_to(run.directory):
-        outside = run.directory.parent / f"{run.directory.name}-store"
-        raise UsageError(
-            f"{log.url} lies inside the run",
-            f"Push it elsewhere: {command('runsync', 'push', run.directory, outside)}",
-        )
-    if not address.service and Path(address.path).is_file():
-        raise UsageError(f"{log.url} is a file", "A store on disk is a folder: name a new one.")
-
-
 def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool) -> None:
     """Refresh the head, make sure that the place may be written, and settle the cipher."""
-    with Pool(1) as pool:
+    with Pool(2) as pool:
         is_known = log.url in run.state.ledger.positions
         children = None if is_known else pool.submit(log.store.children, 20)
+        nesting = None if is_known else pool.submit(refuse_run_above, log.store)
         head = log.refresh()
         if head.number == 0:
+            if nesting:
+                nesting.result()
             _refuse_occupied(run, log, children.result() if children else log.store.children(20))
+    options = log.store.options
+    if not (head.records or encrypt) and (options.password or options.password_file):
+        raise UsageError(
+            f"A password was given, but the new run at {log.url} would be stored in clear",
+            "Add --encrypt, or drop the password.",
+        )
     if not head.records:
         log.cipher = _first_cipher(log, sent) if encrypt else PLAIN
     elif encrypt and log.cipher.key is None:

@@ -64,12 +64,15 @@ def _verify(
         )
         damage = list(assembly.damaged.values())
     more = [*(damage or damage_mark(log, snapshot)), *unmet_expectations(header, options.expect)]
+    more += log.in_clear()
     if is_newest:
         more += log.damage()
     report = report_fields(
         Manifest(header, manifest.entries), more, accept=options.accept, session=options.session
     )
-    return VerifyResult(**report, url=log.url, snapshot=snapshot.number, quick=quick)
+    return VerifyResult(
+        **report, url=log.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
+    )
 
 
 def _absent_packs(log: Log, manifest: Manifest, index: Index) -> list[Finding]:

@@ -92,8 +92,8 @@ def test_a_newer_bad_snapshot_does_not_make_a_run_fresh(pushed, store):
     (pushed / "session.db").unlink()
     runsync.push(pushed)
     info = runsync.ls(store).runs[0].result
-    assert (info.snapshot.verdict, info.snapshot.number) == ("not-resumable", 2)
-    assert info.last_resumable == runsync.log(store).snapshots[1].created
+    assert (info.details.verdict, info.snapshot) == ("not-resumable", 2)
+    assert info.last_resumable_at == runsync.log(store).snapshots[1].created
 
 
 def test_ls_and_cat_look_into_any_snapshot(pushed, store):

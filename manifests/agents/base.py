@@ -72,6 +72,10 @@ class Agent:
         """One of `signs`, for an agent that can be told by its files."""
         return False
 
+    def own_folder(self, directory: Path) -> str | None:
+        """Where its state is, if the rest of `directory` is the user's project."""
+        return None
+
     # Capturing
 
     def is_index(self, path: str) -> bool:

@@ -63,7 +63,13 @@ def local_path(directory: StrPath) -> Path:
 
 
 def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | None) -> Run:
-    return Run.existing(local_path(directory), options, Meter(progress))
+    run = Run.existing(local_path(directory), options, Meter(progress))
+    if os.path.isdir(run.directory / "packs") and is_stored_run(run.directory):
+        raise UsageError(
+            f"{run.directory} is a stored run, where a run's directory is due",
+            f"The order is push DIR URL. To check it: {command('runsync', 'verify', directory)}",
+        )
+    return run
 
 
 def open_log(url: StrPath, store: StoreOptions | None) -> "Log":

@@ -166,9 +166,12 @@ class Checkpointer:
             )
         if result.outcome == "skipped":
             reasons = [found for found in result.findings if found.severity != "warns"]
-            message = f"{directory} is not resumable as it is, so it was not stored"
-            remedy = "To store it all the same, use `runsync push`."
-            return self._trouble("skipped", NotResumableError(message, remedy, reasons))
+            is_bad = result.verdict == "not-resumable"
+            verdict = "is not resumable as it is" if is_bad else "could not be checked"
+            message = f"{directory} {verdict}, so it was not stored"
+            remedy = "To store it all the same, use `runsync push`; or run with --accept CODE."
+            kind = NotResumableError if is_bad else UnavailableError
+            return self._trouble("skipped", kind(message, remedy, reasons))
         self.snapshot, self.error = result.snapshot, None
         if result.outcome == "unchanged":
             return Checkpoint(outcome="unchanged", snapshot=result.snapshot)

@@ -103,8 +103,10 @@ def verify(
                 "Drop them, or give the store's URL.",
             )
         return local.verify(open_run(target, options, progress))
-    if path_map or (quick and deep):
-        raise UsageError("A stored run takes no --map, and --quick no --deep", "Drop one of them.")
+    if path_map or (quick and (deep or agent)):
+        raise UsageError(
+            "A stored run takes no --map, and --quick no --deep or --agent", "Drop one of them."
+        )
     from syncer.verify import verify_stored
 
     rules = agent_from(options.agent) if options.agent else None

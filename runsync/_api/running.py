@@ -1,17 +1,13 @@
 """run: pull, check, checkpoint while the agent works, and push once more at the end."""
 
-import fcntl
-import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from blake3 import blake3
-
-from manifests import disk
+from manifests.claims import claim
 from manifests.documents import Text
-from manifests.errors import ConflictError, UsageError
+from manifests.errors import UsageError
 from manifests.progress import OnProgress
 from manifests.report import ErrorInfo, Result
 from runsync._api.arguments import (
@@ -106,6 +102,8 @@ class Job:
         )
         self.url = str(Address.parse(url))
         self._place = local_path(directory).resolve()
+        if "*" in str(self._place.parent) and not self._place.parent.exists():
+            raise UsageError(f"{directory} has a * above its last part", "Put it only at the end.")
         self._target = Target(self.url, options, store or StoreOptions(), encrypt)
         self._request = StartRequest(fallback, or_fresh, encrypt, attach)
         self._keep_last, self._cleanup, self._progress = keep_last, cleanup, progress
@@ -141,11 +139,12 @@ class Job:
 
     def begin(self) -> StartResult:
         """What entering the block does."""
-        with _claim(self._place, self.url) as claim:
+        for_agent = not (self._request.attach or is_pattern(self._place))
+        with claim(self._place, self.url, for_agent=for_agent) as held:
             self.start = start = prepare(
                 self._place, self._target, self._request, progress=self._progress
             )
-            self._claim = claim.pop_all()
+            self._claim = held.pop_all()
         place = Path(start.directory) if start.directory else self._place
         self._running = Checkpointer(place, self._target, self._keep_last, start.follows)
         if self._every is not None:
@@ -203,30 +202,6 @@ class Job:
         if self._running is None:
             raise UsageError("The job has not begun", "Use it as `with runsync.run(...) as job`.")
         return self._running
-
-
-def _claim(place: Path, url: str) -> ExitStack:
-    """Keeps the same line from starting a second agent here; the first may have no file open.
-
-    The lock is not in the run's directory, which the agent may insist on making itself.
-    """
-    from platformdirs import user_cache_path
-
-    held = ExitStack()
-    with suppress(OSError):  # a container without a home is no reason not to run
-        disk.make_folders(folder := user_cache_path("runsync") / "running")
-        name = blake3(os.fsencode(f"{place}\0{url}")).hexdigest(16)
-        lock = held.enter_context(os.fdopen(disk.open_private(folder / name, os.O_RDWR), "rb"))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            held.close()
-            raise ConflictError(
-                f"{place} is in use: another `runsync run` is checkpointing it to {url}",
-                "Wait for that one, or stop it.",
-            ) from None
-        held.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child shares the lock
-    return held
 
 
 run = Job

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
 
+from manifests.claims import refuse_if_claimed
 from manifests.errors import UsageError, disk_errors_explained
 from manifests.progress import Meter, OnProgress
 from manifests.run import Run
@@ -22,6 +22,7 @@ from runsync._isolation import isolated
 from syncer import pull as pulling
 from syncer import push as pushing
 from syncer import status as looking
+from syncer.nesting import refuse_overlap
 from syncer.push import PushRequest, PushResult
 from syncer.restore import PullRequest, PullResult
 from syncer.status import LogResult, StatusResult
@@ -106,7 +107,8 @@ def pull(
     )
     address = Address.parse(url)
     place = local_path(address.name if directory is None else directory).resolve()
-    _refuse_overlap(address, place)
+    refuse_overlap(place, address)
+    refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
     return pulling.pull(run, required_log_of(run, url, store, "pull"), request)
@@ -134,15 +136,8 @@ def log(
     progress: OnProgress | None = None,
 ) -> LogResult:
     """The stored snapshots, newest first."""
+    if limit is not None and limit < 1:
+        raise UsageError(f"limit is {limit}", "Give 1 or more.")
     Meter(progress).start("Reading the log")
     with disk_errors_explained():
         return looking.read_log(open_log(url, store), limit)
-
-
-def _refuse_overlap(address: Address, directory: Path) -> None:
-    store = Path(address.path)
-    if not address.service and (directory.is_relative_to(store) or store.is_relative_to(directory)):
-        raise UsageError(
-            f"{directory} and the store {address} would overlap",
-            "Name another directory to pull to.",
-        )

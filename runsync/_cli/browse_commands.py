@@ -57,6 +57,8 @@ def cat(**flags: Any) -> int:
       runsync cat s3://bucket/runs/scan1 vulnerabilities/vuln-0001.md
     """
     if not flags["as_json"]:
+        if sys.stdout is None:
+            raise UsageError("The standard output is closed", "Redirect it: ... > FILE")
         flags["output"] = _TerminalText() if sys.stdout.isatty() else sys.stdout.buffer
         flags["quiet"] = True  # a progress bar would run through the text
     return invoke(runsync.cat, lambda _console, _result: None, flags)
@@ -104,7 +106,7 @@ class _TerminalText:
 
 def _show_ls(console: Console, result: "runsync.RunsResult[runsync.RunInfo]") -> None:
     def row(info: "runsync.RunInfo") -> list[str | Styled]:
-        snapshot = info.snapshot
+        snapshot = info.details
         problems = ", ".join(dict.fromkeys(f.code for f in (*info.findings, *snapshot.findings)))
         return [
             Styled("DAMAGED", "red") if info.damaged else verdict(snapshot.verdict),
@@ -120,15 +122,15 @@ def _show_ls(console: Console, result: "runsync.RunsResult[runsync.RunInfo]") ->
     show_runs(console, result, heads, row)
     for run in result.runs:
         if run.result and run.result.stale:
-            last = run.result.last_resumable
+            last = run.result.last_resumable_at
             since = (
                 f"the last resumable snapshot was saved {age(last)}" if last else "none resumable"
             )
             console.line(Styled("Too old: ", "red", bold=True), f"{run.name}: {since}")
-        if run.result and run.result.files is not None:
+        if run.result and run.result.entries is not None:
             console.line()
             console.line(Styled(f"{run.name}:", bold=True))
-            console.table(["mode", "size", "modified", "path"], map(_file_row, run.result.files))
+            console.table(["mode", "size", "modified", "path"], map(_file_row, run.result.entries))
 
 
 def _file_row(file: "runsync.FileInfo") -> list[str]:

@@ -95,8 +95,7 @@ class Console:
             self.line("  ", error.remedy)
 
     def json(self, document: object) -> None:
-        sys.stdout.write(json.dumps(document, indent=2) + "\n")
-        sys.stdout.flush()
+        print(json.dumps(document, indent=2), flush=True)
 
 
 def _kind(found: Finding) -> tuple[str, str, str]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,10 +33,11 @@ def invoke(
 
 
 def present(console: Console, result: Outcome, show: Callable[[Console, Outcome], None]) -> None:
-    if console.as_json:
-        console.json(result.model_dump(mode="json"))
-    elif result.exit_code or not console.quiet:
-        show(console, result)
+    with suppress(BrokenPipeError):  # a reader that left, such as `head`, changes no verdict
+        if console.as_json:
+            console.json(result.model_dump(mode="json"))
+        elif result.exit_code or not console.quiet:
+            show(console, result)
 
 
 def take_console(flags: dict[str, Any]) -> Console:
@@ -68,12 +70,14 @@ def call(function: Callable[..., Outcome], console: Console, arguments: dict[str
         errors = {run.error.code for run in getattr(result, "runs", ()) if run.error}
         if "password-required" not in errors or not can_prompt() or arguments.get("scheduler"):
             return result
+        is_new = "encrypt" in arguments  # any run of a backup may be new
     except UsageError as error:
         if error.code != "password-required" or not can_prompt():
             raise
-    arguments["store"] = with_typed_password(
-        arguments["store"], new=arguments.get("encrypt", False)
-    )
+        from syncer.crypto import NewPasswordRequiredError
+
+        is_new = arguments.get("encrypt") or isinstance(error, NewPasswordRequiredError)
+    arguments["store"] = with_typed_password(arguments["store"], new=is_new)
     return _with_progress(function, console, arguments)
 
 

@@ -73,5 +73,6 @@ def _show_manifest(console: Console, result: "runsync.ManifestResult") -> None:
 def _show_verify(console: Console, result: "runsync.VerifyResult") -> None:
     subject = result.directory or f"snapshot {result.snapshot} of {result.url}"
     depth = "; objects listed, their bytes not read" if result.quick else ""
-    matches = " matches its manifest" if result.resumable and not result.quick else ""
+    is_exact = not (result.quick or any(found.code == "file-missing" for found in result.findings))
+    matches = " matches its manifest" if result.resumable and is_exact else ""
     show_report(console, result, f"{subject}{matches} ({extent(result.files, result.size)}{depth})")

@@ -59,6 +59,8 @@ class Store:
     def __init__(self, address: Address, options: StoreOptions) -> None:
         if options.s3 and address.service != "s3://":
             raise UsageError(f"S3 options do not apply to {address}", "Drop them, or use s3://")
+        if not address.service and os.path.isfile(address.path):
+            raise UsageError(f"{address} is a file", "A store on disk is a folder.")
         self.address, self.options, self.url = address, options, str(address)
         self._up, self._down = _rate_limits(options.limit_rate)
 

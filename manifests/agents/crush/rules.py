@@ -35,6 +35,9 @@ class Crush(Agent):
     recognises = staticmethod(signs.is_crush)
     shares_directory = True
 
+    def own_folder(self, directory: Path) -> str | None:
+        return None if signs.is_crush_folder(directory, os.listdir(directory)) else FOLDER
+
     def is_index(self, path: str) -> bool:
         return os.path.basename(path) == signs.CRUSH_LOCK
 
