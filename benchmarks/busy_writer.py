@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+from collections import Counter
 from contextlib import suppress
 
 from benchmarks.contenders import CONTENDERS
@@ -19,15 +20,15 @@ def busy_writer(rig, _rounds):
     for name, contender in CONTENDERS.items():
         rig.clear()
         tool = contender(rig.endpoint("link"), f"{BUCKET}/{os.urandom(4).hex()}")
-        good = sum(_copies(rig, tool))
-        yield f"Good copies of {COPIES} under a busy writer, link: {name}", good, "", None
+        outcomes = Counter(_copies(rig, tool))
+        yield f"{name}: good copies of {COPIES} under a busy writer", outcomes["good"], "", None
+        yield f"{name}: bad ones that it called a success", outcomes["silent"], "", None
 
 
 def _copies(rig, tool):
     def attempt(command):
-        """A tool may complain of changing files; what counts is what it then restores."""
         environment = {**rig.environment("link"), **tool.environment}
-        subprocess.run(command, env=environment, capture_output=True)
+        return subprocess.run(command, env=environment, capture_output=True).returncode
 
     run, copy = rig.folder / "work/run", rig.folder / "work/copy"
     if preparation := tool.prepare():
@@ -35,10 +36,10 @@ def _copies(rig, tool):
     with writing(run) as writer:
         for _ in range(COPIES):
             acknowledged = writer.acknowledged
-            attempt(tool.push(run))
+            failed = attempt(tool.push(run))
             shutil.rmtree(copy, ignore_errors=True)
-            attempt(tool.pull(copy))
-            yield _is_good(copy, acknowledged)
+            failed |= attempt(tool.pull(copy))
+            yield "good" if _is_good(copy, acknowledged) else "refused" if failed else "silent"
 
 
 def _is_good(copy, acknowledged):

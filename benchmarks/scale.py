@@ -54,6 +54,7 @@ def local(rig, rounds):
 def live(rig, rounds):
     run = rig.fresh_run("session")
     writer = [sys.executable, HERE / "workloads.py", "live", run]
+    peaks = []
     with subprocess.Popen(writer, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         for network in ("link", "loopback"):
@@ -62,10 +63,11 @@ def live(rig, rounds):
                 lambda network=network: _fresh_push(rig, run, network=network),
                 lambda network=network: _runsync(rig, "push", run, network=network),
             )
+            peaks += [push.peak_mb, step.peak_mb]
             yield f"Push of session under a live writer, {network}", push.seconds, "s", None
             yield f"The next push under that writer, {network}", step.seconds, "s", None
         process.stdin.close()
-    yield "Peak memory under that writer", max(push.peak_mb, step.peak_mb), "MB", 250
+    yield "Peak memory under that writer", max(peaks), "MB", 250
 
 
 def update(rig, rounds):
@@ -76,7 +78,7 @@ def update(rig, rounds):
     def catch_up():
         workloads("step", run)
         _runsync(rig, "push", run)
-        return _runsync(rig, "pull", url, rig.folder / "work/copy", network="link")
+        return _runsync(rig, "pull", url, rig.folder / "work/copy", network="link", then_sync=True)
 
     (pull,) = _compare(rounds, catch_up)
     yield "Pull of one session step onto the older copy, link", pull.seconds, "s", None
@@ -126,6 +128,16 @@ def _work_a_little(run):
         log.write(f'{{"event": "{os.urandom(100).hex()}"}}\n')
 
 
+def large_backup(rig, _rounds):
+    root, prefix = rig.fresh_run("blobs").with_name("runs"), rig.server.new_url()
+    for blob in list(root.with_name("run").glob("*.bin")):
+        os.renames(blob, root / blob.stem / blob.name)
+    backup = _runsync(rig, "backup", root, prefix, network="link")
+    restore = _runsync(rig, "restore", prefix, root.with_name("copies"), network="link")
+    yield "Peak memory of a `backup` of four 250 MB runs, link", backup.peak_mb, "MB", None
+    yield "Peak memory of their `restore`, link", restore.peak_mb, "MB", None
+
+
 def fleet(rig, rounds):
     rig.clear()
     root, prefix = rig.folder / "work/runs", rig.server.new_url()
@@ -144,14 +156,17 @@ def fleet(rig, rounds):
     yield "`ls` of those runs", listing.seconds, "s", 100 * one.seconds
 
 
-def many_files(rig, _rounds):
+def many_files(rig, rounds):
     def push_and_pull(shape):
         run, url = rig.fresh_run(shape), rig.server.new_url()
         push = _fresh_push(rig, run, url=url)
         workloads("step", run)
         return push, _runsync(rig, "push", run), _fresh_pull(rig, url)
 
-    few, many = push_and_pull("files"), push_and_pull("many-files")
+    few = [
+        medians(samples) for samples in zip(*map(push_and_pull, ["files"] * rounds), strict=True)
+    ]
+    many = push_and_pull("many-files")
     for name, small, large in zip(("Push", "Step", "Pull"), few, many, strict=True):
         yield f"{name} of 200,000 files", large.seconds, "s", 12 * small.seconds
     yield "Peak memory at 200,000 files", max(sample.peak_mb for sample in many), "MB", 500
@@ -181,6 +196,7 @@ MEASUREMENTS = {
         update,
         encryption,
         history,
+        large_backup,
         fleet,
         many_files,
         large_database,

@@ -30,7 +30,7 @@ OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 _READ_ATTEMPTS = 4
 _SMALL_FILE_BATCH = 4 * CHUNK_SIZE
-_MOST_THREADS_FED = 16  # each holds a block, and one reader cannot keep more busy
+MOST_THREADS_FED = 12  # each holds a block, and one reader cannot keep more busy
 _LINE_IN_PROGRESS_NS = 5 * 10**9
 
 Piece = tuple[str, bytes | memoryview]
@@ -63,7 +63,7 @@ class Reader:
     """Reads on the calling thread; chunk hashing and the sink's work go to the pool."""
 
     def __init__(self, pool: Pool, jobs: int, sink: Sink | None, meter: Meter) -> None:
-        self._tasks = Window(pool, min(jobs, _MOST_THREADS_FED) + 1)
+        self._tasks = Window(pool, min(jobs, MOST_THREADS_FED) + 1)
         self._jobs, self._sink, self._meter = jobs, sink, meter
         self._small: list[Piece] = []
         self._small_size = 0

@@ -28,6 +28,13 @@ class StatCache:
             self.entries[entry.path] = entry
             self.keys[entry.path] = hash(stamp)
 
+    def still_true_of(self, manifest: Manifest) -> "StatCache":
+        """The plain files that `manifest` describes just as they were hashed."""
+        same = (
+            p for p, e in self.entries.items() if e.kind == "file" and e == manifest.entries.get(p)
+        )
+        return StatCache(manifest.entries, {path: self.keys[path] for path in same})
+
     def to_bytes(self, manifest: Manifest) -> bytes:
         """One key for each of the manifest's entries, in their order."""
         return array("q", (self.keys.get(path, 0) for path in manifest.entries)).tobytes()

@@ -19,6 +19,7 @@ from syncer.crypto import Keyring, WrongPasswordError
 from syncer.fleet import DEEPEST_NAME, RunsResult, for_each, log_at, require_runs
 from syncer.log import Log, is_run
 from syncer.nesting import refuse_overlap
+from syncer.pack_writer import Budget
 from syncer.pull import pull
 from syncer.push import PushRequest, PushResult, push
 from syncer.restore import PullRequest, PullResult
@@ -88,6 +89,8 @@ def backup(
     if request.encrypt:
         keyring.require_password(str(prefix))
         _try_password(prefix, store, keyring)
+
+    request = replace(request, budget=Budget(options.threads))
 
     def push_one(log: Log, name: str) -> PushResult:
         if name in closed:

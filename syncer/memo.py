@@ -36,9 +36,13 @@ class Memo:
         lines = _checked_lines(data := self._state.read_local(self._index_file))
         with suppress(ValueError, StopIteration, DamagedSnapshotError):
             snapshot = Snapshot.model_validate_json(next(lines))
-            pieces = dict(_split_pieces(data, data.index(b"\n") + 1))
+            pieces = dict(_split_pieces(data))
             return read_index(snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks])
         return None
+
+    def pieces(self) -> dict[str, bytes]:
+        """What is kept of that snapshot's manifest, by hash."""
+        return dict(_split_pieces(self._state.read_local(self._index_file)))
 
     def save_index(self, snapshot: Snapshot, pieces: Iterable[bytes]) -> None:
         parts = [_checked_line(snapshot)]
@@ -73,11 +77,13 @@ def with_sent(contents: Contents, sent: Iterable[Sent], key: WrappedKey | None) 
 
 
 def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
-    """`fetch`, keeping what it gets in `pieces`."""
+    """`fetch` for what `pieces` lacks, keeping what it gets there."""
 
     def fetch_and_keep(chunks: Sequence[Chunk]) -> Iterator[bytes | None]:
-        for chunk, piece in zip(chunks, fetch(chunks), strict=True):
-            if piece is not None:
+        is_here = [len(pieces.get(chunk.blake3, b"")) == chunk.size for chunk in chunks]
+        fetched = iter(fetch([c for c, here in zip(chunks, is_here, strict=True) if not here]))
+        for chunk, here in zip(chunks, is_here, strict=True):
+            if (piece := pieces[chunk.blake3] if here else next(fetched)) is not None:
                 pieces[chunk.blake3] = piece
             yield piece
 
@@ -98,7 +104,8 @@ def _checked_lines(data: bytes) -> Iterator[bytes]:
         start = end + 1
 
 
-def _split_pieces(data: bytes, start: int) -> Iterator[tuple[str, bytes]]:
+def _split_pieces(data: bytes) -> Iterator[tuple[str, bytes]]:
+    start = data.find(b"\n") + 1
     while start < len(data):
         end = start + 4 + int.from_bytes(data[start : start + 4])
         yield blake3(piece := data[start + 4 : end]).hexdigest(), piece

@@ -33,8 +33,11 @@ class PackReader:
 
     def read(self, chunks: Iterable[Chunk]) -> Generator[bytes | None, None, None]:
         """None stands for a chunk that is missing or does not match its hash."""
+        batches = _batches(
+            chunks, min(self._store.options.limit_rate or _BATCH_STORED, _BATCH_STORED)
+        )
         with Pool(_REQUESTS) as requests:
-            for batch in in_order(partial(self._batch, requests), _batches(chunks), _BATCHES_AHEAD):
+            for batch in in_order(partial(self._batch, requests), batches, _BATCHES_AHEAD):
                 yield from batch
 
     def _batch(self, requests: Pool, chunks: list[Chunk]) -> list[bytes | None]:
@@ -50,8 +53,8 @@ class PackReader:
         for _ in range(READS_BEFORE_DAMAGE):
             start, end = chunks[0].offset, max(chunk.offset + chunk.length for chunk in chunks)
             with suppress(MissingKeyError):
-                stored, problem = self._store.read(pack_key(pack), start, end - start), "damaged"
-                last_read = start, stored
+                stored = self._store.read(pack_key(pack), start, end - start, bulk=True)
+                problem, last_read = "damaged", (start, stored)
                 with self._counting:
                     self.received += len(stored)
                 with self._cores:
@@ -65,7 +68,7 @@ class PackReader:
         return found
 
 
-def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+def _batches(chunks: Iterable[Chunk], most_stored: int) -> Iterator[list[Chunk]]:
     batch: list[Chunk] = []
     frames: set[tuple[str, int, int]] = set()
     content = stored = 0
@@ -74,7 +77,7 @@ def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         is_new = frame not in frames
         # Cut between frames where possible, so that none is fetched twice.
         if content >= (_BATCH_CONTENT if is_new else 2 * _BATCH_CONTENT) or (
-            is_new and stored >= _BATCH_STORED
+            is_new and stored >= most_stored
         ):
             yield batch
             batch, frames, content, stored, is_new = [], set(), 0, 0, True

@@ -28,6 +28,14 @@ _BAD_PACKS_FORGIVEN = 3
 _LEVEL = 2  # as fast as level 1 on history, and smaller
 
 
+class Budget:
+    """The cores and the memory that the pushes of one command may use between them."""
+
+    def __init__(self, jobs: int) -> None:
+        self.cores = threading.Semaphore(jobs)
+        self.packs_in_flight = threading.Semaphore(PACKS_IN_FLIGHT)
+
+
 @dataclass
 class _Pack:
     name: str = field(default_factory=lambda: os.urandom(16).hex())
@@ -49,7 +57,7 @@ class PackWriter:
         contents: Contents,
         uploads: Pool,
         *,
-        jobs: int,
+        budget: Budget,
         encrypted: bool,
         admit: Callable[[], Cipher | None],
         on_stored: Callable[[str, PackInfo, list[Chunk]], None],
@@ -58,8 +66,7 @@ class PackWriter:
         self._admit, self._on_stored = admit, on_stored
         self._overhead = NONCE_SIZE + TAG_SIZE if encrypted else 0
         self._lock = threading.Lock()
-        self._cores = threading.Semaphore(jobs)
-        self._in_flight = threading.Semaphore(PACKS_IN_FLIGHT)
+        self._cores, self._in_flight = budget.cores, budget.packs_in_flight
         self._uploading = threading.Semaphore(_UPLOADS_AT_ONCE)
         self._claimed: set[str] = set()
         self._open, self._full_at = _Pack(), SMALLEST_FULL_PACK
@@ -125,8 +132,14 @@ class PackWriter:
     def _send(self, pack: _Pack) -> None:
         while not self._in_flight.acquire(timeout=0.2):
             self._raise_first_error()
-        self._raise_first_error()
-        self._tasks.append(self._uploads.submit(self._run_upload, pack))
+        try:
+            self._raise_first_error()
+            task = self._uploads.submit(self._run_upload, pack)
+        except BaseException:
+            self._in_flight.release()
+            raise
+        task.add_done_callback(lambda _: self._in_flight.release())  # also if it is cancelled
+        self._tasks.append(task)
 
     def _raise_first_error(self) -> None:
         if self._error is not None:
@@ -142,8 +155,6 @@ class PackWriter:
         except BaseException as error:
             self._error = self._error or error
             raise
-        finally:
-            self._in_flight.release()
 
     def _upload(self, pack: _Pack, cipher: Cipher) -> None:
         with self._uploading:

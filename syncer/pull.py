@@ -11,7 +11,7 @@ from manifests.run import Run
 from manifests.text import command
 from syncer.history import resumable_history, was_pruned, with_snapshot
 from syncer.log import Log
-from syncer.memo import recording
+from syncer.memo import Memo, recording
 from syncer.pack_reader import PackReader
 from syncer.records import Snapshot
 from syncer.restore import PullRequest, PullResult, Source, restore
@@ -75,7 +75,10 @@ def _pull_snapshot(
     skipped: str,
     instead_of: int | None = None,
 ) -> PullResult:
-    reader, pieces = PackReader(log.store, log.cipher, run.options.threads), dict[str, bytes]()
+    reader = PackReader(log.store, log.cipher, run.options.threads)
+    pieces = Memo(run.state, log.url).pieces()
+    for chunk in snapshot.root:  # a snapshot that the store has lost must not pass for stored
+        pieces.pop(chunk.blake3, None)
     manifest, index = read_manifest(snapshot, recording(reader.read, pieces))
     options = run.options
     stored = report_fields(
@@ -85,7 +88,7 @@ def _pull_snapshot(
         raise NotResumableError(
             f"Snapshot {snapshot.number} of {log.url} is not resumable", "", stored["findings"]
         )
-    kept = [pieces[chunk.blake3] for chunk in (*snapshot.root, *index.root.chunks)]
+    kept = [pieces[chunk.blake3] for chunk in index.own_chunks]
     pieces.clear()
     source = Source(log, reader, index, manifest, kept, skipped, instead_of)
     return restore(run, source, request)

@@ -26,7 +26,7 @@ from syncer.log import COMMIT_ROUNDS, Log, RecordGarbledError
 from syncer.memo import Memo, with_sent
 from syncer.nesting import refuse_store_inside
 from syncer.pack_reader import PackReader
-from syncer.pack_writer import PACKS_IN_FLIGHT, SMALLEST_FULL_PACK, PackWriter
+from syncer.pack_writer import PACKS_IN_FLIGHT, SMALLEST_FULL_PACK, Budget, PackWriter
 from syncer.push_plan import Action, decide, diverged_error, has_changed
 from syncer.records import Snapshot
 from syncer.repack import packs_to_retire, resend
@@ -68,6 +68,7 @@ class PushRequest:
     dry_run: bool = False
     encrypt: bool = False
     only_resumable: bool = False  # skip a snapshot that would not be
+    budget: Budget | None = None  # shared with other pushes under way
 
 
 class _CaptureAgainError(Exception):
@@ -162,7 +163,7 @@ class _Pusher:
             log.store,
             contents,
             self._pool,
-            jobs=self._run.options.threads,
+            budget=self._request.budget or Budget(self._run.options.threads),
             encrypted=self._encrypt,
             admit=self._admit,
             on_stored=self._note_sent,
@@ -300,7 +301,9 @@ class _Pusher:
         run, log, writer, manifest = self._run, self._log, self._writer, got.manifest
         run.meter.start("Verifying")
         probed = self._pool.submit(lambda: log.is_exclusive)
-        live = live_bytes(writer.contents.used_by(manifest.entries.values()))
+        # Most pieces of the parent's manifest will be pieces of this one.
+        reusable = self._parent.own_chunks if self._parent else ()
+        live = live_bytes([*writer.contents.used_by(manifest.entries.values()), *reusable])
         lost = (self._reused - found.usable.keys()) | writer.failed
         retired = packs_to_retire(
             live, {n: found.usable[n] for n in found.usable.keys() - writer.stored}

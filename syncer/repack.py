@@ -8,7 +8,7 @@ from functools import partial
 from blake3 import blake3
 
 from manifests.model import CHUNK_SIZE, Entry
-from manifests.reading import BLOCK_SIZE, OPEN_FLAGS, Piece, read_fully
+from manifests.reading import BLOCK_SIZE, MOST_THREADS_FED, OPEN_FLAGS, Piece, read_fully
 from manifests.view import RunView
 from manifests.workers import Pool, Window
 from syncer.frames import PackInfo
@@ -37,7 +37,7 @@ def resend(
     if not moved:
         return True
     with Pool(jobs) as pool:
-        tasks = Window(pool, jobs + 1)
+        tasks = Window(pool, min(jobs, MOST_THREADS_FED) + 1)
         batch: list[Piece] = []
         size = 0
         for entry in view.entries.values():

@@ -21,6 +21,7 @@ from manifests.paths import split_root
 from manifests.report import Report, report_fields
 from manifests.rules import guarded, judge_machine
 from manifests.run import Run
+from manifests.stat_cache import StatCache
 from manifests.state import Journal, Position
 from manifests.text import command, count
 from manifests.view import RunView
@@ -272,7 +273,7 @@ class _Restoration:
                 Journal(url=self._source.log.url, states=states, replaced=self._replaced.name)
             )
         # Attached roots first: the run's own files point to them.
-        for attached in (True,) if site.is_new else (True, False):
+        for attached in (True,) * bool(header.roots) if site.is_new else (True, False):
 
             def part(path: str, attached: bool = attached) -> bool:
                 return bool(split_root(path)[0]) == attached
@@ -284,7 +285,7 @@ class _Restoration:
                 self._agent.is_index,
                 self._is_shared,
             )
-        self._record(header)
+        self._record(header, local.cache)
         if site.is_new:
             staging.tree.chmod(header.mode & RESTORED_MODE_BITS | stat.S_IRWXU)
             publish(site, run.directory)
@@ -293,7 +294,7 @@ class _Restoration:
         if not site.is_new:
             state.end_pull()
 
-    def _record(self, header: Header) -> None:
+    def _record(self, header: Header, cache: StatCache) -> None:
         state, source = self._site.state, self._source
         snapshot, url = source.index.snapshot, source.log.url
         here = {
@@ -325,7 +326,7 @@ class _Restoration:
             manifest=state.keep(manifest),
             skipped=source.skipped,
         )
-        state.adopt(position.manifest, manifest, at=(url, position))
+        state.adopt(position.manifest, manifest, cache.still_true_of(manifest), (url, position))
         weighed = report_fields(manifest, session=self._run.options.session)["findings"]
         state.update(salvaged=_loss(snapshot.number, weighed) if self._request.salvage else "")
         Memo(state, url).save_index(snapshot, source.index_pieces)

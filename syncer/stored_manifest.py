@@ -68,6 +68,11 @@ class Index:
     root: Root
     contents: Contents
 
+    @property
+    def own_chunks(self) -> list[Chunk]:
+        """Those that hold the manifest itself."""
+        return [*self.snapshot.root, *self.root.entries, *self.root.chunks]
+
 
 @cache
 def chunk_list() -> TypeAdapter[list[Chunk]]:

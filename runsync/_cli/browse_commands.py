@@ -1,5 +1,6 @@
 """ls, cat and diff."""
 
+import signal
 import stat
 import sys
 from datetime import UTC, datetime, timedelta
@@ -61,7 +62,10 @@ def cat(**flags: Any) -> int:
             raise UsageError("The standard output is closed", "Redirect it: ... > FILE")
         flags["output"] = _TerminalText() if sys.stdout.isatty() else sys.stdout.buffer
         flags["quiet"] = True  # a progress bar would run through the text
-    return invoke(runsync.cat, lambda _console, _result: None, flags)
+    try:
+        return invoke(runsync.cat, lambda _console, _result: None, flags)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
 
 
 @click.command(short_help="Compare directories and snapshots.")

@@ -87,7 +87,7 @@ jobs = click.option(
     "--jobs",
     type=click.IntRange(1, 1024),
     metavar="N",
-    help="Cores to hash and compress on. Default: all.",
+    help="Threads that compress at once; reading takes one more. Default: one per core.",
 )
 dry_run = flag("--dry-run", "Say what would be done, and change nothing.")
 encrypt = flag("--encrypt", "Encrypt a new stored run with a password.")

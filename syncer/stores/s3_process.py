@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 _LARGE = 2**14
@@ -104,15 +105,17 @@ def _opener() -> Callable[[Any], Any]:
     # Without any, those contexts would trust nobody.
     certificates = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull
-    from syncer.stores.s3 import S3Backend
-
+    with suppress(Exception):  # each call then meets it again, and reports it
+        import_module("syncer.stores.s3")
     del os.environ["SSL_CERT_FILE"]
     os.environ.update({"SSL_CERT_FILE": certificates} if certificates else {})
-    backends: dict[object, S3Backend] = {}
+    backends: dict[object, object] = {}
     opening = threading.Lock()
 
-    def open_backend(settings: Any) -> S3Backend:
+    def open_backend(settings: Any) -> object:
         with opening:
+            from syncer.stores.s3 import S3Backend
+
             if settings not in backends:
                 backends[settings] = S3Backend(*settings)
             return backends[settings]

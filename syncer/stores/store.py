@@ -40,7 +40,7 @@ class RateLimit:
         self._lock = threading.Lock()
 
     def take(self, size: int) -> None:
-        if self.rate:
+        if self.rate and size:
             with self._lock:
                 self._free_at = max(self._free_at, time.monotonic()) + size / self.rate
                 wait = self._free_at - time.monotonic()
@@ -73,9 +73,11 @@ class Store:
         endpoint = self.options.endpoint_url and without_secrets(self.options.endpoint_url)
         return {"url": self.url, "profile": self.options.profile, "endpoint_url": endpoint}
 
-    def read(self, key: str, offset: int, length: int) -> bytes:
+    def read(self, key: str, offset: int, length: int, *, bulk: bool = False) -> bytes:
+        """With `bulk`, all of `length` is expected, so the wait for it comes first."""
+        self._down.take(length if bulk else 0)
         data = self.backend.read(self._key(key), offset, length)
-        self._down.take(len(data))
+        self._down.take(0 if bulk else len(data))
         return data
 
     def require_steady(self, key: str, offset: int, data: bytes) -> None:
