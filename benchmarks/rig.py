@@ -106,12 +106,21 @@ def program(name):
     return found or sys.exit(f"The benchmarks need {name} on PATH.")
 
 
+def _free_pair_of_ports():
+    """The link takes one port, and the next for its counter."""
+    while True:
+        port = servers.free_port()
+        with suppress(OSError), socket.socket() as neighbour:
+            neighbour.bind(("127.0.0.1", port + 1))
+            return port
+
+
 @contextmanager
 def rig_in(folder):
     program("minio")
     (folder / "home").mkdir(parents=True, exist_ok=True)
     with servers.minio(folder / "minio") as server:
-        rig = Rig(folder, server, servers.free_port() - 1)
+        rig = Rig(folder, server, _free_pair_of_ports())
         link = [sys.executable, HERE / "link.py", str(rig.link_port), str(server.port)]
         with servers.running(link, folder / "link"):
             wait_until(rig.relayed)
