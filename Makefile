@@ -15,7 +15,7 @@ lint: .venv/installed-dev
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-# All cells take about half an hour; for one, `make bench CELLS=link/files`.
+# All cells take about an hour; for one, `make bench CELLS=link/files`.
 bench: .venv/installed-dev
 	"$(BIN)/python" -m benchmarks $(CELLS)
 
