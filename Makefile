@@ -23,7 +23,7 @@ soak: .venv/installed-dev
 	"$(BIN)/python" -m benchmarks.soak $(SEED)
 
 # The real agents and S3 servers, into .tools/. Needs micromamba.
-tools: .venv/installed
+tools: .venv/installed-dev
 	"$(BIN)/python" -m tests.support.tools
 
 .venv/installed: pyproject.toml
