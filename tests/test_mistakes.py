@@ -35,7 +35,7 @@ def test_a_new_run_beside_encrypted_ones_is_encrypted(tmp_path, store):
 def test_a_typed_password_for_a_new_key_is_confirmed(run, store, tmp_path):
     runsync.push(run, store, encrypt=True, store=PASSWORD)
     with cli.Terminal(cli.command_line("push", run, tmp_path / "new")) as terminal:
-        terminal.expect(b"Password")
+        terminal.expect(b"Password: ")
         terminal.type(b"another\n")
         terminal.expect(b"Repeat")
         assert not (tmp_path / "new/log").exists()
