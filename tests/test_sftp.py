@@ -38,6 +38,11 @@ def at(wanted, action, times=None):
     return lambda met: action() if met == wanted and not (times and next(calls) >= times) else None
 
 
+def leave_hanging_up_to_the_client(monkeypatch):
+    """A hang-up can overtake the server's reason, and a lost connection is rightly retried."""
+    monkeypatch.setattr(asyncssh.SSHServerConnection, "_force_close", lambda *_: None)
+
+
 def refusal(error):
     def refuse():
         raise error
@@ -99,7 +104,8 @@ def test_a_store_copied_to_a_server_without_hard_links_takes_pushes(server, push
         ("revoked", "revoked", "ssh-keygen -R"),
     ],
 )
-def test_an_untrusted_host_key_is_refused_at_once(server, ssh, case, said, advised):
+def test_an_untrusted_host_key_is_refused_at_once(server, ssh, case, said, advised, monkeypatch):
+    leave_hanging_up_to_the_client(monkeypatch)
     line = server.known_hosts_line
     content = {
         "changed": line(new_key()),
