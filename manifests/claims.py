@@ -17,8 +17,11 @@ from manifests.errors import ConflictError
 
 def claim(place: Path, url: str, *, for_agent: bool) -> ExitStack:
     """One checkpointer for a place and URL, and one agent for a place."""
+    subjects = [f"{place}\0{url}"]
+    if for_agent:
+        subjects.append(str(place))
     with ExitStack() as held, suppress(OSError):  # a container without a home may still run
-        for subject in (f"{place}\0{url}", *[str(place)] * for_agent):
+        for subject in subjects:
             disk.make_folders((file := _lock_file(subject)).parent)
             lock = disk.open_private(file, os.O_RDWR)
             held.callback(os.close, lock)

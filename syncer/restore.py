@@ -273,7 +273,9 @@ class _Restoration:
                 Journal(url=self._source.log.url, states=states, replaced=self._replaced.name)
             )
         # Attached roots first: the run's own files point to them.
-        for attached in (True,) * bool(header.roots) if site.is_new else (True, False):
+        for attached in (True, False):
+            if site.is_new and not (attached and header.roots):
+                continue  # a new directory's own files are in place once it is published
 
             def part(path: str, attached: bool = attached) -> bool:
                 return bool(split_root(path)[0]) == attached

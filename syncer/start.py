@@ -36,8 +36,13 @@ from syncer.survey import read_head
 # A stored name reaches the agent's command line, so it must not pass for a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
 _ABOUT_THIS_START = {
-    *("not-writable", "path-missing", "run-locked", "run-moved"),
-    *("session-missing", "transcript-misplaced", "worktree-broken"),
+    "not-writable",
+    "path-missing",
+    "run-locked",
+    "run-moved",
+    "session-missing",
+    "transcript-misplaced",
+    "worktree-broken",
 }
 
 

@@ -75,9 +75,11 @@ class Store:
 
     def read(self, key: str, offset: int, length: int, *, bulk: bool = False) -> bytes:
         """With `bulk`, all of `length` is expected, so the wait for it comes first."""
-        self._down.take(length if bulk else 0)
+        if bulk:
+            self._down.take(length)
         data = self.backend.read(self._key(key), offset, length)
-        self._down.take(0 if bulk else len(data))
+        if not bulk:
+            self._down.take(len(data))
         return data
 
     def require_steady(self, key: str, offset: int, data: bytes) -> None:
