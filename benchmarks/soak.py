@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.rig import RUNSYNC, rig_in
 from docs.blocks import fill, table
-from runsync._isolation import declare_own_process
+from runsync._process.isolation import declare_own_process
 from tests.support import crashes
 from tests.support.cli import wait_until
 from tests.support.proxy import proxy_to

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 import runsync
 from docs.blocks import table
-from manifests.codes import CODES
+from manifests.base.codes import CODES
 from runsync._cli.main import cli
 
 HERE = Path(__file__).parent

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from manifests.model import FORMAT, Entry, Header
-from manifests.state import Journal, Ledger
-from syncer.frames import Chunk, Digest
-from syncer.records import Envelope, Record
-from syncer.stored_manifest import Root
+from manifests.directory.state import Journal, Ledger
+from manifests.model.manifest import FORMAT, Entry, Header
+from syncer.format.frames import Chunk, Digest
+from syncer.format.records import Envelope, Record
+from syncer.format.stored_manifest import Root
 
 FILE = Path(__file__).with_name("format.schema.json")
 

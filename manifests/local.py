@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from manifests.capture import Captured, Purpose, capture
-from manifests.compare import mismatches
-from manifests.documents import Text
-from manifests.errors import NotFoundError
-from manifests.findings import Finding, finding
-from manifests.model import LeftOut, Manifest
-from manifests.report import Report, report_fields
-from manifests.rules import judge_machine
-from manifests.run import Run
-from manifests.state import MANIFEST
-from manifests.text import command
+from manifests.base.documents import Text
+from manifests.base.errors import NotFoundError
+from manifests.base.findings import Finding, finding
+from manifests.base.text import command
+from manifests.capture.capture import Captured, Purpose, capture
+from manifests.directory.run import Run
+from manifests.directory.state import MANIFEST
+from manifests.judge.rules import judge_machine
+from manifests.model.compare import mismatches
+from manifests.model.manifest import LeftOut, Manifest
+from manifests.model.report import Report, report_fields
 
 
 class CheckResult(Report):

@@ -7,8 +7,8 @@ __version__ = "1.0.0"
 
 # Imported on first use, so that a local command never pays for the stores' imports.
 _EXPORTS = {
-    "manifests.adaptation": ("Adapted",),
-    "manifests.errors": (
+    "manifests.contract.adaptation": ("Adapted",),
+    "manifests.base.errors": (
         "ConflictError",
         "ExitCode",
         "NotFoundError",
@@ -17,49 +17,55 @@ _EXPORTS = {
         "UnavailableError",
         "UsageError",
     ),
-    "manifests.findings": ("Finding", "Session"),
+    "manifests.base.findings": ("Finding", "Session"),
     "manifests.local": ("CheckResult", "ManifestResult", "VerifyResult"),
-    "manifests.model": ("LeftOut",),
-    "manifests.progress": ("Progress",),
-    "manifests.report": ("ErrorInfo", "Report", "Result"),
+    "manifests.model.manifest": ("LeftOut",),
+    "manifests.base.progress": ("Progress",),
+    "manifests.model.report": ("ErrorInfo", "Report", "Result"),
     "runsync._api.browse": ("cat", "diff", "ls"),
     "runsync._api.checkpointer": ("Checkpoint",),
     "runsync._api.local": ("check", "manifest", "verify"),
     "runsync._api.running": ("Job", "RunResult", "run"),
     "runsync._api.sync": ("log", "pull", "push", "status"),
     "runsync._api.upkeep": ("backup", "prune", "restore", "rm", "scrub"),
-    "syncer.browse": ("CatResult", "DiffResult", "FileInfo", "RunInfo", "Side"),
-    "syncer.crypto": ("PasswordRequiredError", "WrongPasswordError"),
-    "syncer.fleet": ("RunOutcome", "RunsResult"),
-    "syncer.prune": ("PruneResult",),
-    "syncer.push": ("PushResult",),
-    "syncer.remove": ("RemoveResult",),
-    "syncer.restore": ("PullResult",),
-    "syncer.scrub": ("ScrubResult",),
-    "syncer.start": ("StartResult",),
-    "syncer.status": ("LogResult", "PathChange", "SnapshotInfo", "StatusResult", "TableChange"),
+    "syncer.inspect.browse": ("CatResult", "DiffResult", "FileInfo", "RunInfo", "Side"),
+    "syncer.repository.keys": ("PasswordRequiredError", "WrongPasswordError"),
+    "syncer.many.fleet": ("RunOutcome", "RunsResult"),
+    "syncer.maintain.prune": ("PruneResult",),
+    "syncer.push.push": ("PushResult",),
+    "syncer.maintain.remove": ("RemoveResult",),
+    "syncer.pull.stages": ("PullResult",),
+    "syncer.maintain.scrub": ("ScrubResult",),
+    "syncer.resume": ("StartResult",),
+    "syncer.inspect.status": (
+        "LogResult",
+        "PathChange",
+        "SnapshotInfo",
+        "StatusResult",
+        "TableChange",
+    ),
     "syncer.stores.options": ("StoreOptions",),
 }
 
 if TYPE_CHECKING:
-    from manifests.adaptation import Adapted as Adapted
-    from manifests.errors import ConflictError as ConflictError
-    from manifests.errors import ExitCode as ExitCode
-    from manifests.errors import NotFoundError as NotFoundError
-    from manifests.errors import NotResumableError as NotResumableError
-    from manifests.errors import RunsyncError as RunsyncError
-    from manifests.errors import UnavailableError as UnavailableError
-    from manifests.errors import UsageError as UsageError
-    from manifests.findings import Finding as Finding
-    from manifests.findings import Session as Session
+    from manifests.base.errors import ConflictError as ConflictError
+    from manifests.base.errors import ExitCode as ExitCode
+    from manifests.base.errors import NotFoundError as NotFoundError
+    from manifests.base.errors import NotResumableError as NotResumableError
+    from manifests.base.errors import RunsyncError as RunsyncError
+    from manifests.base.errors import UnavailableError as UnavailableError
+    from manifests.base.errors import UsageError as UsageError
+    from manifests.base.findings import Finding as Finding
+    from manifests.base.findings import Session as Session
+    from manifests.base.progress import Progress as Progress
+    from manifests.contract.adaptation import Adapted as Adapted
     from manifests.local import CheckResult as CheckResult
     from manifests.local import ManifestResult as ManifestResult
     from manifests.local import VerifyResult as VerifyResult
-    from manifests.model import LeftOut as LeftOut
-    from manifests.progress import Progress as Progress
-    from manifests.report import ErrorInfo as ErrorInfo
-    from manifests.report import Report as Report
-    from manifests.report import Result as Result
+    from manifests.model.manifest import LeftOut as LeftOut
+    from manifests.model.report import ErrorInfo as ErrorInfo
+    from manifests.model.report import Report as Report
+    from manifests.model.report import Result as Result
     from runsync._api.browse import cat as cat
     from runsync._api.browse import diff as diff
     from runsync._api.browse import ls as ls
@@ -79,26 +85,26 @@ if TYPE_CHECKING:
     from runsync._api.upkeep import restore as restore
     from runsync._api.upkeep import rm as rm
     from runsync._api.upkeep import scrub as scrub
-    from syncer.browse import CatResult as CatResult
-    from syncer.browse import DiffResult as DiffResult
-    from syncer.browse import FileInfo as FileInfo
-    from syncer.browse import RunInfo as RunInfo
-    from syncer.browse import Side as Side
-    from syncer.crypto import PasswordRequiredError as PasswordRequiredError
-    from syncer.crypto import WrongPasswordError as WrongPasswordError
-    from syncer.fleet import RunOutcome as RunOutcome
-    from syncer.fleet import RunsResult as RunsResult
-    from syncer.prune import PruneResult as PruneResult
-    from syncer.push import PushResult as PushResult
-    from syncer.remove import RemoveResult as RemoveResult
-    from syncer.restore import PullResult as PullResult
-    from syncer.scrub import ScrubResult as ScrubResult
-    from syncer.start import StartResult as StartResult
-    from syncer.status import LogResult as LogResult
-    from syncer.status import PathChange as PathChange
-    from syncer.status import SnapshotInfo as SnapshotInfo
-    from syncer.status import StatusResult as StatusResult
-    from syncer.status import TableChange as TableChange
+    from syncer.inspect.browse import CatResult as CatResult
+    from syncer.inspect.browse import DiffResult as DiffResult
+    from syncer.inspect.browse import FileInfo as FileInfo
+    from syncer.inspect.browse import RunInfo as RunInfo
+    from syncer.inspect.browse import Side as Side
+    from syncer.inspect.status import LogResult as LogResult
+    from syncer.inspect.status import PathChange as PathChange
+    from syncer.inspect.status import SnapshotInfo as SnapshotInfo
+    from syncer.inspect.status import StatusResult as StatusResult
+    from syncer.inspect.status import TableChange as TableChange
+    from syncer.maintain.prune import PruneResult as PruneResult
+    from syncer.maintain.remove import RemoveResult as RemoveResult
+    from syncer.maintain.scrub import ScrubResult as ScrubResult
+    from syncer.many.fleet import RunOutcome as RunOutcome
+    from syncer.many.fleet import RunsResult as RunsResult
+    from syncer.pull.stages import PullResult as PullResult
+    from syncer.push.push import PushResult as PushResult
+    from syncer.repository.keys import PasswordRequiredError as PasswordRequiredError
+    from syncer.repository.keys import WrongPasswordError as WrongPasswordError
+    from syncer.resume import StartResult as StartResult
     from syncer.stores.options import StoreOptions as StoreOptions
 else:
     __all__ = sorted(name for names in _EXPORTS.values() for name in names)

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from runsync._allocator import reuse_large_buffers
+from runsync._process.allocator import reuse_large_buffers
 
 _STORE_COMMANDS = "push pull verify status log diff ls cat backup restore scrub prune rm"
 
@@ -15,7 +15,7 @@ def main() -> None:
     reuse_large_buffers()
     # macOS does not allow its system libraries in a forked child.
     if sys.platform == "linux" and sys.stdout and sys.stderr and _will_use_s3(sys.argv[1:]):
-        from syncer.stores import s3_process
+        from syncer.stores.s3 import process as s3_process
 
         s3_process.start()
     from runsync._cli.main import main as command

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import runsync
-from runsync import _isolation
+from runsync._process import isolation
 from syncer.stores.retrying import Patience
 from tests.support import runs, servers, tools
 from tests.support.proxy import proxy_to
@@ -90,7 +90,7 @@ def any_url(request, tmp_path):
 @pytest.fixture
 def in_process(monkeypatch):
     """Run the API in the test's own process, where the test can interfere with it."""
-    monkeypatch.setattr(_isolation, "_is_own_process", True)
+    monkeypatch.setattr(isolation, "_is_own_process", True)
 
 
 @pytest.fixture

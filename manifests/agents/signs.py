@@ -12,7 +12,7 @@ from collections.abc import Collection, Container
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.paths import SIDECARS
+from manifests.model.paths import SIDECARS
 from manifests.sqlite.header import read_head
 from manifests.sqlite.health import column_names, table_names
 

@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-from manifests.findings import Finding, finding
-from manifests.model import DatabaseState
+from manifests.base.findings import Finding, finding
+from manifests.model.manifest import DatabaseState
 from manifests.sqlite.header import DatabaseHeader
 
 _NEEDS_EXTENSION = ("no such collation", "no such module", "unknown function", "no such function")

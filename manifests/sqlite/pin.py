@@ -15,13 +15,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from manifests.errors import UnavailableError
-from manifests.scan import Stamp, stamp_of
-from manifests.scratch import Scratch
+from manifests.base.errors import UnavailableError
 from manifests.sqlite import locks
 from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
 from manifests.sqlite.health import raise_if_disk_trouble, uri
 from manifests.sqlite.wal import WalIndex, read_index
+from manifests.system.scan import Stamp, stamp_of
+from manifests.system.scratch import Scratch
 
 _PATIENCE_SECONDS = 30.0
 # A lock held this long is exclusive locking mode, which never lets a reader in.

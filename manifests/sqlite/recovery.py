@@ -4,8 +4,8 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
-from manifests.findings import Finding, finding
-from manifests.model import DatabaseState
+from manifests.base.findings import Finding, finding
+from manifests.model.manifest import DatabaseState
 from manifests.sqlite import wal
 from manifests.sqlite.header import DatabaseHeader, content_hash
 from manifests.sqlite.health import describe, examine, raise_if_disk_trouble, setback, uri

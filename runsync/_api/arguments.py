@@ -7,16 +7,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from manifests.errors import UsageError
-from manifests.machine import PathMap
-from manifests.progress import Meter, OnProgress
-from manifests.run import Run, RunOptions
-from manifests.text import command, without_secrets
+from manifests.base.errors import UsageError
+from manifests.base.progress import Meter, OnProgress
+from manifests.base.text import command, without_secrets
+from manifests.directory.run import Run, RunOptions
+from manifests.system.machine import PathMap
 from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
 
 if TYPE_CHECKING:
-    from syncer.log import Log
+    from syncer.repository.log import Log
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Expect: TypeAlias = Mapping[str, str | Sequence[str]]
@@ -73,8 +73,8 @@ def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | Non
 
 
 def open_log(url: StrPath, store: StoreOptions | None) -> "Log":
-    from syncer.crypto import Keyring
-    from syncer.log import Log
+    from syncer.repository.keys import Keyring
+    from syncer.repository.log import Log
     from syncer.stores.store import Store
 
     options = store or StoreOptions()

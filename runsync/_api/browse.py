@@ -5,9 +5,9 @@ from datetime import datetime
 from itertools import islice
 from typing import BinaryIO
 
-from manifests.errors import NotFoundError, UsageError, disk_errors_explained
-from manifests.progress import Meter, OnProgress
-from manifests.run import RunOptions
+from manifests.base.errors import NotFoundError, UsageError, disk_errors_explained
+from manifests.base.progress import Meter, OnProgress
+from manifests.directory.run import RunOptions
 from runsync._api.arguments import (
     Seconds,
     StrPath,
@@ -17,12 +17,12 @@ from runsync._api.arguments import (
     open_run,
     required_log_of,
 )
-from runsync._isolation import isolated
-from syncer import browse
-from syncer.browse import CatResult, Comparand, DiffResult, RunInfo
-from syncer.fleet import RunsResult, for_each, require_runs
-from syncer.history import At, history
-from syncer.log import Log
+from runsync._process.isolation import isolated
+from syncer.inspect import browse
+from syncer.inspect.browse import CatResult, Comparand, DiffResult, RunInfo
+from syncer.many.fleet import RunsResult, for_each, require_runs
+from syncer.repository.history import At, history
+from syncer.repository.log import Log
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 

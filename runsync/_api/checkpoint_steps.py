@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from manifests.progress import Meter, OnProgress
-from manifests.run import Run, RunOptions
-from manifests.state import Position
-from manifests.watch import Watch
+from manifests.base.progress import Meter, OnProgress
+from manifests.directory.run import Run, RunOptions
+from manifests.directory.state import Position
+from manifests.system.watch import Watch
 from runsync._api.arguments import open_log
-from runsync._isolation import isolated
-from syncer import start as starting
-from syncer.prune import DEFAULT_GRACE, prune
-from syncer.push import PushRequest, PushResult, push
-from syncer.retention import Policy
-from syncer.start import StartRequest, StartResult
+from runsync._process.isolation import isolated
+from syncer import resume as starting
+from syncer.maintain.prune import DEFAULT_GRACE, prune
+from syncer.maintain.retention import Policy
+from syncer.push.push import PushRequest, PushResult, push
+from syncer.resume import StartRequest, StartResult
 from syncer.stores.options import StoreOptions
 
 

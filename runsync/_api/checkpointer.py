@@ -8,8 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
-from manifests.documents import Model
-from manifests.errors import (
+from manifests.base.documents import Model
+from manifests.base.errors import (
     ConflictError,
     NotFoundError,
     NotResumableError,
@@ -18,12 +18,12 @@ from manifests.errors import (
     UsageError,
     explained,
 )
-from manifests.report import ErrorInfo
-from manifests.state import Position
-from manifests.text import printable
-from manifests.watch import Watch
+from manifests.base.text import printable
+from manifests.directory.state import Position
+from manifests.model.report import ErrorInfo
+from manifests.system.watch import Watch
 from runsync._api.checkpoint_steps import Target, keep_only, push_checkpoint
-from syncer.start import is_pattern, matches
+from syncer.resume import is_pattern, matches
 
 logger = logging.getLogger("runsync")
 

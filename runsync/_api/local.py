@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from manifests import local
-from manifests.errors import UsageError
+from manifests.base.errors import UsageError
+from manifests.base.progress import Meter, OnProgress
+from manifests.directory.run import agent_from
 from manifests.local import CheckResult, ManifestResult, VerifyResult
-from manifests.progress import Meter, OnProgress
-from manifests.run import agent_from
 from runsync._api.arguments import (
     Expect,
     Moves,
@@ -18,7 +18,7 @@ from runsync._api.arguments import (
     open_run,
     run_options,
 )
-from runsync._isolation import isolated
+from runsync._process.isolation import isolated
 from syncer.stores.options import StoreOptions
 
 
@@ -107,7 +107,7 @@ def verify(
         raise UsageError(
             "A stored run takes no --map, and --quick no --deep or --agent", "Drop one of them."
         )
-    from syncer.verify import verify_stored
+    from syncer.inspect.verify import verify_stored
 
     rules = agent_from(options.agent) if options.agent else None
     return verify_stored(open_log(target, store), at, rules, options, Meter(progress), quick=quick)

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from manifests.claims import claim
-from manifests.documents import Text
-from manifests.errors import UsageError
-from manifests.progress import OnProgress
-from manifests.report import ErrorInfo, Result
+from manifests.base.documents import Text
+from manifests.base.errors import UsageError
+from manifests.base.progress import OnProgress
+from manifests.model.report import ErrorInfo, Result
+from manifests.system.claims import claim
 from runsync._api.arguments import (
     Expect,
     Moves,
@@ -21,8 +21,8 @@ from runsync._api.arguments import (
 )
 from runsync._api.checkpoint_steps import Target, prepare
 from runsync._api.checkpointer import Checkpoint, Checkpointer
-from syncer.retention import Policy
-from syncer.start import StartRequest, StartResult, is_pattern
+from syncer.maintain.retention import Policy
+from syncer.resume import StartRequest, StartResult, is_pattern
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 

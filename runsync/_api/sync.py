@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from manifests.claims import refuse_if_claimed
-from manifests.errors import UsageError, disk_errors_explained
-from manifests.progress import Meter, OnProgress
-from manifests.run import Run
+from manifests.base.errors import UsageError, disk_errors_explained
+from manifests.base.progress import Meter, OnProgress
+from manifests.directory.run import Run
+from manifests.system.claims import refuse_if_claimed
 from runsync._api.arguments import (
     Expect,
     Moves,
@@ -18,14 +18,14 @@ from runsync._api.arguments import (
     required_log_of,
     run_options,
 )
-from runsync._isolation import isolated
-from syncer import pull as pulling
-from syncer import push as pushing
-from syncer import status as looking
-from syncer.nesting import refuse_overlap
-from syncer.push import PushRequest, PushResult
-from syncer.restore import PullRequest, PullResult
-from syncer.status import LogResult, StatusResult
+from runsync._process.isolation import isolated
+from syncer.inspect import status as looking
+from syncer.inspect.status import LogResult, StatusResult
+from syncer.pull import pull as pulling
+from syncer.pull.stages import PullRequest, PullResult
+from syncer.push import push as pushing
+from syncer.push.push import PushRequest, PushResult
+from syncer.repository.nesting import refuse_overlap
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 

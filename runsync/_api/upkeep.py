@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
-from manifests.errors import UsageError, disk_errors_explained
-from manifests.progress import Meter, OnProgress
-from manifests.run import RunOptions
+from manifests.base.errors import UsageError, disk_errors_explained
+from manifests.base.progress import Meter, OnProgress
+from manifests.directory.run import RunOptions
 from runsync._api.arguments import (
     Moves,
     Seconds,
@@ -17,18 +17,18 @@ from runsync._api.arguments import (
     open_run,
     run_options,
 )
-from runsync._isolation import isolated
-from syncer import backup as backing_up
-from syncer import prune as pruning
-from syncer import scrub as scrubbing
-from syncer.fleet import RunsResult, for_each, require_runs
-from syncer.log import Log
-from syncer.prune import DEFAULT_GRACE, PruneResult
-from syncer.push import PushRequest, PushResult
-from syncer.remove import RemoveResult, remove
-from syncer.restore import PullRequest, PullResult
-from syncer.retention import Policy
-from syncer.scrub import ScrubResult
+from runsync._process.isolation import isolated
+from syncer.maintain import prune as pruning
+from syncer.maintain import scrub as scrubbing
+from syncer.maintain.prune import DEFAULT_GRACE, PruneResult
+from syncer.maintain.remove import RemoveResult, remove
+from syncer.maintain.retention import Policy
+from syncer.maintain.scrub import ScrubResult
+from syncer.many import backup as backing_up
+from syncer.many.fleet import RunsResult, for_each, require_runs
+from syncer.pull.stages import PullRequest, PullResult
+from syncer.push.push import PushRequest, PushResult
+from syncer.repository.log import Log
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 

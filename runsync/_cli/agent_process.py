@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from manifests.errors import UsageError
-from manifests.text import command
+from manifests.base.errors import UsageError
+from manifests.base.text import command
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 import runsync
-from manifests.errors import UsageError
-from manifests.text import count
+from manifests.base.errors import UsageError
+from manifests.base.text import count
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
 from runsync._cli.invocation import invoke
@@ -99,7 +99,7 @@ class _TerminalText:
     def writelines(self, pieces: Any) -> None:
         from codecs import iterdecode
 
-        from manifests.text import printable
+        from manifests.base.text import printable
 
         for text in iterdecode(pieces, "utf-8", "surrogateescape"):
             if "\0" in text:

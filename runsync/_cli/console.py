@@ -10,9 +10,9 @@ from typing import TextIO
 
 import click
 
-from manifests.findings import Finding
-from manifests.report import ErrorInfo
-from manifests.text import printable
+from manifests.base.findings import Finding
+from manifests.base.text import printable
+from manifests.model.report import ErrorInfo
 
 _COLOURS = {"blocks": "red", "unchecked": "yellow", "warns": "yellow"}
 _LABELS = {"blocks": "blocks", "unchecked": "unchecked", "warns": "warning"}

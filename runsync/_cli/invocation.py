@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import click
 
-from manifests.errors import UsageError
-from manifests.exclusions import parse_patterns
-from manifests.report import Result
+from manifests.base.errors import UsageError
+from manifests.capture.exclusions import parse_patterns
+from manifests.model.report import Result
 from runsync._cli.console import Console
 from runsync._cli.progress_bar import ProgressBar
-from runsync._isolation import declare_own_process
+from runsync._process.isolation import declare_own_process
 from syncer.stores.options import StoreOptions
 
 Outcome = TypeVar("Outcome", bound=Result)
@@ -74,7 +74,7 @@ def call(function: Callable[..., Outcome], console: Console, arguments: dict[str
     except UsageError as error:
         if error.code != "password-required" or not can_prompt():
             raise
-        from syncer.crypto import NewPasswordRequiredError
+        from syncer.repository.keys import NewPasswordRequiredError
 
         is_new = arguments.get("encrypt") or isinstance(error, NewPasswordRequiredError)
     arguments["store"] = with_typed_password(arguments["store"], new=is_new)

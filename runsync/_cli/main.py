@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 import runsync
-from manifests.errors import RunsyncError, UsageError, explained
+from manifests.base.errors import RunsyncError, UsageError, explained
 
 # In the order of the help. Each is imported only when it is used.
 _COMMANDS = {
@@ -103,7 +103,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _report(failure: RunsyncError, code: int | None, arguments: Sequence[str]) -> int:
-    from manifests.report import ErrorInfo
+    from manifests.model.report import ErrorInfo
     from runsync._cli.console import Console
 
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments

@@ -4,7 +4,7 @@ import sys
 import threading
 from typing import Any, Self
 
-from manifests.progress import Progress
+from manifests.base.progress import Progress
 from runsync._cli.console import Console, is_fancy
 
 _QUIET_SECONDS = 0.4

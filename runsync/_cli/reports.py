@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import runsync
-from manifests.findings import Fact, Verdict
-from manifests.model import LeftOut
-from manifests.report import Report, Result
-from manifests.text import count
+from manifests.base.findings import Fact, Verdict
+from manifests.base.text import count
+from manifests.model.manifest import LeftOut
+from manifests.model.report import Report, Result
 from runsync._cli.console import Console, Styled
 from runsync._cli.values import size
 

@@ -15,9 +15,9 @@ from typing import Any
 import click
 
 import runsync
-from manifests import disk
-from manifests.errors import UsageError
-from manifests.text import command, count, printable
+from manifests.base.errors import UsageError
+from manifests.base.text import command, count, printable
+from manifests.system import disk
 from runsync._cli import options
 from runsync._cli.agent_process import Signals, supervise
 from runsync._cli.console import Console, Styled

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import runsync
-from manifests.text import command, count
+from manifests.base.text import command, count
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
 from runsync._cli.invocation import invoke

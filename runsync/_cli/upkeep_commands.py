@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import runsync
-from manifests.errors import UsageError
-from manifests.text import command, count, printable
+from manifests.base.errors import UsageError
+from manifests.base.text import command, count, printable
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
 from runsync._cli.invocation import api_arguments, call, can_prompt, invoke, present, take_console

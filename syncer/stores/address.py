@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from manifests.errors import UsageError
-from manifests.text import without_secrets
+from manifests.base.errors import UsageError
+from manifests.base.text import without_secrets
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _SCHEMES_WITH_HOST = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs")

@@ -1,4 +1,4 @@
-"""What a backend must do. tests/test_store_contract.py holds every backend to it."""
+"""What a backend must do. tests/stores/test_store_contract.py holds every backend to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

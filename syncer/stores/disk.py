@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from manifests import disk
-from manifests.errors import disk_errors_explained
-from manifests.reading import read_fully
+from manifests.base.errors import disk_errors_explained
+from manifests.system import disk
+from manifests.system.files import read_fully
 from syncer.stores.base import (
     Backend,
     CreateUnsupportedError,

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass, field, replace
 
-from manifests.errors import UsageError
+from manifests.base.errors import UsageError
 
 _ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from manifests.errors import UnavailableError
+from manifests.base.errors import UnavailableError
 
 Answer = TypeVar("Answer")
 

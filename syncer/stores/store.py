@@ -10,14 +10,14 @@ from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from typing import cast
 
-from manifests.errors import UnavailableError, UsageError
-from manifests.text import without_secrets
-from syncer.stores import s3_process
+from manifests.base.errors import UnavailableError, UsageError
+from manifests.base.text import without_secrets
 from syncer.stores.address import Address
 from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.disk import DiskBackend
 from syncer.stores.options import S3Options, StoreOptions
 from syncer.stores.retrying import Patience
+from syncer.stores.s3 import process as s3_process
 
 # A worker process points this at its parent, where a filesystem such as memory:// lives.
 borrow_backend: Callable[[str], Backend] | None = None
@@ -151,7 +151,7 @@ def _connection(service: str, options: S3Options, patience: Patience, _settings:
     if service == "s3://":
         if s3_process.started:
             return cast(Backend, s3_process.started.backend(options, patience))
-        from syncer.stores.s3 import S3Backend
+        from syncer.stores.s3.backend import S3Backend
 
         return S3Backend(options, patience)
     if service.startswith(_SFTP):
@@ -161,9 +161,9 @@ def _connection(service: str, options: S3Options, patience: Patience, _settings:
             )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="asyncssh")  # its own use of old ciphers
-            from syncer.stores.sftp import SftpBackend
+            from syncer.stores.sftp.backend import SftpBackend
 
         return SftpBackend(service, patience)
-    from syncer.stores.other import FsspecBackend
+    from syncer.stores.fsspec_backend import FsspecBackend
 
     return FsspecBackend(service, patience)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import runsync
-from manifests.disk import remove_tree
+from manifests.system.disk import remove_tree
 from tests.support import cli
 from tests.support.runs import add_history, crash_after, items, small_run, tree
 

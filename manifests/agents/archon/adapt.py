@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from manifests.adaptation import Adaptation, Adapted
 from manifests.agents.archon import worktrees
 from manifests.agents.archon.rows import DATABASE, PREFIX, Rows
 from manifests.agents.archon.stores import CODEX_HOME, transcripts_in
-from manifests.agents.base import Destination, as_path
-from manifests.agents.providers import claude_expiry, codex_index
-from manifests.agents.providers.layout import CODEX
+from manifests.agents.claude_code import expiry as claude_expiry
+from manifests.agents.codex import index as codex_index
+from manifests.agents.kit.layout import CODEX
 from manifests.agents.signs import CODEX_INDEX
-from manifests.machine import PathMap, relative_to
-from manifests.model import Header
+from manifests.base.text import count
+from manifests.contract.adaptation import Adaptation, Adapted
+from manifests.contract.agent import Destination, as_path
+from manifests.model.manifest import Header
 from manifests.sqlite.health import column_names
-from manifests.text import count
+from manifests.system.machine import PathMap, relative_to
 
 Move = Callable[[str], str]
 

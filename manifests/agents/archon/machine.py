@@ -7,13 +7,13 @@ from manifests.agents.archon import worktrees
 from manifests.agents.archon.place import old_home
 from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
 from manifests.agents.archon.sessions import ProviderSessions
-from manifests.agents.base import as_dict, as_text
-from manifests.agents.providers import claude_expiry
-from manifests.agents.providers.home import check_writable
-from manifests.agents.providers.layout import CLAUDE, PROVIDERS
-from manifests.findings import Finding, finding
-from manifests.machine import is_read_only
-from manifests.text import command
+from manifests.agents.claude_code import expiry as claude_expiry
+from manifests.agents.kit.home import check_writable
+from manifests.agents.kit.layout import CLAUDE, PROVIDERS
+from manifests.base.findings import Finding, finding
+from manifests.base.text import command
+from manifests.contract.agent import as_dict, as_text
+from manifests.system.machine import is_read_only
 
 _UNDER_WAY = ("pending", "running")
 _START_ANEW = "Start the workflow anew, or choose another run with --session."

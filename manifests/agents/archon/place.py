@@ -10,12 +10,12 @@ from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.archon.sessions import ProviderSessions, about
 from manifests.agents.archon.stores import Handle, project_folder
 from manifests.agents.archon.worktrees import is_same
-from manifests.agents.providers.home import awaits_pull
-from manifests.agents.providers.layout import PROVIDERS
-from manifests.findings import Finding
-from manifests.machine import relative_to
-from manifests.text import command
-from manifests.view import RunView
+from manifests.agents.kit.home import awaits_pull
+from manifests.agents.kit.layout import PROVIDERS
+from manifests.base.findings import Finding
+from manifests.base.text import command
+from manifests.contract.view import RunView
+from manifests.system.machine import relative_to
 
 # As dotenv reads it, which skips a BOM.
 _SETS_DATABASE_URL = re.compile(

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from manifests.agents.base import as_count, as_dict, as_path, as_text
 from manifests.agents.signs import ARCHON_DATABASE
-from manifests.findings import Finding, finding
-from manifests.machine import relative_to
-from manifests.paths import parents_of
+from manifests.base.findings import Finding, finding
+from manifests.contract.agent import as_count, as_dict, as_path, as_text
+from manifests.contract.view import RunView, parse_json
+from manifests.model.paths import parents_of
 from manifests.sqlite.health import column_names, table_names
-from manifests.view import RunView, parse_json
+from manifests.system.machine import relative_to
 
 DATABASE = ARCHON_DATABASE
 PREFIX = "remote_agent_"

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from manifests.adaptation import Adaptation
 from manifests.agents.archon.adapt import adapt_home, moved
 from manifests.agents.archon.machine import branch_tips, check_machine
 from manifests.agents.archon.place import check_place, uses_postgres
@@ -15,10 +14,9 @@ from manifests.agents.archon.rows import DATABASE, FINISHED, Rows, WorkflowRun, 
 from manifests.agents.archon.sessions import ProviderSessions, workdir
 from manifests.agents.archon.source import Sources
 from manifests.agents.archon.stores import attachments_of
-from manifests.agents.base import Agent, Attachment, Destination, Inspection, as_path, matches_any
-from manifests.agents.installed import installed_version
-from manifests.agents.providers.layout import PROVIDERS
-from manifests.agents.providers.project_folders import folder_renamer
+from manifests.agents.kit.installed import installed_version
+from manifests.agents.kit.layout import PROVIDERS
+from manifests.agents.kit.project_folders import folder_renamer
 from manifests.agents.signs import (
     ARCHON_ARTIFACTS,
     ARCHON_DATABASE_FILES,
@@ -26,12 +24,21 @@ from manifests.agents.signs import (
     is_archon,
     is_archon_source,
 )
-from manifests.errors import UsageError
-from manifests.findings import Fact, Finding, Session, finding, select_session
-from manifests.model import Header, Manifest
-from manifests.paths import SIDECARS, split_root, under_root
-from manifests.text import command
-from manifests.view import RunView
+from manifests.base.errors import UsageError
+from manifests.base.findings import Fact, Finding, Session, finding, select_session
+from manifests.base.text import command
+from manifests.contract.adaptation import Adaptation
+from manifests.contract.agent import (
+    Agent,
+    Attachment,
+    Destination,
+    Inspection,
+    as_path,
+    matches_any,
+)
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import SIDECARS, split_root, under_root
 
 _is_login = matches_any(
     [r"\.env", "credential-key", r".+/\.archon/\.env", r".+/(?:codex|pi)-home/auth\.json"]

@@ -8,13 +8,13 @@ from functools import cached_property
 from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
 from manifests.agents.archon.source import Node, still_to_run
 from manifests.agents.archon.stores import Handle, handles, project_folder, transcripts_in
-from manifests.agents.providers.claude_code import read_subagents
-from manifests.agents.providers.home import cut_short
-from manifests.agents.providers.layout import CLAUDE, PI, PROVIDERS
-from manifests.agents.providers.project_folders import UNPROVEN, UNPROVEN_REMEDY
-from manifests.agents.providers.transcripts import Transcript
-from manifests.codes import RESTORE, Severity
-from manifests.findings import Finding, finding
+from manifests.agents.claude_code.rules import read_subagents
+from manifests.agents.kit.home import cut_short
+from manifests.agents.kit.layout import CLAUDE, PI, PROVIDERS
+from manifests.agents.kit.project_folders import UNPROVEN, UNPROVEN_REMEDY
+from manifests.agents.kit.transcripts import Transcript
+from manifests.base.codes import RESTORE, Severity
+from manifests.base.findings import Finding, finding
 
 _FORKING = (PI.name, CLAUDE.name)
 _START_ANEW = "Restore archon.db from a good copy, or start the workflow anew."

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from manifests.agents.archon.rows import Rows, WorkflowRun
-from manifests.agents.base import as_dict, as_text, dicts_in, load_json
 from manifests.agents.signs import ARCHON_SOURCE
-from manifests.findings import Finding
-from manifests.view import RunView
+from manifests.base.findings import Finding
+from manifests.contract.agent import as_dict, as_text, dicts_in, load_json
+from manifests.contract.view import RunView
 
 _MANIFEST = "manifest.json"
 _SCOPES = ("project/", "global/", "bundled/")  # the first to define a name wins

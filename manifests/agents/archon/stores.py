@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from manifests.agents.archon.rows import Rows, WorkflowRun
-from manifests.agents.base import Attachment, as_dict, as_text
-from manifests.agents.providers.layout import CLAUDE, CODEX, PI, PROVIDERS, Provider
-from manifests.paths import is_plain_relative, split_root
+from manifests.agents.kit.layout import CLAUDE, CODEX, PI, PROVIDERS, Provider
+from manifests.contract.agent import Attachment, as_dict, as_text
+from manifests.contract.view import RunView
+from manifests.model.paths import is_plain_relative, split_root
 from manifests.sqlite.header import read_head
-from manifests.view import RunView
 
 # Where Archon puts Codex's home for a run with a user's own credentials.
 CODEX_HOME = "/codex-home/"

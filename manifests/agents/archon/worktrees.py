@@ -10,9 +10,9 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from manifests import disk
-from manifests.agents.base import as_path
+from manifests.contract.agent import as_path
 from manifests.sqlite.header import read_head
+from manifests.system import disk
 
 GITDIR = b"gitdir: "
 LONGEST_LINK = 8192

@@ -12,18 +12,18 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from manifests.agents.base import as_count, as_text
 from manifests.agents.crush.parts import SHELL_COMMAND, parse_parts
 from manifests.agents.signs import CRUSH_LOCK
-from manifests.findings import Finding, finding
-from manifests.liveness import Writer
-from manifests.machine import is_read_only
-from manifests.model import Header
-from manifests.scan import Stamp, stamp_of
+from manifests.base.findings import Finding, finding
+from manifests.base.text import count
+from manifests.contract.agent import as_count, as_text
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header
 from manifests.sqlite.health import column_names
 from manifests.sqlite.locks import write_lock_holder
-from manifests.text import count
-from manifests.view import RunView
+from manifests.system.machine import is_read_only
+from manifests.system.processes import Writer
+from manifests.system.scan import Stamp, stamp_of
 
 TAKES_SESSION_FLAG = (0, 51)
 

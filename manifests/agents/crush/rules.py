@@ -7,7 +7,6 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from manifests.agents import signs
-from manifests.agents.base import Agent, Inspection, as_dict, as_text, load_json
 from manifests.agents.crush import machine, schema
 from manifests.agents.crush.sessions import (
     Conversation,
@@ -16,11 +15,12 @@ from manifests.agents.crush.sessions import (
     owner_of,
     read_conversations,
 )
-from manifests.agents.sessions import gone_sessions, lost_history, progress_mark
-from manifests.findings import Fact, Finding, Session, finding, select_session
-from manifests.model import Header, Manifest
-from manifests.text import as_fact, command, count
-from manifests.view import RunView
+from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
+from manifests.base.findings import Fact, Finding, Session, finding, select_session
+from manifests.base.text import as_fact, command, count
+from manifests.contract.agent import Agent, Inspection, as_dict, as_text, load_json
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header, Manifest
 
 FOLDER = signs.CRUSH_FOLDER
 DATABASE = signs.CRUSH_DATABASE

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Collection, Iterator
 
-from manifests.findings import Finding, finding
+from manifests.base.findings import Finding, finding
 from manifests.sqlite.health import column_names
 
 _LEDGER = "goose_db_version"

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from manifests.agents.base import Attachment, Destination, as_dict, as_path, as_text, dicts_in
-from manifests.findings import Finding, finding
-from manifests.paths import is_plain_relative, under_root
-from manifests.text import as_fact
-from manifests.view import RunView
+from manifests.base.findings import Finding, finding
+from manifests.base.text import as_fact
+from manifests.contract.agent import Attachment, Destination, as_dict, as_path, as_text, dicts_in
+from manifests.contract.view import RunView
+from manifests.model.paths import is_plain_relative, under_root
 
 if TYPE_CHECKING:
-    from manifests.adaptation import Adaptation
+    from manifests.contract.adaptation import Adaptation
 
 CLONES = "clones"
 

@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from manifests.agents import signs
-from manifests.agents.base import (
+from manifests.agents.kit.sdk_history import MESSAGES, History, read_histories
+from manifests.agents.strix import outside
+from manifests.base.findings import Fact, Finding, finding
+from manifests.base.text import command, count
+from manifests.contract.agent import (
     Agent,
     Attachment,
     Destination,
@@ -18,16 +22,12 @@ from manifests.agents.base import (
     dicts_in,
     load_json,
 )
-from manifests.agents.sdk.history import MESSAGES, History, read_histories
-from manifests.agents.strix import outside
-from manifests.findings import Fact, Finding, finding
-from manifests.model import Header, Manifest
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header, Manifest
 from manifests.sqlite.health import table_names
-from manifests.text import command, count
-from manifests.view import RunView
 
 if TYPE_CHECKING:
-    from manifests.adaptation import Adaptation
+    from manifests.contract.adaptation import Adaptation
 
 RECORD = signs.STRIX_RECORD
 GRAPH = signs.STRIX_GRAPH

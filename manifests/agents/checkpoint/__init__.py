@@ -1,0 +1,1 @@
+"""Scans that are kept in one checkpoint file."""

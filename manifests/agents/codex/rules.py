@@ -1,0 +1,116 @@
+"""Codex: `sessions/YYYY/MM/DD/rollout-<time>-<id>.jsonl`, and an index of absolute paths."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from manifests.agents.codex import index as codex_index
+from manifests.agents.codex.index import Thread
+from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.agents.kit.installed import installed_version
+from manifests.agents.kit.layout import CODEX
+from manifests.agents.signs import CODEX_INDEX, is_codex, is_codex_rollout
+from manifests.base.findings import Finding, Session, finding, select_session
+from manifests.base.text import as_fact, command
+from manifests.contract.adaptation import Adaptation
+from manifests.contract.agent import Inspection, matches_any
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header
+
+_is_index = matches_any([CODEX_INDEX])
+_STORES = ("sessions/", "archived_sessions/")
+
+
+class Codex(ProviderHome):
+    name = "codex"
+    recognises = staticmethod(is_codex)
+    provider = CODEX
+
+    def is_transcript(self, path: str) -> bool:
+        return is_codex_rollout(path)
+
+    def follows_databases(self, path: str) -> bool:
+        return path.startswith(_STORES)
+
+    def is_login(self, path: str) -> bool:
+        return path in ("auth.json", ".env") or super().is_login(path)
+
+    def is_session_database(self, path: str) -> bool:
+        return _is_index(path)
+
+    def required_databases(self, view: RunView) -> list[str]:
+        """Codex does without an index, but not with a file that only has its name."""
+        return list(filter(None, [codex_index.index_in(view)]))
+
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        findings, located = inspection.findings, self.locate(view)
+        for session in located.keys() - found.ranked.keys():
+            path = located[session][0]
+            mtime_ns = view.entries[path].mtime_ns
+            found.ranked[session] = (True, mtime_ns / 1e9, mtime_ns), Session(id=session)
+            findings.append(finding("session-unchecked", "is compressed", path, session=session))
+        if (index := codex_index.index_in(view)) is None:
+            return
+        if (threads := codex_index.read_threads(view, index)) is None:
+            if view.database(index):
+                findings.append(finding("session-unchecked", "has no known threads table", index))
+            return
+        for session in sorted(threads.keys() - located.keys()):
+            thread = threads[session]
+            # With no time to go by, it may be the newest.
+            rank = (not thread.is_archived, thread.updated or float("inf"), 0)
+            found.ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
+            message = f"lists the thread {session}, whose rollout is not here"
+            findings.append(finding("transcript-missing", message, index, session=session))
+        findings += [
+            finding(
+                "session-inconsistent",
+                f"is not in {index}, so the picker may not offer it",
+                located[session][0],
+                session=session,
+                remedy="Resume it by its id.",
+            )
+            for session in sorted(located.keys() - threads.keys())
+        ]
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        index = codex_index.index_in(view)
+        threads = (codex_index.read_threads(view, index) if index else None) or {}
+        findings = []
+        elsewhere = os.environ.get("CODEX_SQLITE_HOME")
+        if elsewhere and os.path.realpath(elsewhere) != str(view.directory):
+            message = "CODEX_SQLITE_HOME puts the index that Codex uses outside this run"
+            findings.append(finding("session-unchecked", message))
+        for session, paths in self.locate(view).items():
+            findings += check_writable(view, paths[0], session)
+            if session in threads:
+                findings += _check_row(view, session, threads[session], paths)
+        return findings
+
+    def installed_version(self) -> str | None:
+        return installed_version("codex")
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
+        chosen = select_session(header.sessions, session)
+        places = (directory / CODEX.store_name, directory, *directory.parents[:3])
+        store = next((p for p in places if p.name == CODEX.store_name and p.is_dir()), None)
+        if chosen is None or store is None:
+            return None
+        return CODEX.setting_for(store) + command("codex", "resume", chosen.id)
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        if index := codex_index.index_in(adaptation.view):
+            codex_index.repoint(adaptation, index, self.locate(adaptation.view))
+
+
+def _check_row(view: RunView, session: str, thread: Thread, paths: list[str]) -> Iterator[Finding]:
+    path = codex_index.rollout_of(thread, paths)
+    file = os.path.realpath(codex_index.uncompressed(str(view.location(path)), thread))
+    if os.path.realpath(thread.rollout_path or "/") == file:
+        return
+    message = f"is not the file that the index sends Codex to, {thread.rollout_path or 'none'}"
+    if os.path.realpath(view.path_map(thread.rollout_path) or "/") == file:
+        yield awaits_pull(message, path, session)
+    else:
+        remedy = "Push this home and pull it, which rewrites the index."
+        yield finding("transcript-misplaced", message, path, session=session, remedy=remedy)

@@ -1,1 +1,0 @@
-"""An agent that its user describes in a TOML file."""

@@ -1,0 +1,149 @@
+"""What the rules for Pi, Claude Code and Codex share: a folder of transcripts, one a session."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from manifests.agents.kit.layout import Provider
+from manifests.agents.kit.transcripts import Transcript
+from manifests.base.findings import Fact, Finding, Session, finding
+from manifests.base.text import as_fact, count
+from manifests.contract.agent import Agent, Inspection
+from manifests.contract.view import RunView
+from manifests.model.manifest import Manifest
+from manifests.system.machine import is_read_only
+
+Rank = tuple[bool, float, int]  # a session that a plain resume could pick, its time, its mtime
+
+
+class Found(NamedTuple):
+    """By session id."""
+
+    read: dict[str, list[Transcript]]
+    ranked: dict[str, tuple[Rank, Session]]  # those that will be listed
+
+
+class ProviderHome(Agent):
+    provider: Provider
+    shares_directory = True
+
+    def locate(self, view: RunView) -> dict[str, list[str]]:
+        """Each session's transcripts. Copying a project's folder by hand leaves two."""
+        found: dict[str, list[str]] = {}
+        for path, entry in view.entries.items():
+            is_transcript = entry.has_bytes and self.is_transcript(path)
+            if is_transcript and (session := self.provider.id_of(path, view.head)):
+                found.setdefault(session, []).append(path)
+        return found
+
+    def is_transcript(self, path: str) -> bool:
+        return bool(self.provider.id_in_name(path))
+
+    def is_index(self, path: str) -> bool:
+        return False
+
+    def is_session_database(self, path: str) -> bool:
+        return False
+
+    def needs(self, path: str) -> bool:
+        return path == f"{self.provider.store_name}/" or self.is_transcript(path)
+
+    def inspect(self, view: RunView) -> Inspection:
+        inspection, ranked = Inspection(), dict[str, tuple[Rank, Session]]()
+        read: dict[str, list[Transcript]] = {}
+        for session, paths in self.locate(view).items():
+            read[session] = [self.provider.read(view, p) for p in paths if p.endswith(".jsonl")]
+            if not read[session]:
+                continue
+            fullest = max(read[session], key=lambda transcript: transcript.entries)
+            inspection.marks[session] = fullest.entries
+            if self.holds_conversation(fullest):
+                ranked[session] = self._rank(view, fullest), _session(session, fullest)
+                for transcript in read[session]:
+                    inspection.findings += self._check(session, transcript)
+        self.inspect_rest(view, inspection, Found(read, ranked))
+        newest_first = sorted(ranked.values(), key=lambda pair: (pair[0], pair[1].id), reverse=True)
+        inspection.sessions = [session for _, session in newest_first]
+        inspection.facts = self._facts(inspection.sessions, read)
+        if not ranked:
+            remedy = "Check that this is the folder that you meant."
+            message = f"there is no {self.provider.title} session here"
+            inspection.findings.append(finding("history-not-started", message, remedy=remedy))
+        return inspection
+
+    def holds_conversation(self, transcript: Transcript) -> bool:
+        return True
+
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        """Add what lies beside the transcripts, and any session known only from there."""
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        located, earlier = self.locate(view), before.header.sessions
+        findings = []
+        for session in earlier:
+            reached = before.header.marks.get(session.id, 0)
+            if (entries := now.marks.get(session.id, reached)) < reached:
+                message = cut_short(reached, entries)
+                path = located[session.id][0]
+                findings.append(finding("history-rolled-back", message, path, session=session.id))
+                _keep_listed(now.sessions, session, was_newest=session is earlier[0])
+        listed = {session.id for session in now.sessions}
+        if gone := [s.id for s in earlier if s.id not in located and s.id not in listed]:
+            more = f" and {count(len(gone) - 1, 'other')}" if gone[1:] else ""
+            findings.append(finding("session-gone", f"no longer here: session {gone[0]}{more}"))
+        return findings
+
+    def _rank(self, view: RunView, transcript: Transcript) -> Rank:
+        mtime_ns = view.entries[transcript.path].mtime_ns
+        is_set_aside = transcript.is_subagent or transcript.path.startswith("archived_sessions/")
+        return not is_set_aside, transcript.time or mtime_ns / 1e9, mtime_ns
+
+    def _check(self, session: str, transcript: Transcript) -> Iterator[Finding]:
+        problems = list(transcript.damage())
+        if transcript.id and transcript.id != session:
+            problems.append(("history-damaged", "has the header of another session"))
+        if not transcript.roles and transcript.id != "":
+            problems.append(("history-missing", "holds no turn, so it would resume with none"))
+        for code, message in problems:
+            yield finding(code, message, transcript.path, session=session)
+
+    def _facts(self, sessions: list[Session], read: dict[str, list[Transcript]]) -> dict[str, Fact]:
+        facts: dict[str, Fact] = {"provider": self.provider.name, "sessions": len(sessions)}
+        newest = read.get(sessions[0].id) if sessions else None
+        if newest and newest[0].version:
+            facts["version"] = newest[0].version
+        return facts
+
+
+def cut_short(reached: int, now: int) -> str:
+    return f"was cut short: it had {count(reached, 'entry', 'entries')} and has {now:,}"
+
+
+def awaits_pull(message: str, path: str | None = None, session: str | None = None) -> Finding:
+    """For a run that was moved by hand, and is sound once --map has been applied."""
+    remedy = "Push it with the same --map and pull it before you resume."
+    return finding("run-moved", message, path, session=session, remedy=remedy, severity="warns")
+
+
+def check_writable(view: RunView, path: str, session: str) -> list[Finding]:
+    """A resume appends to the transcript, and a fork writes beside it."""
+    file = view.location(path)
+    return [
+        finding("not-writable", f"{place} is read-only for this user", path, session=session)
+        for place in (file.parent, file)
+        if is_read_only(place)
+    ][:1]
+
+
+def _session(session: str, transcript: Transcript) -> Session:
+    # The project stands for a title, since a prompt can hold a secret.
+    title = as_fact(next(iter(transcript.cwds), ""))
+    return Session(id=session, title=title, items=transcript.entries)
+
+
+def _keep_listed(sessions: list[Session], cut: Session, *, was_newest: bool) -> None:
+    """Losing its last turns must not make the newest session pass for an old one, or for none."""
+    place = next((n for n, session in enumerate(sessions) if session.id == cut.id), None)
+    if place is None:
+        sessions.append(cut.model_copy(update={"items": 0}))
+    if was_newest:
+        sessions.insert(0, sessions.pop(-1 if place is None else place))

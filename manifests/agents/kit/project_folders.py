@@ -1,0 +1,153 @@
+"""Pi and Claude Code find a session in a folder that is named after the project's path."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.base.codes import Severity
+from manifests.base.findings import Finding, finding, select_session
+from manifests.base.text import command
+from manifests.contract.agent import Destination, Inspection, as_path
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import parents_of
+from manifests.system.machine import PathMap
+
+TOP = "."  # the folder, in `workdirs`, of a run that is one project's folder
+
+UNPROVEN = "was moved to a path so long that Claude Code may look for it under another name"
+UNPROVEN_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
+
+
+class ProjectFolders(ProviderHome):
+    folder_pattern: str  # a project's folder, as a path in the run
+    when_misplaced: Severity
+
+    def is_in_project_folder(self, path: str) -> bool:
+        folder = folder_of(path)
+        return folder == TOP or re.fullmatch(self.folder_pattern, folder, re.DOTALL) is not None
+
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        for session in found.ranked:
+            for transcript in found.read[session]:
+                folder = folder_of(transcript.path)
+                place = view.directory / folder
+                fitting = [c for c in transcript.cwds if self.provider.is_folder_for(place.name, c)]
+                # Outside a store, a folder's name says nothing about the project.
+                is_loose = folder == TOP and place.parent.name != self.provider.store_name
+                if cwds := fitting or (list(transcript.cwds) if is_loose else []):
+                    inspection.workdirs.setdefault(folder, cwds[0])
+                if self.provider.is_unproven(place.name, transcript):
+                    inspection.findings.append(unproven(transcript.path, session))
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        located, findings = self.locate(view), list[Finding]()
+        for session in header.sessions:
+            copies = [
+                list(self.check_copy(view, header, path, session.id))
+                for path in self._fullest(view, located.get(session.id, []))
+            ]
+            best = min(copies, key=len) if copies else []
+            findings += best
+        return findings
+
+    def _fullest(self, view: RunView, copies: list[str]) -> list[str]:
+        """A copy with fewer entries is no way to resume, however well it is placed."""
+        if len(copies) < 2:
+            return copies
+        entries = {path: self.provider.read(view, path).entries for path in copies}
+        return [path for path in copies if entries[path] == max(entries.values())]
+
+    def check_copy(
+        self, view: RunView, header: Header, path: str, session: str
+    ) -> Iterator[Finding]:
+        yield from check_writable(view, path, session)
+        provider, folder = self.provider, folder_of(path)
+        place, recorded = view.directory / folder, as_path(header.workdirs.get(folder))
+        cwd = provider.seen_as(view.path_map(recorded)) if recorded else ""
+        is_in_store = place.parent.name == provider.store_name
+        is_named_right = not cwd or provider.is_folder_for(place.name, cwd)
+        if cwd and not os.path.isdir(cwd):
+            remedy = f"Put it there, or pull with {command('--map', f'{recorded}=NEW')}."
+            message = f"the project {cwd} is not on this machine"
+            yield finding("path-missing", message, path, session=session, remedy=remedy)
+        elif not is_named_right and folder != TOP and view.path_map.covers(recorded):
+            message = f"is still filed under {recorded}, where {provider.title} will not look"
+            yield awaits_pull(message, path, session)
+        elif not (is_in_store and is_named_right):
+            store = place.parent if is_in_store else provider.store()
+            yield finding(
+                "transcript-misplaced",
+                f"is not where {provider.title} looks for the sessions of {cwd or 'a project'}",
+                path,
+                session=session,
+                remedy=f"Move or pull its folder to {store / provider.folder_for(cwd)}"
+                if cwd
+                else f"Move its folder into {store}",
+                severity=self.when_misplaced,
+            )
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
+        if (chosen := select_session(header.sessions, session)) is None:
+            return None
+        copies = []
+        for folder, cwd in header.workdirs.items():
+            with suppress(OSError, ValueError):
+                for file in (directory / folder).iterdir() if os.path.isdir(cwd) else ():
+                    if self.provider.id_in_name(file.name) == chosen.id:
+                        copies.append((file.stat().st_size, cwd, file))
+        if not copies:
+            return None
+        _, cwd, file = max(copies)
+        return f"{command('cd', cwd)} && {self.start_command(file, chosen.id)}"
+
+    def start_command(self, transcript: Path, session: str) -> str:
+        raise NotImplementedError
+
+    def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
+        origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
+        if place := to.as_before(cwd, origin):
+            return self.provider.seen_as(place)
+        is_told = to.asked.covers(cwd) or to.asked.covers(origin)
+        # A guess from the new home must not take sessions away from a project that is here.
+        is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
+        return self.provider.seen_as(guess if is_told or is_likely else origin)
+
+    def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
+        """A project's folder has another name on each machine, but the same transcripts."""
+        theirs, ours = self._folders_by_file(stored), self._folders_by_file(local)
+        return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
+
+    def _folders_by_file(self, manifest: Manifest) -> dict[str, str]:
+        """A transcript that lies in several folders tells nothing."""
+        found: dict[str, list[str]] = {}
+        for path in filter(self.is_transcript, manifest.entries):
+            found.setdefault(os.path.basename(path), []).append(folder_of(path))
+        return {name: folders[0] for name, folders in found.items() if len(folders) == 1}
+
+    def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
+        names = {}
+        for folder, cwd in header.workdirs.items():
+            is_named = re.fullmatch(self.folder_pattern, folder, re.DOTALL) and as_path(cwd)
+            if is_named and (new := self.moved_workdir(cwd, header, to)) != cwd:
+                names[folder] = os.path.join(os.path.dirname(folder), self.provider.folder_for(new))
+        return folder_renamer(names)
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0] or TOP
+
+
+def folder_renamer(names: Mapping[str, str]) -> Callable[[str], str]:
+    def rename(path: str) -> str:
+        folder = next((each for each in (path, *parents_of(path)) if each in names), None)
+        return path if folder is None else names[folder] + path[len(folder) :]
+
+    return rename
+
+
+def unproven(path: str, session: str) -> Finding:
+    return finding("session-unchecked", UNPROVEN, path, session=session, remedy=UNPROVEN_REMEDY)

@@ -1,0 +1,34 @@
+"""The OpenAI Agents SDK's session tables, which Strix uses too."""
+
+import sqlite3
+from typing import NamedTuple
+
+from manifests.contract.view import parse_json
+from manifests.sqlite.health import quoted
+
+MESSAGES = "agent_messages"
+
+
+class History(NamedTuple):
+    items: int
+    unreadable: int  # the SDK skips these without a word
+    last_row: int
+
+
+def read_histories(database: sqlite3.Connection, table: str = MESSAGES) -> dict[str, History]:
+    name = quoted(table)
+    unreadable: dict[str, int] = {}
+    # SQLite's parser is the quick sieve; Python's, which the SDK uses, has the last word.
+    doubtful = (
+        f"SELECT session_id, message_data FROM {name} WHERE json_valid(message_data) IS NOT 1"
+    )
+    for session, data in database.execute(doubtful):
+        try:
+            parse_json(data)
+        except (ValueError, TypeError):
+            unreadable[str(session)] = unreadable.get(str(session), 0) + 1
+    totals = f"SELECT session_id, count(*), max(rowid) FROM {name} GROUP BY session_id"
+    return {
+        str(session): History(items, unreadable.get(str(session), 0), last_row)
+        for session, items, last_row in database.execute(totals)
+    }

@@ -1,0 +1,85 @@
+"""A library's session store: a database of any name, anywhere in the run, known by its tables."""
+
+import sqlite3
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+
+from manifests.agents.kit.sessions import gone_sessions, progress_mark
+from manifests.base.findings import Finding, Session, finding
+from manifests.contract.agent import Agent, Inspection
+from manifests.contract.view import RunView
+from manifests.model.manifest import Manifest
+
+_STORE_MARK = "store:"
+
+
+@dataclass
+class Thread:
+    """One session in one database."""
+
+    id: str
+    items: int = 0
+    status: str = ""
+    recency: tuple[str, int] = ("", 0)
+    progress: int | None = None
+    counters: dict[str, int] = field(default_factory=dict)  # more marks, each stored as KEY:SESSION
+    findings: list[Finding] = field(default_factory=list)
+
+
+class SessionStore(Agent, ABC):
+    items_fact: str
+    if_lost: str  # what the library does with a session that is not there
+
+    @abstractmethod
+    def has_tables(self, database: sqlite3.Connection) -> bool:
+        """Any one of the library's tables is enough."""
+
+    @abstractmethod
+    def read(
+        self, database: sqlite3.Connection, path: str, findings: list[Finding]
+    ) -> list[Thread]:
+        """Trouble with the database as a whole goes into `findings`."""
+
+    def required_databases(self, view: RunView) -> list[str]:
+        return list(self._stores(view))
+
+    def inspect(self, view: RunView) -> Inspection:
+        inspection, stores = Inspection(), self._stores(view)
+        findings, marks = inspection.findings, inspection.marks
+        threads = [(t, path) for path, db in stores.items() for t in self.read(db, path, findings)]
+        if not stores:
+            message = f"no sound database has the tables of {self.name}; {self.if_lost}"
+            return Inspection([finding("database-missing", message)])
+        if not threads and not findings:
+            findings += [finding("database-empty", "holds no session to resume", p) for p in stores]
+        threads.sort(key=lambda pair: pair[0].recency, reverse=True)
+        uses = Counter(thread.id for thread, _ in threads)
+        for thread, path in threads:
+            name = thread.id if uses[thread.id] == 1 else f"{thread.id}@{path}"
+            inspection.sessions.append(Session(id=name, status=thread.status, items=thread.items))
+            findings += [found.model_copy(update={"session": name}) for found in thread.findings]
+            marks |= {f"{key}:{name}": n for key, n in thread.counters.items()}
+            if thread.progress is not None:
+                marks[progress_mark(name)] = thread.progress
+        marks |= {_STORE_MARK + path: 1 for path in stores}
+        inspection.facts = {
+            "sessions": len(threads),
+            self.items_fact: sum(thread.items for thread, _ in threads),
+        }
+        return inspection
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        findings = list(gone_sessions(now, before.header, None, self.if_lost))
+        for mark in before.header.marks:
+            if mark.startswith(_STORE_MARK) and now.marks and mark not in now.marks:
+                path = mark.removeprefix(_STORE_MARK)
+                # The rules for every run speak of one that is near the top and will not open.
+                if view.database(path) is not None or not self.is_session_database(path):
+                    message = f"no longer holds sessions; {self.if_lost}"
+                    findings.append(finding("database-missing", message, path))
+        return findings
+
+    def _stores(self, view: RunView) -> dict[str, sqlite3.Connection]:
+        opened = ((path, view.database(path)) for path in sorted(view.databases))
+        return {path: db for path, db in opened if db is not None and self.has_tables(db)}

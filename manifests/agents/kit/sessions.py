@@ -1,0 +1,44 @@
+"""Comparing a store of many sessions with what it held before."""
+
+from collections.abc import Callable, Iterator
+
+from manifests.base.findings import Finding, finding
+from manifests.contract.agent import Inspection
+from manifests.model.manifest import Header
+
+
+def progress_mark(session: str) -> str:
+    """Names a number that only rises for as long as the session exists."""
+    return f"session:{session}"
+
+
+def lost_history(
+    now: Inspection, before: Header, path: str | None, describe: Callable[[int, int], str]
+) -> Iterator[Finding]:
+    """`describe` puts a fall from one mark to another into words."""
+    for session in now.sessions:
+        mark = progress_mark(session.id)
+        reached = before.marks.get(mark)
+        if reached is not None and now.marks.get(mark, reached) < reached:
+            message = describe(reached, now.marks[mark])
+            is_demoted = session is not now.sessions[0] and _was_most_recent(session.id, before)
+            if is_demoted:
+                # The loss itself can make it look older, and trouble in older ones only warns.
+                yield finding("history-rolled-back", f"session {session.id}: {message}", path)
+            else:
+                yield finding("history-rolled-back", message, path, session=session.id)
+
+
+def _was_most_recent(session: str, before: Header) -> bool:
+    return bool(before.sessions) and before.sessions[0].id == session
+
+
+def gone_sessions(
+    now: Inspection, before: Header, path: str | None, consequence: str
+) -> Iterator[Finding]:
+    """Only a warning, as users delete sessions. Losing them all has a finding of its own."""
+    present = {session.id for session in now.sessions}
+    for session in before.sessions if present else ():
+        if session.id not in present:
+            message = f"the session is no longer here; {consequence}"
+            yield finding("session-gone", message, path, session=session.id)

@@ -1,0 +1,66 @@
+"""Pi: `sessions/--project--/<time>_<id>.jsonl`, a header and then a chain of entries."""
+
+import json
+from pathlib import Path
+
+from manifests.agents.kit.home import Found
+from manifests.agents.kit.layout import PI, first_line
+from manifests.agents.kit.project_folders import ProjectFolders
+from manifests.agents.kit.transcripts import parse_entry, pi_header_id
+from manifests.agents.signs import PI_FOLDER, is_pi
+from manifests.base.findings import finding
+from manifests.base.text import command
+from manifests.contract.adaptation import Adaptation
+from manifests.contract.agent import Inspection, as_dict, as_path
+from manifests.contract.view import RunView
+
+_LOGINS = ("auth.json", "agent/auth.json", "oauth.json", "agent/oauth.json")
+
+
+class Pi(ProjectFolders):
+    name = "pi"
+    recognises = staticmethod(is_pi)
+    provider = PI
+    folder_pattern = PI_FOLDER
+    when_misplaced = "warns"  # `pi --session FILE` opens a file anywhere
+
+    def is_transcript(self, path: str) -> bool:
+        return path.endswith(".jsonl") and self.is_in_project_folder(path)
+
+    def is_login(self, path: str) -> bool:
+        return path in _LOGINS or super().is_login(path)
+
+    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+        super().inspect_rest(view, inspection, found)
+        inspection.findings += [
+            finding(
+                "history-not-started",
+                "holds no reply, though Pi seldom writes a file before the first one",
+                transcript.path,
+                session=session,
+                remedy="Unless the session has only just begun, copy the file again.",
+            )
+            for session, transcripts in found.read.items()
+            for transcript in transcripts
+            if transcript.roles == {"user"}
+        ]
+
+    def start_command(self, transcript: Path, session: str) -> str:
+        store = transcript.parent.parent
+        setting = PI.setting_for(store) if store.name == PI.store_name else ""
+        return setting + command("pi", "--session", transcript)
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        """The `pi` command works in the header's cwd, and stops if that is gone."""
+        view = adaptation.view
+        for path in (path for paths in self.locate(view).values() for path in paths):
+            first = first_line(view.head, path)
+            if not pi_header_id(parse_entry(first) or {}):
+                continue
+            header = as_dict(json.loads(first.decode(errors="replace")))
+            old = as_path(header.get("cwd"))
+            if old and (new := self.moved_workdir(old, adaptation.header, adaptation.to)) != old:
+                line = json.dumps({**header, "cwd": new}, separators=(",", ":"), ensure_ascii=False)
+                edited = line.encode(errors="backslashreplace")
+                adaptation.write(path, b"".join(view.blocks(path)).replace(first, edited, 1))
+                adaptation.note(path, f"{old} is now {new}")

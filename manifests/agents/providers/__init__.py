@@ -1,1 +1,0 @@
-"""Pi, Claude Code and Codex: one transcript a session."""

@@ -1,0 +1,1 @@
+"""Rules that the user describes in a TOML file."""

@@ -1,1 +1,0 @@
-"""The session stores of libraries: the OpenAI Agents SDK and LangGraph."""

@@ -1,0 +1,1 @@
+"""Shared vocabulary: errors, findings, text and progress."""

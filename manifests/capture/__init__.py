@@ -1,0 +1,1 @@
+"""Turn a directory into a manifest."""

@@ -1,0 +1,275 @@
+"""Capture a run and judge it, trying again while a live agent gets in the way."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from manifests.agents import table
+from manifests.base.errors import UnavailableError
+from manifests.base.findings import finding, waive, with_verdicts
+from manifests.base.workers import Pool
+from manifests.capture.collect import Collector, IndexMovedError
+from manifests.capture.exclusions import leave_out_logins, refuse_needed_excludes
+from manifests.capture.reading import Reader, Sink
+from manifests.contract.agent import GENERIC, Agent, Attachment, Inspection
+from manifests.contract.view import FileMovedError, RunView
+from manifests.directory.run import Run
+from manifests.directory.stat_cache import StatCache
+from manifests.judge.rules import guarded, judge_bytes
+from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import parents_of
+from manifests.model.report import stored_verdict
+from manifests.system.machine import host_name
+from manifests.system.scan import Listing, exclusion, stamp_of
+from manifests.system.scratch import Scratch
+
+_ATTEMPTS = 8
+_INDEX_ATTEMPTS = 3
+_RULE_ATTEMPTS = 5
+_FIRST_PAUSE_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """How much a command needs from a capture."""
+
+    hashes: bool = True
+    verdict: bool = True
+    sink: Sink | None = None
+    cache: StatCache = field(default_factory=StatCache)
+    scratch_parent: Path | None = None
+    baseline: Manifest | None = None  # for a directory that has none of its own
+    wanted: Container[str] = ()  # taken even if excluded or a login
+    # A pull says which agent, excludes and attached files to look at.
+    agent: Agent | None = None
+    excludes: Sequence[str] | None = None
+    attachments: Sequence[Attachment] | None = None
+
+
+@dataclass(frozen=True)
+class Captured:
+    manifest: Manifest
+    view: RunView
+    agent: Agent
+    cache: StatCache
+    listing: Listing
+
+
+@contextmanager
+def capture(run: Run, purpose: Purpose) -> Iterator[Captured]:
+    """The view stays readable within the block."""
+    attempts = _Attempts(purpose.cache)
+    with Pool(run.options.threads + 1) as pool:
+        for number in range(1, _ATTEMPTS + 1):
+            attempts.number = number
+            with ExitStack() as cleanup:
+                try:
+                    captured = _attempt(run, purpose, attempts, pool, cleanup)
+                except IndexMovedError:
+                    continue
+                except FileMovedError as moved:
+                    attempts.moving = str(moved)
+                else:
+                    if not _deserves_another_try(captured, purpose, attempts):
+                        yield captured
+                        return
+            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** min(number, 5))
+    raise UnavailableError(
+        f"{attempts.moving} in {run.directory} changed during each of {_ATTEMPTS} captures",
+        "Try again when the agent is quieter.",
+    )
+
+
+@dataclass
+class _Attempts:
+    """What one attempt passes on to the next."""
+
+    cache: StatCache
+    number: int = 0
+    failed_rules: int = 0
+    copy_databases: bool = False
+    moving: str = "A file"
+
+
+def _deserves_another_try(captured: Captured, purpose: Purpose, attempts: _Attempts) -> bool:
+    """A live agent passes through states that break its rules, such as mid-compaction."""
+    if not purpose.verdict or stored_verdict(captured.manifest.header) == "resumable":
+        return False
+    attempts.failed_rules += 1
+    if attempts.failed_rules >= _RULE_ATTEMPTS or attempts.number >= _ATTEMPTS:
+        return False
+    view = captured.view
+    return view.live or any(
+        stamp_of(view.location(path)) != stamp for path, stamp in captured.listing.stamps.items()
+    )
+
+
+def _attempt(
+    run: Run, purpose: Purpose, attempts: _Attempts, pool: Pool, cleanup: ExitStack
+) -> Captured:
+    options = run.options
+    excludes = run.excludes if purpose.excludes is None else list(purpose.excludes)
+    listing = _scan(run.directory, excludes, purpose.wanted)
+    known = purpose.agent or run.known_agent
+    agent = known or table.detect(run.directory, listing.stamps)
+    if not options.include_logins:
+        leave_out_logins(listing, agent)
+    if purpose.verdict:
+        refuse_needed_excludes(listing, agent, run.directory)
+    reader = Reader(pool, options.threads, purpose.sink, run.meter) if purpose.hashes else None
+    collector = Collector(
+        run.directory,
+        agent,
+        listing,
+        cleanup.enter_context(Scratch(purpose.scratch_parent)),
+        pool,
+        run.meter,
+        reader,
+        purpose.sink,
+        attempts.cache,
+        deep=options.deep,
+        copy_databases=attempts.copy_databases,
+        tolerate_moving_index=attempts.number >= _INDEX_ATTEMPTS,
+    )
+    view = RunView(
+        run.directory,
+        collector.entries,
+        collector.source,
+        options.path_map,
+        collector.roots,
+        collector.databases,
+        listing.left_out,
+        collector.lock_holders,
+    )
+    cleanup.enter_context(closing(view))
+    if reader:
+        files = (stamp for stamp in listing.stamps.values() if stat.S_ISREG(stamp.mode))
+        run.meter.start("Reading", sum(stamp.size for stamp in files))
+    try:
+        _collect_directory(collector, lambda: _scan(run.directory, excludes, purpose.wanted))
+        if known is None and agent.name == GENERIC:
+            agent = guarded(lambda: table.detect_by_tables(view), []) or agent
+        _collect_attached(collector, view, agent, purpose.attachments, options.include_logins)
+    finally:
+        if reader:
+            attempts.cache = _merged(attempts.cache, collector.next_cache)
+    if reader:
+        reader.finish()
+    view.entries = {p: collector.entries[p] for p in listing.stamps if p in collector.entries}
+    view.change_seen = collector.change_seen or attempts.number > 1
+    baseline = (purpose.baseline or run.state.baseline()) if purpose.verdict else None
+    inspection = judge_bytes(agent, view, baseline) if purpose.verdict else Inspection()
+    if collector.database_changed_under_us():
+        attempts.copy_databases = True
+        raise FileMovedError("A database")
+    if purpose.verdict:
+        seen_here = guarded(lambda: agent.inspect_origin(view), listing.findings)
+        inspection.findings += seen_here or []
+        if loss := run.state.ledger.salvaged:
+            inspection.findings.append(finding("run-salvaged", loss))
+    inspection.findings += listing.findings
+    header = _header(run, agent, view, inspection, excludes, baseline)
+    return Captured(Manifest(header, view.entries), view, agent, collector.next_cache, listing)
+
+
+def _merged(older: StatCache, newer: StatCache) -> StatCache:
+    """An attempt that was cut short knows less than the cache that it started from."""
+    return newer if len(newer.keys) >= len(older.keys) // 2 else older
+
+
+def _scan(directory: Path, excludes: Sequence[str], wanted: Container[str]) -> Listing:
+    listing = Listing(exclusion(excludes), wanted)
+    listing.add_tree(directory)
+    return listing
+
+
+def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) -> None:
+    agent, stamps = collector.agent, collector.listing.stamps
+    if type(agent).follows_databases is Agent.follows_databases:
+        collector.collect(list(stamps))
+        return
+    collector.collect([path for path in stamps if not agent.follows_databases(path)])
+    later = scan_again().stamps
+    for path in filter(agent.follows_databases, later):
+        if path in stamps or not agent.is_login(path):
+            for needed in (*reversed(list(parents_of(path))), path):
+                if needed not in collector.entries:
+                    stamps[needed] = later[needed]
+    left_out = {left.path for left in collector.listing.left_out}
+    collector.collect([p for p in stamps if p not in collector.entries and p not in left_out])
+
+
+def _collect_attached(
+    collector: Collector,
+    view: RunView,
+    agent: Agent,
+    attachments: Sequence[Attachment] | None,
+    include_logins: bool,
+) -> None:
+    listing = collector.listing
+    if attachments is None:
+        attachments = guarded(lambda: agent.attachments(view), listing.findings) or []
+    if not attachments:
+        return
+    already = len(listing.stamps)
+    listing.excluded = None  # the patterns speak of the run's own directory
+    for root, location, paths in attachments:
+        collector.roots[root] = location
+        listing.add_attached(root, location, paths)
+    found = list(listing.stamps)[already:]
+    if not include_logins:
+        leave_out_logins(listing, agent)
+    collector.collect([path for path in found if path in listing.stamps])
+
+
+def _header(
+    run: Run,
+    agent: Agent,
+    view: RunView,
+    inspection: Inspection,
+    excludes: list[str],
+    baseline: Manifest | None,
+) -> Header:
+    earlier = run.last_header.findings if run.last_header else []
+    findings = waive(inspection.findings, run.options.accept, earlier)
+    marks, known_commits = inspection.marks, run.last_header.commits if run.last_header else {}
+    if baseline and any(f.code == "history-rolled-back" and not f.accepted for f in findings):
+        # A loss in an older session only warns, and must not become the new normal.
+        marks = {
+            name: max(now, baseline.header.marks.get(name, now)) for name, now in marks.items()
+        }
+    return Header(
+        created=datetime.now(UTC),
+        host=host_name(),
+        os=os.uname().sysname,
+        directory=str(run.directory),
+        home=os.path.expanduser("~"),
+        mode=stat.S_IMODE(run.directory.stat().st_mode),
+        agent=agent.name,
+        live=view.change_seen or bool(view.lock_holders),
+        finished=inspection.finished,
+        facts=inspection.facts,
+        findings=findings,
+        sessions=with_verdicts(inspection.sessions, findings),
+        databases=view.databases,
+        marks=marks,
+        roots={root: str(location) for root, location in view.roots.items()},
+        workdirs={**_known_workdirs(run.last_header, agent, view), **inspection.workdirs},
+        commits=guarded(lambda: agent.commits(view, known_commits), []) or {},
+        moved=list(run.options.path_map.pairs),
+        excludes=excludes,
+        left_out=view.left_out,
+    )
+
+
+def _known_workdirs(last: Header | None, agent: Agent, view: RunView) -> dict[str, str]:
+    """A folder that a pull renamed holds transcripts that still name the old place."""
+    known = last.workdirs if last and last.agent == agent.name else {}
+    return {
+        folder: cwd for folder, cwd in known.items() if folder == "." or view.has_folder(folder)
+    }

@@ -1,0 +1,74 @@
+"""What may be left out of a run, and what may not."""
+
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from manifests.base.errors import UsageError
+from manifests.contract.agent import Agent
+from manifests.model.manifest import LeftOut
+from manifests.model.paths import is_near_top
+from manifests.sqlite.header import MAGIC, read_head
+from manifests.system.scan import Listing, exclusion
+
+
+def parse_patterns(data: bytes) -> list[str]:
+    """The patterns of an exclude file, however an editor saved it."""
+    is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    text = (
+        data.decode("utf-16", "replace") if is_wide else data.decode("utf-8-sig", "surrogateescape")
+    )
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    patterns = (line if line.endswith("\\ ") else line.rstrip(" \t") for line in lines)
+    return [pattern for pattern in patterns if pattern and not pattern.startswith("#")]
+
+
+def merged_excludes(
+    stored: Sequence[str], own: Sequence[str], pulled: Collection[str]
+) -> list[str]:
+    """A pull keeps the patterns given here, which may hide secrets, unless it brings such files."""
+
+    def hides_pulled(pattern: str) -> bool:
+        excluded = exclusion([pattern])
+        return excluded is not None and any(excluded(path, False) for path in pulled)
+
+    return [*stored, *(p for p in own if p not in stored and not hides_pulled(p))]
+
+
+def leave_out_logins(listing: Listing, agent: Agent) -> None:
+    for path in [p for p in listing.stamps if agent.is_login(p) and p not in listing.wanted]:
+        if not stat.S_ISDIR(listing.stamps[path].mode):
+            del listing.stamps[path]
+            listing.left_out.append(LeftOut(path=path, reason="login"))
+
+
+def refuse_needed_excludes(listing: Listing, agent: Agent, directory: Path) -> None:
+    for left in listing.left_out:
+        if left.reason != "excluded":
+            continue
+        for path in _files_hidden_by(left.path, directory, agent):
+            if agent.needs(path) or (
+                agent.is_session_database(path) and _is_database(directory / path)
+            ):
+                raise UsageError(
+                    f"The exclude patterns would drop {path}, which a resume needs",
+                    "Narrow the pattern. --reset-excludes forgets the remembered ones.",
+                )
+
+
+def _files_hidden_by(path: str, directory: Path, agent: Agent) -> Iterator[str]:
+    yield path
+    # Walking all of a big excluded folder would undo the point of excluding it.
+    if (directory / path).is_dir() and not (directory / path).is_symlink():
+        if agent.needs(f"{path}/"):
+            yield f"{path}/"
+        if is_near_top(f"{path}/"):
+            with suppress(OSError):
+                yield from [f"{path}/{child.name}" for child in (directory / path).iterdir()]
+
+
+def _is_database(file: Path) -> bool:
+    with suppress(OSError):
+        return stat.S_ISREG(file.lstat().st_mode) and read_head(file, len(MAGIC)) == MAGIC
+    return False

@@ -1,0 +1,187 @@
+"""Read files once, hashing them and handing their chunks on."""
+
+import os
+import stat
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from blake3 import blake3
+
+from manifests.base.progress import Meter
+from manifests.base.workers import Pool, Window
+from manifests.model.manifest import CHUNK_SIZE, Entry
+from manifests.sqlite.header import (
+    HEADER_SIZE,
+    MAGIC,
+    DatabaseHeader,
+    content_piece,
+    join_content,
+)
+from manifests.system.files import BLOCK_SIZE, OPEN_FLAGS, hash_prefix, read_fully
+from manifests.system.processes import writers_under
+from manifests.system.scan import Stamp
+
+_READ_ATTEMPTS = 4
+_SMALL_FILE_BATCH = 4 * CHUNK_SIZE
+MOST_THREADS_FED = 12  # each holds a block, and one reader cannot keep more busy
+_LINE_IN_PROGRESS_NS = 5 * 10**9
+
+Piece = tuple[str, bytes | memoryview]
+
+
+class Sink(Protocol):
+    """Where a capture's bytes go. A file of one chunk is known by that chunk."""
+
+    def has_file(self, digest: str) -> bool: ...
+
+    def add_chunks(self, chunks: Sequence[Piece]) -> None:
+        """Takes (hash, bytes) pairs, from several threads at once."""
+
+    def add_file(self, digest: str, chunks: Sequence[str]) -> None: ...
+
+
+class Read(NamedTuple):
+    entry: Entry
+    changed: bool = False  # while it was read, or since the scan
+    unstable: bool = False
+
+
+class Digests(NamedTuple):
+    blake3: str
+    content: str
+    size: int
+
+
+class Reader:
+    """Reads on the calling thread; chunk hashing and the sink's work go to the pool."""
+
+    def __init__(self, pool: Pool, jobs: int, sink: Sink | None, meter: Meter) -> None:
+        self._tasks = Window(pool, min(jobs, MOST_THREADS_FED) + 1)
+        self._jobs, self._sink, self._meter = jobs, sink, meter
+        self._small: list[Piece] = []
+        self._small_size = 0
+
+    def finish(self) -> None:
+        self._hand_over_small_files()
+        self._tasks.drain()
+
+    def read_file(self, path: str, full: str, scanned: Stamp, *, sniff: bool) -> Read | None:
+        """Returns None, with `sniff`, for a database, which must be pinned instead."""
+        descriptor = os.open(full, OPEN_FLAGS)
+        try:
+            if scanned.size <= CHUNK_SIZE and not path.endswith(".jsonl"):
+                data = os.read(descriptor, scanned.size + 1)
+                if sniff and data.startswith(MAGIC):
+                    return None
+                if len(data) == scanned.size and Stamp.of(os.fstat(descriptor)) == scanned:
+                    return Read(file_entry(path, scanned, len(data), self._add_small(data)))
+            elif sniff and os.read(descriptor, len(MAGIC)) == MAGIC:
+                return None
+            return self._read_moving_file(path, full, descriptor, scanned)
+        finally:
+            os.close(descriptor)
+
+    def read_still(self, file: Path, *, database: bool) -> Digests:
+        with file.open("rb", buffering=0) as opened:
+            descriptor = opened.fileno()
+            header = DatabaseHeader.parse(opened.read(HEADER_SIZE)) if database else None
+            return self._stream(descriptor, os.fstat(descriptor).st_size, header)
+
+    def _read_moving_file(self, path: str, full: str, descriptor: int, scanned: Stamp) -> Read:
+        changed = False
+        for _ in range(_READ_ATTEMPTS):
+            before = Stamp.of(os.fstat(descriptor))
+            if not stat.S_ISREG(before.mode):
+                raise FileNotFoundError(full)
+            changed = changed or before != scanned
+            size = before.size
+            if _ends_mid_line(path, descriptor, size) and (changed or _is_in_use(full, before)):
+                size, changed = _end_of_last_line(descriptor, size), True
+            read = self._stream(descriptor, size)
+            entry = file_entry(path, before, read.size, read.blake3)
+            if Stamp.of(os.fstat(descriptor)) == before:
+                return Read(entry, changed)
+            changed = True
+            only_grew = read.size == size and hash_prefix(descriptor, size) == read.blake3
+            if only_grew and (size < before.size or not _ends_mid_line(path, descriptor, size)):
+                return Read(entry, changed)
+        return Read(entry, changed, unstable=True)
+
+    def _add_small(self, data: bytes) -> str:
+        digest = blake3(data).hexdigest()
+        if self._sink is not None and data:
+            self._small.append((digest, data))
+        self._small_size += len(data)
+        if self._small_size >= _SMALL_FILE_BATCH:
+            self._hand_over_small_files()
+        return digest
+
+    def _hand_over_small_files(self) -> None:
+        sink, batch = self._sink, self._small
+        if sink is not None and batch:
+            self._tasks.submit(partial(sink.add_chunks, batch))
+        self._meter.advance(self._small_size)
+        self._small, self._small_size = [], 0
+
+    def _stream(self, descriptor: int, size: int, header: DatabaseHeader | None = None) -> Digests:
+        in_chunks = self._sink is not None or header is not None
+        hasher = blake3() if in_chunks or size < 4 * BLOCK_SIZE else blake3(max_threads=self._jobs)
+        blocks: list[Future[list[tuple[str, str]]]] = []
+        offset = 0
+        while offset < size:
+            block = read_fully(descriptor, min(BLOCK_SIZE, size - offset), offset)
+            if not block:
+                break
+            if in_chunks:
+                blocks.append(self._tasks.submit(partial(self._cut, block, offset, header)))
+            hasher.update(block)
+            offset += len(block)
+            self._meter.advance(len(block))
+            if len(block) < BLOCK_SIZE:
+                break
+        hashes = [pair for block_hashes in blocks for pair in block_hashes.result()]
+        digest = hasher.hexdigest()
+        if self._sink is not None and len(hashes) > 1:
+            self._sink.add_file(digest, [chunk for chunk, _ in hashes])
+        return Digests(digest, join_content(p for _, p in hashes) if header else "", offset)
+
+    def _cut(
+        self, block: bytes, offset: int, header: DatabaseHeader | None
+    ) -> list[tuple[str, str]]:
+        """Returns each chunk's hash, and its share of a database's content hash."""
+        view, starts = memoryview(block), range(0, len(block), CHUNK_SIZE)
+        chunks = [view[start : start + CHUNK_SIZE] for start in starts]
+        digests = [blake3(chunk).hexdigest() for chunk in chunks]
+        if self._sink is not None:
+            self._sink.add_chunks(list(zip(digests, chunks, strict=True)))
+        return [
+            (digest, content_piece(chunk, offset + start, header.length, digest) if header else "")
+            for start, chunk, digest in zip(starts, chunks, digests, strict=True)
+        ]
+
+
+def file_entry(path: str, stamp: Stamp, size: int, digest: str) -> Entry:
+    return Entry(path, "file", stat.S_IMODE(stamp.mode), stamp.mtime_ns, size, digest)
+
+
+def _ends_mid_line(path: str, descriptor: int, size: int) -> bool:
+    return path.endswith(".jsonl") and size > 0 and os.pread(descriptor, 1, size - 1) != b"\n"
+
+
+def _is_in_use(full: str, stamp: Stamp) -> bool:
+    """Whether a torn line is still being written. At rest, it is kept like any other bytes."""
+    recent = time.time_ns() - stamp.ctime_ns < _LINE_IN_PROGRESS_NS
+    return recent and bool(writers_under(Path(full)))
+
+
+def _end_of_last_line(descriptor: int, size: int) -> int:
+    while size > 0:
+        start = max(size - CHUNK_SIZE, 0)
+        if (newline := read_fully(descriptor, size - start, start).rfind(b"\n")) >= 0:
+            return start + newline + 1
+        size = start
+    return 0

@@ -1,0 +1,1 @@
+"""What an agent's rules implement, and what they are given."""

@@ -1,0 +1,78 @@
+"""The edits that fit a staged run to the machine that it is pulled to."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from manifests.base.documents import Model, Text
+from manifests.contract.agent import Destination
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header
+from manifests.sqlite.header import content_hash
+from manifests.sqlite.health import uri
+from manifests.system.files import hash_prefix
+
+
+class Adapted(Model):
+    """One change made to fit this machine."""
+
+    path: Text
+    change: Text
+
+
+@dataclass
+class Adaptation:
+    """Edits go to staged copies and update `view`; the destination is not touched.
+
+    `header` is the stored one. `stage` returns a path's staged copy, making it if need be.
+    """
+
+    view: RunView
+    header: Header
+    to: Destination
+    stage: Callable[[str], Path]
+    notes: list[Adapted] = field(default_factory=list)
+    # Run once the files are in place; each returns what it changed outside the run.
+    afterwards: list[Callable[[], list[Adapted]]] = field(default_factory=list)
+
+    def note(self, path: str, change: str) -> None:
+        self.notes.append(Adapted(path=path, change=change))
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._editing(path) as file:
+            file.write_bytes(data)
+
+    @contextmanager
+    def database(self, path: str) -> Iterator[sqlite3.Connection]:
+        """A transaction on the staged database. Open it only if a row must change."""
+        self.view.close()
+        with (
+            self._editing(path) as file,
+            closing(sqlite3.connect(uri(file, "mode=rw"), uri=True)) as connection,
+            connection,
+        ):
+            connection.execute("PRAGMA trusted_schema=OFF")
+            yield connection
+
+    def relink(self, path: str, target: str) -> None:
+        self.view.entries[path] = replace(self.view.entries[path], target=target)
+
+    def touch(self, path: str, mtime_ns: int) -> None:
+        os.utime(self.stage(path), ns=(mtime_ns, mtime_ns))
+        self.view.entries[path] = replace(self.view.entries[path], mtime_ns=mtime_ns)
+
+    @contextmanager
+    def _editing(self, path: str) -> Iterator[Path]:
+        file, entry = self.stage(path), self.view.entries[path]
+        file.chmod(0o600)
+        yield file
+        with file.open("rb") as edited:
+            size = os.fstat(edited.fileno()).st_size
+            digest = hash_prefix(edited.fileno(), size)
+        content = content_hash(file) if entry.kind == "database" else ""
+        self.view.entries[path] = replace(entry, size=size, blake3=digest, content=content)
+        file.chmod(entry.mode & 0o777)
+        os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))

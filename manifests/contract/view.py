@@ -1,0 +1,167 @@
+"""A run as its rules see it: the very bytes that a manifest describes."""
+
+import json
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from manifests.model.manifest import DatabaseState, Entry, LeftOut
+from manifests.model.paths import split_root
+from manifests.sqlite.health import connect_still
+from manifests.system.files import OPEN_FLAGS
+from manifests.system.machine import PathMap, relative_to
+from manifests.system.processes import Writer, writers_under
+
+MAX_DOCUMENT_SIZE = 256 * 2**20
+_QUERY_SECONDS = 300  # a stored database can hold a view that never ends
+
+
+class FileMovedError(Exception):
+    """A live file no longer holds what was captured."""
+
+
+class TooLargeError(Exception):
+    """A JSON document or line that will not be loaded into memory."""
+
+
+@dataclass
+class RunView:
+    """`directory` is where the run is, or will be; `source` finds an entry's bytes now.
+
+    `path_map` turns the paths that the agent recorded into those of `directory`'s machine.
+    """
+
+    directory: Path
+    entries: dict[str, Entry]
+    source: Callable[[Entry], Path]
+    path_map: PathMap = field(default_factory=PathMap)
+    roots: dict[str, Path] = field(default_factory=dict)
+    databases: dict[str, DatabaseState] = field(default_factory=dict)
+    left_out: list[LeftOut] = field(default_factory=list)
+    lock_holders: list[Writer] = field(default_factory=list)
+    change_seen: bool = False
+    on_disk: bool = True  # False for a snapshot that is not in `directory`
+    _connections: dict[str, sqlite3.Connection] = field(default_factory=dict)
+
+    def close(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].close()
+
+    @cached_property
+    def writers(self) -> list[Writer]:
+        if not self.on_disk:
+            return []
+        ignored = [left.path for left in self.left_out]
+        return self.lock_holders + [
+            writer
+            for writer in writers_under(self.directory)
+            if all(relative_to(writer.path, path) is None for path in ignored)
+        ]
+
+    def look_again(self) -> None:
+        self.__dict__.pop("writers", None)
+
+    @property
+    def live(self) -> bool:
+        """A held lock, a file open for writing, or a change seen."""
+        return self.change_seen or bool(self.lock_holders) or bool(self.writers)
+
+    def has_file(self, path: str) -> bool:
+        return path in self.entries and self.entries[path].has_bytes
+
+    def has_folder(self, path: str) -> bool:
+        return path in self.entries and self.entries[path].kind == "directory"
+
+    def files(self, pattern: str) -> list[str]:
+        """The files whose whole path matches a regular expression."""
+        matches = re.compile(pattern, re.DOTALL).fullmatch
+        return [path for path, entry in self.entries.items() if entry.has_bytes and matches(path)]
+
+    def location(self, path: str) -> Path:
+        """Where `path` is, or will be, on this machine."""
+        root, below = split_root(path)
+        return (self.roots[root] if root else self.directory) / below
+
+    def inside(self, recorded: str) -> str | None:
+        """The run's own name for an absolute path that the agent recorded, if it is in the run."""
+        path = os.path.normpath(self.path_map(recorded))
+        found = relative_to(path, str(self.directory))
+        if found is None and os.path.isabs(path) and "\0" not in path:
+            return relative_to(os.path.realpath(path), str(self.directory))
+        return found
+
+    def lines(self, path: str) -> Iterator[bytes]:
+        """Read to the end: that is where a changed file is noticed."""
+        for line in self._read(path, whole_lines=True):
+            if len(line) > MAX_DOCUMENT_SIZE:
+                raise TooLargeError(f"a line of {path} is over {MAX_DOCUMENT_SIZE:,} bytes")
+            yield line
+
+    def blocks(self, path: str) -> Iterator[bytes]:
+        return self._read(path, whole_lines=False)
+
+    def head(self, path: str, size: int) -> bytes:
+        """The first bytes, to recognise a file by."""
+        try:
+            with open(os.open(self.source(self.entries[path]), OPEN_FLAGS), "rb") as file:
+                return file.read(size)
+        except FileNotFoundError:
+            raise FileMovedError(path) from None
+
+    def read(self, path: str) -> bytes:
+        if self.entries[path].size > MAX_DOCUMENT_SIZE:
+            raise TooLargeError(f"{path} is over {MAX_DOCUMENT_SIZE:,} bytes")
+        return b"".join(self.blocks(path))
+
+    def json(self, path: str) -> Any:
+        """Strict UTF-8 without a BOM, as the agents read it. Raises ValueError."""
+        return parse_json(self.read(path))
+
+    def database(self, path: str) -> sqlite3.Connection | None:
+        """None for one that is absent or unsound; the rules for every run report those."""
+        if not self.has_file(path) or self.entries[path].kind != "database":
+            return None
+        problem = self.databases[path].problem if path in self.databases else None
+        if problem is not None and problem.code == "database-corrupt":
+            return None
+        if path not in self._connections:
+            self._connections[path] = connect_still(self.source(self.entries[path]))
+        deadline = time.monotonic() + _QUERY_SECONDS
+        self._connections[path].set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+        return self._connections[path]
+
+    def _read(self, path: str, *, whole_lines: bool) -> Iterator[bytes]:
+        entry, hasher = self.entries[path], blake3()
+        try:
+            descriptor = os.open(self.source(entry), OPEN_FLAGS)
+        except FileNotFoundError:
+            raise FileMovedError(path) from None
+        with open(descriptor, "rb") as file:
+            take, most = (
+                (file.readline, MAX_DOCUMENT_SIZE + 1) if whole_lines else (file.read, 2**20)
+            )
+            left = entry.size
+            while left and (data := take(min(left, most))):
+                left -= len(data)
+                hasher.update(data)
+                yield data
+        if left or (entry.blake3 and entry.blake3 != hasher.hexdigest()):
+            raise FileMovedError(path)
+
+
+def parse_json(data: bytes | str) -> Any:
+    """Raises ValueError, with a reason that quotes none of the content."""
+    try:
+        return json.loads(data.decode() if isinstance(data, bytes) else data)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None

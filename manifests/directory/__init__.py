@@ -1,0 +1,1 @@
+"""A local run and its `.runsync/` folder."""

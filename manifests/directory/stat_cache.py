@@ -1,0 +1,47 @@
+"""Which files are known not to have changed since they were last hashed."""
+
+import stat
+from array import array
+from dataclasses import dataclass, field
+
+from manifests.model.manifest import DatabaseState, Entry, Manifest
+from manifests.system.scan import Stamp
+
+
+@dataclass
+class StatCache:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    keys: dict[str, int] = field(default_factory=dict)
+    databases: dict[str, DatabaseState] = field(default_factory=dict)
+
+    def lookup(self, path: str, stamp: Stamp) -> Entry | None:
+        if self.keys.get(path) != hash(stamp):
+            return None
+        entry = self.entries[path]
+        recorded = (entry.size, entry.mtime_ns, entry.mode)
+        return entry if recorded == (stamp.size, stamp.mtime_ns, stat.S_IMODE(stamp.mode)) else None
+
+    def remember(self, entry: Entry, stamp: Stamp, scan_started_ns: int) -> None:
+        # A second write within one clock tick leaves the stamp unchanged, so a file this
+        # fresh must be hashed again next time.
+        if stamp.settled_at_ns < scan_started_ns:
+            self.entries[entry.path] = entry
+            self.keys[entry.path] = hash(stamp)
+
+    def still_true_of(self, manifest: Manifest) -> "StatCache":
+        """The plain files that `manifest` describes just as they were hashed."""
+        same = (
+            p for p, e in self.entries.items() if e.kind == "file" and e == manifest.entries.get(p)
+        )
+        return StatCache(manifest.entries, {path: self.keys[path] for path in same})
+
+    def to_bytes(self, manifest: Manifest) -> bytes:
+        """One key for each of the manifest's entries, in their order."""
+        return array("q", (self.keys.get(path, 0) for path in manifest.entries)).tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, manifest: Manifest) -> "StatCache":
+        if len(data) != 8 * len(manifest.entries):
+            return cls()
+        keys = dict(zip(manifest.entries, array("q", data), strict=True))
+        return cls(manifest.entries, keys, manifest.header.databases)

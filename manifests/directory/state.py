@@ -1,0 +1,349 @@
+"""`.runsync/`: a run's manifest, its positions in stores, and what is bound to this place."""
+
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from blake3 import blake3
+from pydantic import Field
+
+from manifests.base.documents import Model, Text
+from manifests.base.errors import NotResumableError, UnavailableError
+from manifests.base.progress import Meter
+from manifests.base.text import command
+from manifests.directory.stat_cache import StatCache
+from manifests.model.encoding import (
+    MAX_LINE,
+    decode_manifest,
+    encode_manifest,
+    hash_of,
+    parse,
+    require_known_format,
+)
+from manifests.model.manifest import FORMAT, Manifest
+from manifests.model.paths import STATE_FOLDER
+from manifests.model.report import stored_verdict
+from manifests.system import disk
+from manifests.system.machine import host_name
+
+MANIFEST, STAGING = "manifest.jsonl", "staging"
+_MANIFESTS, _LEDGER, _JOURNAL, _LOCAL = "manifests", "state.json", "journal.json", "local"
+_SETTINGS, _STAT_CACHE = "settings.json", "stat-cache"
+
+ManifestId = Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+Document = TypeVar("Document", bound=Model)
+
+
+class Position(Model):
+    """The snapshot that a directory descends from, and its files as they were put here."""
+
+    snapshot: int
+    record: int
+    id: str
+    manifest: ManifestId
+    skipped: str = ""  # the unusable record that --fallback passed over; a push may follow it
+
+
+class Ledger(Model):
+    """What travels with a copied directory."""
+
+    format: int = FORMAT
+    baseline: ManifestId = ""  # the last resumable manifest
+    positions: dict[Text, Position] = {}
+    pending: dict[Text, Position] = {}  # commits whose outcome a crash may have hidden
+    encrypted: bool = False
+    salvaged: Text = ""  # what a salvage lost; the files alone may show no sign of it
+
+
+class Settings(Model):
+    """What holds only for this host and path."""
+
+    host: Text = ""
+    directory: Text = ""
+    url: Text | None = None
+    endpoint_url: Text | None = None
+    profile: Text | None = None
+    agent: Text | None = None  # as --agent named it: a built-in one, or a file
+    rules: Text | None = None  # that file's text
+
+
+class Journal(Model):
+    """A pull under way, with the identities that each path may have meanwhile."""
+
+    url: Text
+    states: dict[Text, list[Text]]
+    replaced: Annotated[str, Field(pattern=r"^[0-9]{8}T[0-9.]+$")]  # its folder in `replaced/`
+
+
+class State:
+    """`folder` overrides where it is kept, for a directory that is still being staged."""
+
+    def __init__(self, directory: Path, folder: Path | None = None) -> None:
+        self.directory = directory
+        self._own = folder or directory / STATE_FOLDER
+        self.folder = self._own if folder or _is_writable(self._own) else _cache_folder(directory)
+        self._manifests: dict[bytes, Manifest] = {}
+
+    @contextmanager
+    def locked(self, meter: Meter, *, writing: bool) -> Iterator[None]:
+        """An flock, so a crash leaves nothing to clear. Reading alone creates nothing."""
+        if writing:
+            self._create()
+            descriptor = disk.open_private(self.folder / "lock", os.O_RDWR)
+        else:
+            descriptor = -1
+            with suppress(OSError):
+                descriptor = os.open(
+                    self.folder / "lock", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                )
+            if descriptor < 0:
+                yield
+                return
+        try:
+            _wait_for_lock(descriptor, meter, writing)
+            self.forget()
+            if writing:
+                self._sweep()
+            yield
+        finally:
+            os.close(descriptor)
+
+    def forget(self) -> None:
+        """Read the files afresh; another command may have changed them."""
+        self.__dict__.pop("ledger", None)
+        self.__dict__.pop("settings", None)
+
+    def holds_anything(self) -> bool:
+        return any(self._find(name) for name in (MANIFEST, _LEDGER, _JOURNAL))
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return self._read(_LEDGER, Ledger) or Ledger()
+
+    @cached_property
+    def settings(self) -> Settings:
+        with suppress(UnavailableError):
+            if (found := self._read(f"{_LOCAL}/{_SETTINGS}", Settings)) and self._is_ours(found):
+                return found
+        return Settings()
+
+    def journal(self) -> Journal | None:
+        return self._read(_JOURNAL, Journal)
+
+    def manifest(self) -> Manifest | None:
+        """The last one written. A damaged one is an error, as it can vouch for nothing."""
+        if (file := self._find(MANIFEST)) is None:
+            return None
+        try:
+            return self._load(file)
+        except ValueError:
+            raise NotResumableError(
+                f"The manifest {file} is damaged",
+                "Copy the run again; or, if you trust its files, run "
+                f"{command('runsync', 'manifest', self.directory)}.",
+            ) from None
+
+    def intact_manifest(self) -> Manifest | None:
+        with suppress(NotResumableError):
+            return self.manifest()
+        return None
+
+    def baseline(self) -> Manifest | None:
+        last = self.intact_manifest()
+        if last and stored_verdict(last.header) == "resumable":
+            return last
+        return self.kept_manifest(self.ledger.baseline)
+
+    def kept_manifest(self, manifest_id: str) -> Manifest | None:
+        if file := self._find(f"{_MANIFESTS}/{manifest_id}.jsonl"):
+            with suppress(ValueError):
+                return self._load(file)
+        return None
+
+    def stat_cache(self) -> StatCache:
+        manifest_id, _, keys = self.read_local(_STAT_CACHE).partition(b"\n")
+        manifest = self.kept_manifest(manifest_id.decode()) if manifest_id.isalnum() else None
+        return StatCache.from_bytes(keys, manifest) if manifest else StatCache()
+
+    def read_local(self, name: str) -> bytes:
+        """A cache's content; empty when it is absent, or was made elsewhere."""
+        with suppress(OSError):
+            if self.settings.host:
+                return (self.folder / _LOCAL / name).read_bytes()
+        return b""
+
+    def local_file(self, name: str) -> Path:
+        """Where to write a cache."""
+        if not self.settings.host:
+            self.remember()
+        return self.folder / _LOCAL / name
+
+    def remember(self, **settings: str | None) -> None:
+        place = {"host": host_name(), "directory": str(self.directory)}
+        updated = self.settings.model_copy(update={**settings, **place})
+        if updated != self.settings:
+            if not self.settings.host:
+                disk.remove_tree(self.folder / _LOCAL)
+            disk.make_folders(self.folder / _LOCAL)
+            self._write(f"{_LOCAL}/{_SETTINGS}", updated)
+            self.settings = updated
+
+    def keep(self, manifest: Manifest) -> str:
+        """Store a manifest so that the ledger can name it."""
+        parts = encode_manifest(manifest)
+        manifest_id = hash_of(parts[-1:])[:32]
+        disk.make_folders(self.folder / _MANIFESTS)
+        disk.replace_file(self.folder / _MANIFESTS / f"{manifest_id}.jsonl", parts)
+        return manifest_id
+
+    def expect_commit(self, url: str, position: Position) -> None:
+        self.update(pending={**self.ledger.pending, url: position})
+
+    def adopt(
+        self,
+        manifest_id: str,
+        manifest: Manifest,
+        cache: StatCache | None = None,
+        at: tuple[str, Position] | None = None,
+    ) -> None:
+        """Make a kept manifest the current one, and move to the position `at` a URL."""
+        changes: dict[str, object] = {}
+        if stored_verdict(manifest.header) == "resumable":
+            changes.update(baseline=manifest_id, salvaged="")
+        if at is not None:
+            url, position = at
+            changes["positions"] = {**self.ledger.positions, url: position}
+            changes["pending"] = {u: p for u, p in self.ledger.pending.items() if u != url}
+        self._link_current(self.folder / _MANIFESTS / f"{manifest_id}.jsonl")
+        self.update(**changes)
+        if cache is not None:
+            parts = [manifest_id.encode(), b"\n", cache.to_bytes(manifest)]
+            disk.replace_file(self.local_file(_STAT_CACHE), parts, durable=False)
+        self._drop_unused_manifests(manifest_id)
+
+    def forget_position(self, url: str) -> None:
+        self.update(
+            positions={u: p for u, p in self.ledger.positions.items() if u != url},
+            pending={u: p for u, p in self.ledger.pending.items() if u != url},
+        )
+
+    def update(self, **changes: object) -> None:
+        updated = self.ledger.model_copy(update=changes)
+        if updated != self.ledger:
+            self._write(_LEDGER, updated)
+            self.ledger = updated
+
+    def begin_pull(self, journal: Journal) -> None:
+        self._write(_JOURNAL, journal)
+
+    def end_pull(self) -> None:
+        (self.folder / _JOURNAL).unlink(missing_ok=True)
+        disk.flush_path(self.folder)
+
+    def _create(self) -> None:
+        for folder in (self.folder, self.folder / _MANIFESTS, self.folder / _LOCAL):
+            if folder.is_symlink():
+                raise UnavailableError(f"{folder} is a symbolic link", "Remove it.")
+        disk.make_folders(self.folder)
+        with suppress(FileExistsError):
+            disk.write_new(self.folder / ".gitignore", [b"*\n"], durable=False)
+
+    def _sweep(self) -> None:
+        """Remove what a crashed command had half written."""
+        disk.remove_tree(self.folder / STAGING)
+        for folder in (self.folder, self.folder / _MANIFESTS, self.folder / _LOCAL):
+            with suppress(FileNotFoundError):
+                for name in os.listdir(folder):
+                    if name.endswith(disk.TEMPORARY_SUFFIX):
+                        os.unlink(folder / name)
+
+    def _is_ours(self, settings: Settings) -> bool:
+        return (settings.host, settings.directory) == (host_name(), str(self.directory))
+
+    def _find(self, name: str) -> Path | None:
+        """A read-only run may have brought state of its own; the newer file counts."""
+        found = []
+        for folder in {self.folder, self._own}:
+            with suppress(OSError):
+                # A FIFO would never answer.
+                if (folder / name).is_file() and os.access(folder / name, os.R_OK):
+                    found.append(((folder / name).stat().st_mtime_ns, folder / name))
+        return max(found)[1] if found else None
+
+    def _read(self, name: str, model: type[Document]) -> Document | None:
+        if (file := self._find(name)) is None:
+            return None
+        try:
+            if file.stat().st_size > 4 * MAX_LINE:
+                raise ValueError("it is too long")
+            require_known_format(data := file.read_bytes(), str(file))
+            return parse(model, data)
+        except ValueError:
+            raise UnavailableError(
+                f"{file} is damaged", "Remove it; it holds none of the agent's work."
+            ) from None
+
+    def _write(self, name: str, document: Model) -> None:
+        disk.replace_file(self.folder / name, [document.model_dump_json().encode(), b"\n"])
+
+    def _load(self, file: Path) -> Manifest:
+        """Several names often hold one manifest, so parse it once: its last line is its hash."""
+        with file.open("rb") as opened:
+            descriptor = opened.fileno()
+            tail = os.pread(descriptor, 80, max(os.fstat(descriptor).st_size - 80, 0))
+            if tail not in self._manifests:
+                self._manifests[tail] = decode_manifest(opened)
+        return self._manifests[tail]
+
+    def _link_current(self, kept: Path) -> None:
+        current = self.folder / MANIFEST
+        with suppress(FileNotFoundError):
+            if current.samefile(kept):
+                return
+        temporary = self.folder / (MANIFEST + disk.TEMPORARY_SUFFIX)
+        temporary.unlink(missing_ok=True)
+        try:
+            os.link(kept, temporary)
+        except OSError:  # a filesystem without hard links
+            disk.write_new(temporary, [kept.read_bytes()])
+        os.replace(temporary, current)
+
+    def _drop_unused_manifests(self, current: str) -> None:
+        positions = (*self.ledger.positions.values(), *self.ledger.pending.values())
+        used = {current, self.ledger.baseline, *(position.manifest for position in positions)}
+        for file in (self.folder / _MANIFESTS).iterdir():
+            if file.name.removesuffix(".jsonl") not in used:
+                file.unlink()
+
+
+def _is_writable(folder: Path) -> bool:
+    while not os.path.lexists(folder):
+        folder = folder.parent
+    return os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
+
+
+def _cache_folder(directory: Path) -> Path:
+    from platformdirs import user_cache_path
+
+    return user_cache_path("runsync") / "runs" / blake3(os.fsencode(directory)).hexdigest(16)
+
+
+def _wait_for_lock(descriptor: int, meter: Meter, writing: bool) -> None:
+    kind = fcntl.LOCK_EX if writing else fcntl.LOCK_SH
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        holder = os.pread(descriptor, 200, 0).decode(errors="replace").strip()
+        meter.tell(f"Waiting for {holder or 'another runsync'}")
+        fcntl.flock(descriptor, kind)
+    except OSError:
+        if writing:
+            raise
+    if writing:
+        holder = f"{Path(sys.argv[0]).name} (pid {os.getpid()} on {host_name()})"
+        os.pwrite(descriptor, holder.encode(errors="replace").ljust(200), 0)

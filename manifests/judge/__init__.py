@@ -1,0 +1,1 @@
+"""Apply the rules to a run, and collect the findings."""

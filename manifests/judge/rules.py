@@ -1,0 +1,205 @@
+"""The rules for every run, and the running of an agent's own."""
+
+import posixpath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from manifests.agents.signs import STRIX_DATABASE, STRIX_GRAPH
+from manifests.base.errors import RunsyncError
+from manifests.base.findings import Fact, Finding, finding
+from manifests.base.text import as_fact, without_secrets
+from manifests.contract.agent import GENERIC, Agent, Inspection, is_named_like_database
+from manifests.contract.view import FileMovedError, RunView
+from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import sidecar_owner
+from manifests.sqlite.header import content_hash
+from manifests.sqlite.health import setback
+from manifests.sqlite.wal import WAL_MAGIC
+from manifests.system.machine import is_on_network_filesystem
+
+Answer = TypeVar("Answer")
+
+_MOST_FACT_ITEMS = 100
+
+
+def guarded(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | None:
+    """Rules read whatever lies in a run. What they cannot follow is unchecked, not a crash."""
+    try:
+        return rule()
+    except (FileMovedError, RunsyncError, OSError):
+        raise
+    except Exception as error:
+        reason = as_fact(f"{type(error).__name__}: {error}", 200)
+        findings.append(finding("rules-failed", f"the rules could not finish: {reason}"))
+        return None
+
+
+def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspection:
+    """`baseline` is the last resumable manifest."""
+    if all(entry.kind == "directory" for entry in view.entries.values()):
+        return Inspection([finding("run-empty", "the directory holds no file")])
+    required = guarded(lambda: agent.required_databases(view), []) or []
+    findings = list(_check_databases(agent, view, baseline, required))
+    findings += _check_links(agent, view)
+    findings += _check_nested_runs(view) if agent.name == GENERIC else ()
+    inspection = guarded(lambda: agent.inspect(view), findings) or Inspection()
+    findings += inspection.findings
+    if baseline is not None:
+        findings += _compare_databases(agent, view, baseline, required)
+        before = baseline if baseline.header.agent == agent.name else _files_alone(baseline)
+        findings += guarded(lambda: agent.compare(view, inspection, before), findings) or []
+    inspection.findings = list({found.identity: found for found in findings}.values())
+    inspection.facts = {name: _cleaned(value) for name, value in inspection.facts.items()}
+    return inspection
+
+
+def judge_machine(
+    agent: Agent, view: RunView, header: Header, expect: Mapping[str, Sequence[str]]
+) -> list[Finding]:
+    findings = list(unmet_expectations(header, expect))
+    findings += guarded(lambda: agent.inspect_machine(view, header), findings) or []
+    wrote = header.facts.get("version")
+    if wrote and (installed := agent.installed_version()) and installed != wrote:
+        findings.append(
+            finding("version-differs", f"{agent.name} {wrote} wrote this run; {installed} is here")
+        )
+    return findings + filesystem_warnings(view)
+
+
+def filesystem_warnings(view: RunView) -> list[Finding]:
+    if view.databases and is_on_network_filesystem(view.directory):
+        return [finding("network-filesystem", "locks here may miss a writer on another machine")]
+    return []
+
+
+def unmet_expectations(header: Header, expect: Mapping[str, Sequence[str]]) -> Iterator[Finding]:
+    """A fact with several values must have exactly those expected, in any order."""
+    facts = {**header.facts, "agent": header.agent}
+    for name, values in expect.items():
+        wanted = ", ".join(map(without_secrets, values))
+        if name not in facts:
+            message = f"the run has no fact {name}; it has {', '.join(sorted(facts))}"
+            yield finding("expectation-unmet", message)
+            continue
+        fact = facts[name]
+        actual = fact if isinstance(fact, list) else [str(fact)]
+        if set(map(_comparable, actual)) != set(map(_comparable, values)):
+            yield finding("expectation-unmet", f"{name} is {', '.join(actual)}, not {wanted}")
+
+
+def _comparable(value: str) -> str:
+    value = as_fact(value.strip())
+    return value.lower() if value in ("True", "False") else value.rstrip("/")
+
+
+def _cleaned(fact: Fact) -> Fact:
+    if isinstance(fact, list):
+        return [as_fact(item) for item in fact[:_MOST_FACT_ITEMS]]
+    return as_fact(fact) if isinstance(fact, str) else fact
+
+
+def _files_alone(baseline: Manifest) -> Manifest:
+    """Other rules' marks mean nothing to these, but a log that was longer then still was."""
+    return replace(
+        baseline, header=baseline.header.model_copy(update={"marks": {}, "sessions": []})
+    )
+
+
+def _check_databases(
+    agent: Agent, view: RunView, baseline: Manifest | None, required: list[str]
+) -> Iterator[Finding]:
+    known = baseline.header.databases if baseline else {}
+    expected = dict.fromkeys([*required, *filter(agent.is_session_database, known)])
+    ignored = {left.path for left in view.left_out if left.reason == "excluded"}
+    for path in expected:
+        if not view.has_file(path) and (path in required or path not in ignored):
+            yield finding(
+                "database-missing", f"the session database is missing{agent.without_database}", path
+            )
+    for path, entry in view.entries.items():
+        if entry.kind != "file" or path in view.databases:
+            continue
+        if path in expected or is_named_like_database(path):
+            found = _check_impostor(view, path, path in expected)
+        elif path.endswith("-wal"):
+            found = _check_lone_wal(view, path)
+        else:
+            continue
+        if found:
+            matters = path in expected or agent.is_session_database(sidecar_owner(path) or path)
+            yield found if matters else found.as_warning()
+    for path, state in view.databases.items():
+        if state.problem:
+            matters = path in expected or agent.is_session_database(path)
+            yield state.problem if matters else state.problem.as_warning()
+
+
+def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
+    """For a file that is named or known as a database but lacks SQLite's header."""
+    size, wal = view.entries[path].size, f"{path}-wal"
+    if size <= 1:
+        what = "a zero-byte file" if size == 0 else "a one-byte file"
+        return finding("database-empty", f"is {what}, which SQLite takes for a new database", path)
+    if expected:
+        return finding("database-corrupt", "does not begin with SQLite's header", path)
+    if view.has_file(wal) and view.head(wal, 4) in WAL_MAGIC:
+        return finding("database-unchecked", "has a WAL but no header: encrypted, or damaged", path)
+    if size % 512 == 0 and not path.endswith("Thumbs.db"):
+        return finding("database-unchecked", "has whole pages but not SQLite's header", path)
+    return None
+
+
+def _check_nested_runs(view: RunView) -> Iterator[Finding]:
+    """A folder of runs must not pass on rules that look at none of them."""
+    ends = (f"/{STRIX_GRAPH}", f"/{STRIX_DATABASE}")
+    if nested := next((p for p in view.entries if p.endswith(ends) and p.count("/") <= 3), None):
+        yield finding(
+            "session-unchecked",
+            "is a Strix run, and this directory only holds it",
+            nested.rsplit("/", 2)[0],
+            remedy="Name one run, or take them all with `runsync backup ROOT URL`.",
+        )
+
+
+def _check_links(agent: Agent, view: RunView) -> Iterator[Finding]:
+    for path, entry in view.entries.items():
+        if entry.kind != "link" or not (
+            agent.needs(path) or (is_named_like_database(path) and agent.is_session_database(path))
+        ):
+            continue
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.target))
+        if not (view.has_file(target) or view.has_folder(target)):
+            yield finding("link-outside", f"is a link to {entry.target}, not in the run", path)
+
+
+def _check_lone_wal(view: RunView, path: str) -> Finding | None:
+    owner = path.removesuffix("-wal")
+    if owner in view.entries or any(left.path == owner for left in view.left_out):
+        return None
+    if view.head(path, 4) in WAL_MAGIC or is_named_like_database(owner):
+        return finding("wal-orphaned", f"is here, but its database {owner} is not", path)
+    return None
+
+
+def _compare_databases(
+    agent: Agent, view: RunView, baseline: Manifest, required: list[str]
+) -> Iterator[Finding]:
+    for path, before in baseline.header.databases.items():
+        now = view.databases.get(path)
+        matters = path in required or agent.is_session_database(path)
+        if now is None or not (matters and now.is_sound and before.is_sound):
+            continue
+        if _lacks_wal(view, path, baseline):
+            yield finding("wal-missing", "is as it was without its -wal file's commits", path)
+        elif before.has_rows and not now.has_rows:
+            yield finding("database-empty", "held rows and now holds none", path)
+        elif rollback := setback(before, now):
+            yield finding("history-rolled-back", rollback, path)
+
+
+def _lacks_wal(view: RunView, path: str, baseline: Manifest) -> bool:
+    bare, entry = baseline.header.databases[path].without_wal, view.entries[path]
+    if not bare or path not in baseline.entries or bare == baseline.entries[path].content:
+        return False
+    return bare == (entry.content or content_hash(view.source(entry)))

@@ -1,0 +1,185 @@
+"""A manifest as JSON lines: the header, one line per entry, and the hash of those lines."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from itertools import islice
+from typing import Annotated, Any, BinaryIO, TypeVar
+
+from blake3 import blake3
+from pydantic import BaseModel, FailFast, TypeAdapter
+from pydantic_core import SchemaValidator
+
+from manifests.base.codes import CODES
+from manifests.base.errors import UsageError
+from manifests.base.findings import Fact
+from manifests.model.manifest import FORMAT, Entry, Header, Manifest
+from manifests.model.paths import first_escaping, is_root_name
+
+MAX_LINE = 64 * 2**20
+MAX_JSON_VALUES = 2_000_000
+MAX_MOVES = 1000
+
+_BATCH = 2000
+_TOO_SMALL_TO_HARM = 2**17
+_READ_SIZE = 2**19
+_BETWEEN_ENTRIES = b'},{"path":'  # cannot occur inside a JSON string, where quotes are escaped
+
+Document = TypeVar("Document", bound=BaseModel)
+
+
+@cache
+def _entry_list() -> TypeAdapter[list[Entry]]:
+    return TypeAdapter(Annotated[list[Entry], FailFast()])
+
+
+def entries_to_json(entries: list[Entry]) -> bytes:
+    return _entry_list().dump_json(entries, exclude_defaults=True)
+
+
+def entries_from_json(data: bytes) -> list[Entry]:
+    return _entry_list().validate_json(within_bounds(data))
+
+
+def parse(model: type[Document], document: bytes) -> Document:
+    """Untrusted JSON as a model, in bounded memory. Raises ValueError."""
+    if len(document) > _TOO_SMALL_TO_HARM:
+        _screen(model).validate_json(within_bounds(document))
+    return model.model_validate_json(document)
+
+
+@cache
+def _screen(model: type[BaseModel]) -> SchemaValidator:
+    """Stops at a collection's first bad item. The model would gather gigabytes of errors."""
+
+    def impatient(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return [impatient(each) for each in schema]
+        if not isinstance(schema, dict):
+            return schema
+        kind = schema.get("type")
+        if kind in ("model", "function-after"):  # a class would bring its own validator
+            return impatient(schema["schema"]) | ({"ref": schema["ref"]} if "ref" in schema else {})
+        copied = {key: impatient(value) for key, value in schema.items()}
+        return copied | {"fail_fast": True} if kind in ("list", "dict") else copied
+
+    model.model_rebuild()
+    return SchemaValidator(impatient(model.__pydantic_core_schema__))
+
+
+def within_bounds(document: bytes) -> bytes:
+    """Parsed, a value of two bytes takes hundreds, so a limit on bytes alone bounds too little."""
+    if len(document) <= MAX_JSON_VALUES or sum(map(document.count, b",[{")) <= MAX_JSON_VALUES:
+        return document
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    values, in_string = 0, False
+    for start in range(0, len(unescaped), _READ_SIZE):
+        parts = unescaped[start : start + _READ_SIZE].split(b'"')
+        values += sum(map(b"".join(parts[in_string::2]).count, b",[{"))
+        in_string ^= len(parts) % 2 == 0
+        if values > MAX_JSON_VALUES:
+            raise ValueError(f"it has over {MAX_JSON_VALUES:,} JSON values in one document")
+    return document
+
+
+def encode_manifest(manifest: Manifest) -> list[bytes]:
+    parts = [manifest.header.model_dump_json().encode() + b"\n"]
+    try:
+        if len(within_bounds(parts[0])) > MAX_LINE:
+            raise ValueError(f"its header is over {MAX_LINE:,} bytes")
+        check_header(manifest.header)
+    except ValueError as error:
+        raise unreadable_manifest(error) from None
+    entries = iter(manifest.entries.values())
+    while batch := list(islice(entries, _BATCH)):
+        parts.append(entries_to_json(batch)[1:-1].replace(_BETWEEN_ENTRIES, b'}\n{"path":') + b"\n")
+    return [*parts, _trailer(hash_of(parts))]
+
+
+def unreadable_manifest(error: ValueError) -> UsageError:
+    """For a writer: what every reader would take for damage is not written."""
+    return UsageError(
+        f"The run's manifest could not be read again: {error}",
+        "If very many files are left out, exclude their folders instead.",
+    )
+
+
+def decode_manifest(file: BinaryIO) -> Manifest:
+    """Raises ValueError for a damaged manifest. It may have come with a copy, from anywhere."""
+    first = file.readline(MAX_LINE)
+    hasher, trailer, listed = blake3(first), b"", 0
+    entries: dict[str, Entry] = {}
+    require_known_format(first, "The manifest")
+    header = parse(Header, first)
+    check_header(header)
+    for lines in _whole_lines(file):
+        if trailer:
+            raise ValueError("it goes on after its hash")
+        last = lines.rfind(b"\n", 0, -1) + 1
+        if lines.startswith(b'{"blake3"', last):
+            lines, trailer = lines[:last], lines[last:]
+        hasher.update(lines)
+        batch = entries_from_json(b"[%s]" % lines[:-1].replace(b"\n", b","))
+        entries.update((entry.path, entry) for entry in batch)
+        if (listed := listed + len(batch)) != len(entries):
+            raise ValueError("it lists a path twice")
+    if trailer != _trailer(hasher.hexdigest()):
+        raise ValueError("it does not match its own hash")
+    # A pull removes the paths of an earlier manifest that the new one lacks.
+    if first_escaping(entries) is not None:
+        raise ValueError("it lists a path outside the run")
+    return Manifest(header, entries)
+
+
+def check_header(header: Header) -> None:
+    """Raises ValueError for what has the right type, and yet no runsync could have written."""
+    if header.format != FORMAT:
+        raise ValueError("its format is unknown")
+    if len(header.moved) > MAX_MOVES:
+        raise ValueError(f"it records over {MAX_MOVES:,} moves")
+    places = [header.directory, header.home, *header.roots.values()]
+    if any("\0" in place for place in (*places, *(end for pair in header.moved for end in pair))):
+        raise ValueError("it names a folder that cannot exist")
+    if not all(map(is_root_name, header.roots)):
+        raise ValueError("it has an attached root with an invalid name")
+    for found in header.findings:
+        if found.accepted and found.code in CODES and not CODES[found.code].waivable:
+            raise ValueError(f"it waives {found.code}, which cannot be waived")
+    check_facts(header.facts)
+
+
+def check_facts(facts: Mapping[str, Fact]) -> None:
+    for fact in facts.values():
+        if isinstance(fact, int | float) and not abs(fact) <= sys.float_info.max:
+            raise ValueError("one of its facts is not a finite number")
+
+
+def require_known_format(document: bytes, what: str) -> None:
+    try:
+        version = json.loads(within_bounds(document)).get("format")
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError("it is not a JSON object") from None
+    if isinstance(version, int) and version > FORMAT:
+        raise UsageError(
+            f"{what} has format {str(version)[:20]}, and this runsync reads up to {FORMAT}",
+            "Upgrade runsync.",
+        )
+
+
+def hash_of(parts: Iterable[bytes]) -> str:
+    hasher = blake3()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    while lines := file.read(_READ_SIZE) + file.readline(MAX_LINE):
+        if not lines.endswith(b"\n"):
+            raise ValueError("it has a line without an end")
+        yield lines
+
+
+def _trailer(digest: str) -> bytes:
+    return b'{"blake3":"%s"}\n' % digest.encode()

@@ -1,0 +1,102 @@
+"""The manifest: every path of a run, and what is known about the run."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, Field
+
+from manifests.base.documents import Model, Text
+from manifests.base.findings import Fact, Finding, Session
+
+FORMAT = 1
+CHUNK_SIZE = 256 * 1024
+
+Kind = Literal["file", "database", "directory", "link"]
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+Time = Annotated[datetime, AwareDatetime]
+
+
+# A dataclass, as there can be a million of them.
+@dataclass(slots=True)
+class Entry:
+    """One path. Under an attached root it reads `ROOT://path`."""
+
+    path: Text
+    kind: Kind
+    mode: Annotated[int, Field(ge=0, le=0o7777)]
+    mtime_ns: Annotated[int, Field(gt=-(2**63), lt=2**63)]
+    size: Size = 0
+    blake3: str = ""
+    content: str = ""
+    target: Text = ""
+
+    @property
+    def has_bytes(self) -> bool:
+        return self.kind in ("file", "database")
+
+    @property
+    def identity(self) -> str:
+        """Equal for equal content, whatever the mode, the mtime or a database's counters."""
+        return self.content or self.blake3 or f"{self.kind}:{self.target}"
+
+
+class DatabaseState(Model):
+    """How far a database has come, to notice later that it went backwards."""
+
+    pages: int = 0
+    schema_cookie: int = 0
+    shrinks: bool = False
+    has_rows: bool = False
+    sequences: dict[Text, int] = {}
+    without_wal: str = ""
+    problem: Finding | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        return self.problem is None or self.problem.severity == "warns"
+
+
+class LeftOut(Model):
+    path: Text
+    reason: Literal["excluded", "login", "special", "vanished", "unreadable", "runsync"]
+
+
+class Header(Model):
+    """Everything in a manifest but its entries."""
+
+    format: int = FORMAT
+    created: Time
+    host: Text
+    os: Text
+    directory: Text
+    home: Text
+    mode: Annotated[int, Field(ge=0, le=0o7777)]
+    agent: Text
+    live: bool = False
+    finished: bool = False
+    facts: dict[str, Fact] = {}
+    findings: list[Finding] = []
+    sessions: list[Session] = []
+    databases: dict[Text, DatabaseState] = {}
+    marks: dict[Text, int] = {}
+    roots: dict[str, Text] = {}
+    workdirs: dict[Text, Text] = {}
+    commits: dict[Text, Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]] = {}
+    moved: list[tuple[Text, Text]] = []
+    excludes: list[Text] = []
+    left_out: list[LeftOut] = []
+
+
+@dataclass(frozen=True)
+class Manifest:
+    header: Header
+    entries: dict[str, Entry]
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries.values())
+
+    @property
+    def files(self) -> int:
+        return sum(entry.kind != "directory" for entry in self.entries.values())

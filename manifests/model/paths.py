@@ -1,0 +1,134 @@
+"""The paths that a manifest may hold."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+
+from manifests.model.manifest import Entry
+
+STATE_FOLDER = ".runsync"
+SIDECARS = ("-wal", "-shm", "-journal")
+DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".db3")
+MAX_PATH_LENGTH = 4096
+MAX_PATH_DEPTH = 256  # Python's own functions for folders recurse once a level
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_ROOT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
+_FORBIDDEN_PART = re.compile(r"(?:^|/)(?:\.{0,2}|\.runsync)(?:/|\Z)|\0")
+_FORBIDDEN_PARTS = ("//", "/./", "/../", f"/{STATE_FOLDER}/")
+
+
+def split_root(path: str) -> tuple[str, str]:
+    """The attached root ("" for the run itself) and the path below it."""
+    root, separator, below = path.partition("://")
+    return (root, below) if separator else ("", path)
+
+
+def under_root(root: str, path: str) -> str:
+    return f"{root}://{path}" if root else path
+
+
+def parent_of(path: str) -> str | None:
+    """None for a path at the top of the run or of an attached root."""
+    parent = path.rpartition("/")[0]
+    return parent if parent and not (parent.endswith(":/") and "://" in path) else None
+
+
+def parents_of(path: str) -> Iterator[str]:
+    parent = parent_of(path)
+    while parent is not None:
+        yield parent
+        parent = parent_of(parent)
+
+
+def is_near_top(path: str) -> bool:
+    """In the top two levels of the run itself."""
+    return path.count("/") < 2
+
+
+def sidecar_owner(path: str) -> str | None:
+    """The database that a file of this name would belong to."""
+    return path.rpartition("-")[0] if path.endswith(SIDECARS) else None
+
+
+def is_root_name(name: str) -> bool:
+    return _ROOT_NAME.fullmatch(name) is not None
+
+
+def is_plain_relative(path: str) -> bool:
+    return len(path) <= MAX_PATH_LENGTH and not _FORBIDDEN_PART.search(path)
+
+
+def first_escaping(paths: Collection[str]) -> str | None:
+    """A path that is absolute, climbs, is too long or lies under `.runsync`."""
+    # One search of all names together clears most runs far sooner than a loop does.
+    if not _are_plain([path for path in paths if "://" not in path]):
+        return next(path for path in paths if _escapes(path))
+    return next((path for path in paths if "://" in path and _escapes(path)), None)
+
+
+def _are_plain(paths: list[str]) -> bool:
+    if not paths:
+        return True
+    joined = f"/{'/'.join(paths)}/"
+    is_short = max(map(len, paths)) <= MAX_PATH_LENGTH
+    return is_short and not any(part in joined for part in ("\0", *_FORBIDDEN_PARTS))
+
+
+def _escapes(path: str) -> bool:
+    root, below = split_root(path)
+    return not is_plain_relative(below) or (below != path and not is_root_name(root))
+
+
+def first_bad_name(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
+    """The part of `first_unsafe` that a real directory can fail, so a push asks it too."""
+    for path in [path for path in entries if len(path) > MAX_PATH_DEPTH or path.endswith(SIDECARS)]:
+        if split_root(path)[1].count("/") >= MAX_PATH_DEPTH:
+            return path, f"is over {MAX_PATH_DEPTH} levels deep"
+        if getattr(entries.get(sidecar_owner(path) or ""), "kind", None) == "database":
+            return path, "would act as a sidecar of a whole database"
+    return None
+
+
+def first_unsafe(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
+    """A path that must not be written, and why."""
+    if (escaping := first_escaping(entries)) is not None:
+        return escaping, "is absolute, climbs, is too long or lies under .runsync"
+    for path, entry in entries.items():
+        parent = parent_of(path)
+        if parent is not None and getattr(entries.get(parent), "kind", None) != "directory":
+            return path, "lies beneath something that is not a folder"
+        if not _fits_its_kind(entry):
+            return path, "has a size, hash or target that does not fit its kind"
+    return first_bad_name(entries)
+
+
+def _fits_its_kind(entry: Entry) -> bool:
+    """Otherwise a file could claim the `identity` of a link, and be changed through that link."""
+    if entry.kind == "file":
+        return _DIGEST.fullmatch(entry.blake3) is not None and not (entry.content or entry.target)
+    if entry.kind == "database":
+        digests = (entry.blake3, entry.content)
+        return all(map(_DIGEST.fullmatch, digests)) and not entry.target
+    if entry.size or entry.blake3 or entry.content:
+        return False
+    if entry.kind == "link":
+        return 0 < len(entry.target) <= MAX_PATH_LENGTH and "\0" not in entry.target
+    return not entry.target
+
+
+def folding(ignores_case: bool, ignores_form: bool) -> Callable[[str], str]:
+    def fold(path: str) -> str:
+        path = unicodedata.normalize("NFD", path) if ignores_form else path
+        return path.casefold() if ignores_case else path
+
+    return fold
+
+
+def first_collision(paths: Iterable[str], fold: Callable[[str], str]) -> tuple[str, str] | None:
+    """Two paths that a filesystem which folds names would take for one."""
+    seen = {STATE_FOLDER: STATE_FOLDER}
+    for path in paths:
+        if (other := seen.setdefault(fold(path), path)) != path:
+            return other, path
+    return None

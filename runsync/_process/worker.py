@@ -1,0 +1,100 @@
+"""The child process behind the API: it serves one call at a time until its parent hangs up."""
+
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, cast
+
+from manifests.base.errors import RunsyncError
+from runsync._process.allocator import reuse_large_buffers
+from runsync._process.isolation import declare_own_process
+from syncer.stores import store
+from syncer.stores.base import Backend
+
+_SECONDS_TO_CLEAN_UP = 1.5
+
+
+class _Parent:
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+        self._sending, self._asking = threading.Lock(), threading.Lock()
+        self.inbox: dict[str, queue.SimpleQueue[Any]] = {
+            "call": queue.SimpleQueue(),
+            "answer": queue.SimpleQueue(),
+        }
+
+    def listen(self) -> None:
+        try:
+            while True:
+                kind, payload = self._connection.recv()
+                self.inbox[kind].put(payload)
+        finally:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            time.sleep(_SECONDS_TO_CLEAN_UP)
+            os._exit(0)
+
+    def send(self, kind: str, payload: object) -> None:
+        with self._sending, suppress(OSError):
+            self._connection.send((kind, payload))
+
+    def ask_store(self, service: str, method: str, *args: object, **kwargs: object) -> object:
+        with self._asking:
+            self.send("store", (service, method, args, kwargs))
+            failed, outcome = self.inbox["answer"].get()
+        if failed:
+            raise outcome
+        return outcome
+
+
+class _ParentsBackend:
+    def __init__(self, parent: _Parent, service: str) -> None:
+        self._ask = partial(parent.ask_store, service)
+
+    def __getattr__(self, method: str) -> object:
+        return partial(self._ask, method)
+
+
+def serve(descriptor: int) -> None:
+    declare_own_process()
+    reuse_large_buffers()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    parent = _Parent(descriptor)
+    store.borrow_backend = lambda service: cast(Backend, _ParentsBackend(parent, service))
+    with suppress(KeyboardInterrupt):
+        threading.Thread(target=parent.listen, daemon=True).start()
+        while True:
+            parent.send(*_run(parent, *parent.inbox["call"].get()))
+    os._exit(0)
+
+
+def _run(
+    parent: _Parent,
+    function: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    reports_progress: bool,
+    directory: str,
+    environment: dict[str, str],
+) -> tuple[str, object]:
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    if reports_progress:
+        kwargs["progress"] = partial(parent.send, "progress")
+    try:
+        with suppress(OSError):
+            os.chdir(directory)
+        return "result", function(*args, **kwargs)
+    except (RunsyncError, TypeError) as error:
+        return "error", error
+    except Exception:
+        return "error", RuntimeError(f"runsync failed:\n{traceback.format_exc()}")
+    finally:
+        os.chdir("/")

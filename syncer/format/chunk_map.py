@@ -1,0 +1,58 @@
+"""Where the bytes of a snapshot's files are."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from manifests.base.findings import Finding, finding
+from manifests.model.manifest import Entry, Manifest
+from syncer.format.frames import Chunk, PackInfo
+
+
+@dataclass
+class Contents:
+    """`files` lists the chunks of those with several; a smaller file is its own chunk."""
+
+    chunks: dict[str, Chunk] = field(default_factory=dict)
+    files: dict[str, Sequence[str]] = field(default_factory=dict)
+    packs: dict[str, PackInfo] = field(default_factory=dict)
+
+    def digests_of(self, entry: Entry) -> Sequence[str]:
+        return self.files.get(entry.blake3, (entry.blake3,)) if entry.size else ()
+
+    def chunks_of(self, entry: Entry) -> list[Chunk]:
+        return [self.chunks[digest] for digest in self.digests_of(entry)]
+
+    def has_file(self, digest: str) -> bool:
+        if digest in self.files:
+            return all(chunk in self.chunks for chunk in self.files[digest])
+        return digest in self.chunks
+
+    def used_by(self, entries: Iterable[Entry]) -> Iterator[Chunk]:
+        """Each located chunk of those entries, once."""
+        digests = {digest for entry in entries for digest in self.digests_of(entry)}
+        return (self.chunks[digest] for digest in digests if digest in self.chunks)
+
+    def forget(self, packs: Collection[str]) -> dict[str, Chunk]:
+        """Drop the chunks that lie in `packs`, and return them."""
+        dropped = {d: c for d, c in self.chunks.items() if c.pack in packs} if packs else {}
+        for digest in dropped:
+            del self.chunks[digest]
+        return dropped
+
+
+def live_bytes(chunks: Iterable[Chunk]) -> Counter[str]:
+    live: Counter[str] = Counter()
+    for chunk in chunks:
+        live[chunk.pack] += chunk.size
+    return live
+
+
+def files_in_packs(manifest: Manifest, contents: Contents, bad: Mapping[str, str]) -> list[Finding]:
+    """`bad` says what is wrong with each pack."""
+    findings = []
+    for entry in manifest.entries.values() if bad else ():
+        if pack := next((c.pack for c in contents.chunks_of(entry) if c.pack in bad), None):
+            message = f"has bytes in pack {pack}, which is {bad[pack]}"
+            findings.append(finding("stored-bytes-damaged", message, entry.path))
+    return findings

@@ -1,0 +1,60 @@
+"""AES-256-GCM under a random key per run, wrapped with Argon2id."""
+
+import os
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from manifests.base.documents import Model
+
+NONCE_SIZE, TAG_SIZE = 12, 16
+
+
+class Derivation(Model):
+    """The bounds keep a store from making its reader spend hours or gigabytes."""
+
+    kdf: Literal["argon2id"] = "argon2id"
+    salt: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    memory_kib: Annotated[int, Field(ge=2**16, le=2**18)] = 2**16
+    iterations: Annotated[int, Field(ge=3, le=16)] = 3
+    lanes: Annotated[int, Field(ge=1, le=16)] = 4
+
+
+class WrappedKey(Model):
+    derivation: Derivation
+    wrapped: Annotated[str, Field(pattern=r"^[0-9a-f]{120}$")]
+
+
+class Cipher:
+    """This base leaves bytes as they are. `place` binds a piece to where it is stored."""
+
+    key: WrappedKey | None = None
+
+    def seal(self, data: bytes, place: str) -> bytes:
+        return data
+
+    def open(self, data: bytes | memoryview, place: str) -> bytes | memoryview:
+        """Raises ValueError for bytes that were changed or moved."""
+        return data
+
+
+PLAIN = Cipher()
+
+
+class AesGcm(Cipher):
+    def __init__(self, secret: bytes, key: WrappedKey | None = None) -> None:
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self._aead, self.key = AESGCM(secret), key
+
+    def seal(self, data: bytes, place: str) -> bytes:
+        nonce = os.urandom(NONCE_SIZE)
+        return nonce + self._aead.encrypt(nonce, data, place.encode())
+
+    def open(self, data: bytes | memoryview, place: str) -> bytes:
+        from cryptography.exceptions import InvalidTag
+
+        try:
+            return self._aead.decrypt(data[:NONCE_SIZE], data[NONCE_SIZE:], place.encode())
+        except InvalidTag:
+            raise ValueError("it fails authentication") from None

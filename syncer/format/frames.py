@@ -1,0 +1,93 @@
+"""Chunks, and the zstd frames in packs that hold them."""
+
+import re
+import threading
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+import zstandard
+from blake3 import blake3
+from pydantic import Field
+
+from manifests.model.manifest import Size
+from syncer.format.cipher import Cipher
+
+PACKS = "packs"
+# What a reader takes is fixed by the format, whatever sizes this version writes.
+MAX_CHUNK_SIZE = MAX_FRAME_CONTENT = 2**20
+MAX_PACK_SIZE = 64 * 2**20
+_PACK_NAME = r"^[0-9a-f]{32}$"
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+PackName = Annotated[str, Field(pattern=_PACK_NAME)]
+
+_contexts = threading.local()
+
+
+class Chunk(NamedTuple):
+    """`size` bytes, `skip` bytes into the frame that takes `length` bytes at `offset` of `pack`."""
+
+    blake3: Digest
+    pack: PackName
+    offset: Annotated[int, Field(ge=0, le=MAX_PACK_SIZE)]
+    length: Annotated[int, Field(gt=0, le=2 * MAX_FRAME_CONTENT)]
+    skip: Annotated[int, Field(ge=0, lt=MAX_FRAME_CONTENT)]
+    size: Annotated[int, Field(gt=0, le=MAX_CHUNK_SIZE)]
+
+
+class PackInfo(NamedTuple):
+    """A pack as it was when it was read back. `content` counts its bytes before compression."""
+
+    size: Annotated[int, Field(ge=0, le=MAX_PACK_SIZE)]
+    tag: str
+    content: Size
+
+
+def is_pack_name(name: str) -> bool:
+    return re.fullmatch(_PACK_NAME, name) is not None
+
+
+def pack_key(pack: str) -> str:
+    return f"{PACKS}/{pack}"
+
+
+def frame_place(pack: str, offset: int) -> str:
+    return f"{PACKS}/{pack}@{offset}"
+
+
+def compress(data: bytes | memoryview, level: int) -> bytes:
+    compressors = _contexts.__dict__.setdefault("compressors", {})
+    if level not in compressors:
+        compressors[level] = zstandard.ZstdCompressor(level=level)
+    frame: bytes = compressors[level].compress(data)
+    # zstandard's result keeps the memory of the worst case, so copy one that is much smaller.
+    return bytes(memoryview(frame)) if 4 * len(frame) < 3 * len(data) else frame
+
+
+def open_frame(stored: bytes | memoryview, chunk: Chunk, cipher: Cipher) -> bytes | None:
+    """The content of `chunk`'s frame, or None if it is damaged."""
+    if not hasattr(_contexts, "decompressor"):
+        _contexts.decompressor = zstandard.ZstdDecompressor(max_window_size=8 * MAX_FRAME_CONTENT)
+    try:
+        frame = cipher.open(stored, frame_place(chunk.pack, chunk.offset))
+        # zstd stops at the stated size, so this bounds what a frame can inflate to.
+        if not 0 < zstandard.frame_content_size(frame) <= MAX_FRAME_CONTENT:
+            return None
+        content: bytes = _contexts.decompressor.decompress(frame, allow_extra_data=False)
+    except (ValueError, zstandard.ZstdError):
+        return None
+    return content
+
+
+def extract(
+    stored: bytes, start: int, chunks: Iterable[Chunk], cipher: Cipher
+) -> Iterable[tuple[Chunk, bytes | None]]:
+    """Each chunk's checked bytes, or None, from the part of a pack that begins at `start`."""
+    view, opened, content = memoryview(stored), None, None
+    for chunk in chunks:
+        if opened != (chunk.offset, chunk.length):
+            opened, begin = (chunk.offset, chunk.length), chunk.offset - start
+            content = open_frame(view[begin : begin + chunk.length], chunk, cipher)
+        data = content[chunk.skip : chunk.skip + chunk.size] if content else b""
+        intact = len(data) == chunk.size and blake3(data).hexdigest() == chunk.blake3
+        yield chunk, data if intact else None

@@ -1,0 +1,198 @@
+"""The records of a run's log, and their bytes."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from blake3 import blake3
+from pydantic import AfterValidator, Field, model_validator
+
+from manifests.base.documents import Model, Text
+from manifests.base.errors import UsageError
+from manifests.base.findings import Fact, Finding, Verdict
+from manifests.model.encoding import check_facts, parse, require_known_format
+from manifests.model.manifest import FORMAT, Size, Time
+from syncer.format.cipher import Cipher, WrappedKey
+from syncer.format.frames import Chunk, Digest, PackInfo, PackName
+
+MAX_RECORD_SIZE = 16 * 2**20
+MAX_ENVELOPE_SIZE = 2**16
+MAX_RECORD_NUMBER = 10**12 - 1
+MAX_SNAPSHOTS = 5_000_000
+ENCRYPTION = "aes-256-gcm"
+
+Number = Annotated[int, Field(ge=1, le=MAX_RECORD_NUMBER)]
+RandomId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Ranges = list[tuple[Number, Number]]
+
+
+def _in_every_zone(moment: datetime) -> datetime:
+    if not datetime.min.year < moment.year < datetime.max.year:
+        raise ValueError("it cannot be shown in every time zone")
+    return moment
+
+
+Created = Annotated[Time, AfterValidator(_in_every_zone)]
+
+
+class Snapshot(Model):
+    """`root` locates the manifest; `packs` adds those still uploading when that was made."""
+
+    number: Number
+    record: Number
+    id: RandomId
+    created: Created
+    host: Text
+    name: Text
+    agent: Text
+    verdict: Verdict
+    reasons: list[Finding]
+    finished: bool
+    facts: dict[str, Fact]
+    files: Size
+    size: Size
+    root: list[Chunk]
+    packs: dict[PackName, PackInfo]
+
+
+class Record(Model):
+    """Carries forward all that the next writer needs. Ranges count records, both ends included."""
+
+    number: Number
+    id: RandomId
+    parents: list[Digest]
+    kind: Literal["snapshot", "prune", "scrub"]
+    created: Created
+    newest: Snapshot
+    resumable: Snapshot | None
+    kept: Ranges
+    damaged: Ranges = []
+    damaged_packs: list[PackName] = []
+    condemned: list[PackName] = []
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if not all(_are_possible(ranges, self.number) for ranges in (self.kept, self.damaged)):
+            raise ValueError("its ranges are impossible")
+        newest, resumable = self.newest, self.resumable
+        is_its_own = newest.record == self.number
+        if is_its_own != (self.kind == "snapshot") or not within(self.kept, newest.record):
+            raise ValueError("its newest snapshot is out of place")
+        if resumable and (resumable.record > newest.record or resumable.verdict != "resumable"):
+            raise ValueError("its resumable snapshot is out of place")
+        for snapshot in filter(None, (newest, resumable)):
+            if snapshot.number > snapshot.record:
+                raise ValueError("it counts more snapshots than records")
+            check_facts(snapshot.facts)
+        return self
+
+
+class Envelope(Model):
+    """The first line of a record, up to its `body`."""
+
+    format: int = FORMAT
+    requires: list[str] = []
+    key: WrappedKey | None = None
+
+
+def _are_possible(ranges: Ranges, highest: int) -> bool:
+    return (
+        all(first <= last <= highest for first, last in ranges)
+        and all(lower[1] < upper[0] for lower, upper in pairwise(ranges))
+        and count_in(ranges) <= MAX_SNAPSHOTS
+    )
+
+
+def count_in(ranges: Ranges) -> int:
+    return sum(last - first + 1 for first, last in ranges)
+
+
+def to_ranges(numbers: Iterable[int]) -> Ranges:
+    return union((number, number) for number in numbers)
+
+
+def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    joined: Ranges = []
+    for first, last in sorted(ranges):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
+        else:
+            joined.append((first, last))
+    return joined
+
+
+def intersection(one: Ranges, other: Ranges) -> Ranges:
+    """Each is in order and without overlaps, as in a record."""
+    common: Ranges = []
+    reached = 0
+    for first, last in sorted([*one, *other]):
+        if first <= reached:
+            common.append((first, min(last, reached)))
+        reached = max(reached, last)
+    return common
+
+
+def extended(ranges: Ranges, number: int) -> Ranges:
+    """`number` is the highest so far."""
+    if ranges and number <= ranges[-1][1] + 1:
+        return [*ranges[:-1], (ranges[-1][0], number)]
+    return [*ranges, (number, number)]
+
+
+def numbers_in(ranges: Ranges) -> Iterator[int]:
+    for first, last in ranges:
+        yield from range(first, last + 1)
+
+
+def within(ranges: Ranges, number: int) -> bool:
+    return any(first <= number <= last for first, last in ranges)
+
+
+def encode_record(record: Record, cipher: Cipher) -> bytes:
+    """One JSON object on three lines: the envelope, the body, and the hash of those two."""
+    envelope = Envelope(requires=[ENCRYPTION] if cipher.key else [], key=cipher.key)
+    first = envelope.model_dump_json(exclude_none=True).encode()[:-1] + b',"body":\n'
+    body = record.model_dump_json().encode()
+    if cipher.key:
+        body = b'"%s"' % base64.b64encode(cipher.seal(body, _place(record.number, first)))
+    return _with_hash(first + body + b"\n")
+
+
+def read_envelope(data: bytes, url: str) -> Envelope:
+    """Raises ValueError for damage. The hash comes first: a flipped bit is no new format."""
+    lines = data.split(b"\n", 2)
+    if len(lines) != 3 or data != _with_hash(b"%s\n%s\n" % (lines[0], lines[1])):
+        raise ValueError("it does not match its own hash")
+    if len(first := lines[0] + b"null}") > MAX_ENVELOPE_SIZE:
+        raise ValueError("its envelope is too long")
+    require_known_format(first, url)
+    requires = json.loads(first).get("requires")
+    if isinstance(requires, list) and (unknown := [r for r in requires if r != ENCRYPTION]):
+        raise UsageError(f"{url} requires {str(unknown[0])[:80]}, unknown here", "Upgrade runsync.")
+    envelope = Envelope.model_validate_json(first)
+    if envelope.format != FORMAT or bool(envelope.requires) != bool(envelope.key):
+        raise ValueError("its envelope contradicts itself")
+    return envelope
+
+
+def decode_record(data: bytes, number: int, cipher: Cipher) -> Record:
+    """For bytes that passed `read_envelope`."""
+    first, body, _ = data.split(b"\n", 2)
+    if cipher.key:
+        sealed = base64.b64decode(body[1:-1], validate=True)
+        body = bytes(cipher.open(sealed, _place(number, first + b"\n")))
+    record = parse(Record, body)
+    if record.number != number:
+        raise ValueError(f"it calls itself record {record.number}")
+    return record
+
+
+def _with_hash(lines: bytes) -> bytes:
+    return b'%s,"blake3":"%s"}\n' % (lines, blake3(lines).hexdigest().encode())
+
+
+def _place(number: int, first_line: bytes) -> str:
+    return f"log/{number}@{blake3(first_line).hexdigest()}"

@@ -1,0 +1,230 @@
+"""Look inside stored runs without restoring them: ls, cat and diff."""
+
+import base64
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import BinaryIO
+
+from manifests.base.documents import Model, Text
+from manifests.base.errors import ExitCode, NotFoundError, UsageError
+from manifests.base.findings import Finding
+from manifests.base.progress import Meter
+from manifests.base.text import command
+from manifests.base.workers import usable_cores
+from manifests.capture.capture import Purpose, capture
+from manifests.directory.run import Run
+from manifests.model.compare import differences
+from manifests.model.manifest import Entry, Kind, Manifest, Time
+from manifests.model.report import Result
+from manifests.sqlite.health import connect_still, quoted, table_names
+from manifests.system.scratch import Scratch
+from syncer.format.head import Head
+from syncer.format.records import Snapshot
+from syncer.format.stored_manifest import DamagedSnapshotError, read_manifest
+from syncer.inspect.status import PathChange, SnapshotInfo, TableChange, describe, path_changes
+from syncer.repository.assembly import Assembly
+from syncer.repository.history import At, with_snapshot
+from syncer.repository.log import Log
+from syncer.repository.pack_reader import PackReader
+
+
+class FileInfo(Model):
+    path: Text
+    kind: Kind
+    mode: int
+    mtime_ns: int
+    size: int
+    blake3: str | None
+    target: Text | None
+
+
+class RunInfo(Result):
+    """`stale`: with a maximum age, the run is unfinished and has no resumable snapshot that new."""
+
+    url: Text
+    encrypted: bool
+    snapshot: int
+    details: SnapshotInfo
+    last_resumable_at: Time | None
+    stale: bool
+    damaged: bool
+    findings: list[Finding]
+    entries: list[FileInfo] | None
+
+    def _exit_code(self) -> int:
+        return ExitCode.NOT_RESUMABLE if self.stale or self.damaged else ExitCode.OK
+
+
+class CatResult(Result):
+    """`content_base64` is None when the bytes went to a stream."""
+
+    url: Text
+    snapshot: int
+    file: FileInfo
+    content_base64: str | None
+
+    @property
+    def content(self) -> bytes:
+        return base64.b64decode(self.content_base64 or "")
+
+
+class Side(Model):
+    place: Text
+    snapshot: int | None
+
+
+class DiffResult(Result):
+    old: Side
+    new: Side
+    changes: list[PathChange]
+
+
+def is_stale(head: Head, max_age: timedelta, now: datetime) -> bool:
+    if (resumable := head.resumable) is None:
+        return True
+    # A run that was taken up again is not finished, whatever its last good snapshot says.
+    is_finished = resumable.finished and (head.newest or resumable).finished
+    return not is_finished and now - resumable.created > max_age
+
+
+def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
+    def info(snapshot: Snapshot) -> RunInfo:
+        resumable = log.head.resumable
+        entries = _open(log, snapshot, Meter())[0].entries.values() if files else None
+        return RunInfo(
+            url=log.url,
+            encrypted=log.cipher.key is not None,
+            snapshot=snapshot.number,
+            details=describe(log, snapshot),
+            last_resumable_at=resumable.created if resumable else None,
+            stale=max_age is not None and is_stale(log.head, max_age, datetime.now(UTC)),
+            damaged=log.head.is_damaged(snapshot) or bool(log.head.unreadable),
+            findings=log.damage(),
+            entries=None
+            if entries is None
+            else sorted(map(_file_info, entries), key=lambda f: f.path),
+        )
+
+    return with_snapshot(log, at, info)
+
+
+def cat(log: Log, path: str, at: At | None, output: BinaryIO | None, meter: Meter) -> CatResult:
+    def read(snapshot: Snapshot) -> CatResult:
+        manifest, assembly = _open(log, snapshot, meter)
+        entry = manifest.entries.get(path.removeprefix("./").rstrip("/"))
+        if entry is None:
+            raise NotFoundError(
+                f"Snapshot {snapshot.number} of {log.url} has no {path}",
+                f"List its files with {command('runsync', 'ls', log.url, '--files')}",
+            )
+        if not entry.has_bytes:
+            what = f"a link to {entry.target}" if entry.kind == "link" else "a folder"
+            raise UsageError(f"{path} is {what}", "Name a file.")
+        content = None
+        if output is None:
+            content = base64.b64encode(b"".join(_bytes_of(entry, assembly))).decode()
+        else:
+            output.writelines(_bytes_of(entry, assembly))
+        return CatResult(
+            url=log.url, snapshot=snapshot.number, file=_file_info(entry), content_base64=content
+        )
+
+    # Bytes that were written cannot be taken back, so no second snapshot is tried.
+    return with_snapshot(log, at, read, retry=output is None)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    side: Side
+    manifest: Manifest
+    source: Callable[[Entry], Path]
+
+
+Comparand = Run | tuple[Log, At | None]
+
+
+def diff(old: Comparand, new: Comparand, meter: Meter) -> DiffResult:
+    with ExitStack() as stack:
+        before, after = (stack.enter_context(_opened(side, meter)) for side in (old, new))
+        changes = path_changes(differences(before.manifest.entries, after.manifest.entries))
+        changes = [_with_tables(change, before, after) for change in changes]
+    return DiffResult(old=before.side, new=after.side, changes=changes)
+
+
+@contextmanager
+def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
+    if isinstance(side, Run):
+        with (
+            side.state.locked(meter, writing=False),
+            capture(side, Purpose(verdict=False, cache=side.state.stat_cache())) as got,
+        ):
+            yield _Opened(
+                Side(place=str(side.directory), snapshot=None), got.manifest, got.view.source
+            )
+        return
+    log, at = side
+    snapshot, (manifest, assembly) = with_snapshot(log, at, lambda s: (s, _open(log, s, meter)))
+    with Scratch() as scratch:
+
+        def download(entry: Entry) -> Path:
+            meter.start("Downloading", entry.size)
+            with (file := scratch.new_file()).open("wb") as opened:
+                opened.writelines(_bytes_of(entry, assembly))
+            return file
+
+        yield _Opened(Side(place=log.url, snapshot=snapshot.number), manifest, download)
+
+
+def _with_tables(change: PathChange, before: _Opened, after: _Opened) -> PathChange:
+    if change.change == "mode":
+        return change
+    old, new = (_row_counts(side, change.path) for side in (before, after))
+    tables = [
+        TableChange(table=table, old_rows=old.get(table), new_rows=new.get(table))
+        for table in sorted(old.keys() | new.keys())
+        if not table.startswith("sqlite_")
+    ]
+    return change.model_copy(update={"tables": tables}) if tables else change
+
+
+def _row_counts(side: _Opened, path: str) -> dict[str, int]:
+    entry = side.manifest.entries.get(path)
+    if entry is None or entry.kind != "database":
+        return {}
+    try:
+        with closing(connect_still(side.source(entry))) as database:
+            return {
+                table: database.execute(f"SELECT count(*) FROM {quoted(table)}").fetchone()[0]
+                for table in table_names(database)
+            }
+    except (sqlite3.Error, UnicodeError):
+        return {}
+
+
+def _open(log: Log, snapshot: Snapshot, meter: Meter) -> tuple[Manifest, Assembly]:
+    reader = PackReader(log.store, log.cipher, usable_cores())
+    manifest, index = read_manifest(snapshot, reader.read)
+    return manifest, Assembly(index.contents, reader, meter)
+
+
+def _bytes_of(entry: Entry, assembly: Assembly) -> Iterator[bytes]:
+    for _, data in assembly.files([entry]):
+        yield from data
+    if found := assembly.damaged.get(entry.path):
+        raise DamagedSnapshotError(f"{entry.path} is damaged in the store", found.remedy, [found])
+
+
+def _file_info(entry: Entry) -> FileInfo:
+    return FileInfo(
+        path=entry.path,
+        kind=entry.kind,
+        mode=entry.mode,
+        mtime_ns=entry.mtime_ns,
+        size=entry.size,
+        blake3=entry.blake3 or None,
+        target=entry.target or None,
+    )

@@ -1,0 +1,149 @@
+"""How a directory stands against its store, and what the store has kept."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Literal
+
+from manifests.base.documents import Model, Text
+from manifests.base.errors import ExitCode
+from manifests.base.findings import Fact, Finding, Verdict
+from manifests.capture.capture import Purpose, capture
+from manifests.directory.run import Run
+from manifests.model.compare import Change, Difference, local_changes
+from manifests.model.manifest import Time
+from manifests.model.report import Result
+from syncer.format.head import Head
+from syncer.format.records import Snapshot
+from syncer.repository.history import history
+from syncer.repository.log import Log, damage_mark
+from syncer.tracking.relation import Standing, find_standing
+
+SyncState = Literal["up-to-date", "ahead", "behind", "diverged", "not-pushed", "unfinished-pull"]
+
+
+class SnapshotInfo(Model):
+    number: int
+    id: str
+    created: Time
+    host: Text
+    name: Text
+    agent: Text
+    verdict: Verdict
+    findings: list[Finding]
+    finished: bool
+    facts: dict[str, Fact]
+    files: int
+    size: int
+
+
+class TableChange(Model):
+    """None where the table does not exist."""
+
+    table: Text
+    old_rows: int | None
+    new_rows: int | None
+
+
+class PathChange(Model):
+    path: Text
+    change: Change
+    old_size: int | None
+    new_size: int | None
+    tables: list[TableChange] = []
+
+
+class StatusResult(Result):
+    """`snapshot` is the one that the directory descends from."""
+
+    directory: Text
+    url: Text | None
+    state: SyncState
+    snapshot: int | None
+    newest: SnapshotInfo | None
+    changes: list[PathChange]
+    live: bool
+
+    def _exit_code(self) -> int:
+        codes = {"diverged": ExitCode.CONFLICT, "unfinished-pull": ExitCode.NOT_RESUMABLE}
+        return codes.get(self.state, ExitCode.OK)
+
+
+class LogResult(Result):
+    url: Text
+    encrypted: bool
+    snapshots: list[SnapshotInfo]
+    damaged_records: list[int]
+
+    def _exit_code(self) -> int:
+        newest = {found.code for snapshot in self.snapshots[:1] for found in snapshot.findings}
+        is_damaged = self.damaged_records or "stored-bytes-damaged" in newest
+        return ExitCode.NOT_RESUMABLE if is_damaged else ExitCode.OK
+
+
+def describe(log: Log, snapshot: Snapshot) -> SnapshotInfo:
+    same = SnapshotInfo.model_fields.keys() - {"verdict", "findings"}
+    return SnapshotInfo(
+        **{name: getattr(snapshot, name) for name in same},
+        verdict=log.head.verdict_of(snapshot),
+        findings=[*damage_mark(log, snapshot), *snapshot.reasons],
+    )
+
+
+def path_changes(found: Iterable[Difference]) -> list[PathChange]:
+    return [
+        PathChange(
+            path=path,
+            change=change,
+            old_size=old.size if old else None,
+            new_size=new.size if new else None,
+        )
+        for path, change, old, new in sorted(found, key=lambda difference: difference.path)
+    ]
+
+
+def sync_state(head: Head, standing: Standing, *, changed: bool) -> SyncState:
+    if head.number == 0:
+        return "not-pushed"
+    if standing.relation == "current":
+        return "ahead" if changed else "up-to-date"
+    is_behind = standing.relation == "behind" and not changed and len(head.rivals) == 1
+    return "behind" if is_behind else "diverged"
+
+
+def status(run: Run, log: Log | None) -> StatusResult:
+    state = run.state
+    with state.locked(run.meter, writing=False):
+        head = log.refresh() if log else Head()
+        standing = find_standing(state, log) if log else Standing("unrelated")
+        position = standing.position
+        before = state.kept_manifest(position.manifest) if position else state.intact_manifest()
+        with capture(run, Purpose(verdict=False, cache=state.stat_cache())) as now:
+            changes = path_changes(local_changes(before, now.manifest)) if before else []
+            live = now.view.live
+        # A file that is merely missing is no work of ours: a pull restores it.
+        has_work = before is None or any(change.change != "removed" for change in changes)
+        changed = has_work or (bool(changes) and standing.relation == "current")
+        found = (
+            "unfinished-pull" if state.journal() else sync_state(head, standing, changed=changed)
+        )
+    return StatusResult(
+        directory=str(run.directory),
+        url=log.url if log else None,
+        state=found,
+        snapshot=position.snapshot if position else None,
+        newest=describe(log, head.newest) if log and head.newest else None,
+        changes=changes,
+        live=live,
+    )
+
+
+def read_log(log: Log, limit: int | None) -> LogResult:
+    log.open()
+    damaged = list(log.head.unreadable)
+    snapshots = [describe(log, snapshot) for snapshot in islice(history(log, damaged), limit)]
+    return LogResult(
+        url=log.url,
+        encrypted=log.cipher.key is not None,
+        snapshots=snapshots,
+        damaged_records=damaged,
+    )

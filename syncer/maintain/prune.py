@@ -1,0 +1,142 @@
+"""Prune: commit a record that names what is to go, and only then delete it."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from manifests.base.documents import Text
+from manifests.base.errors import NotResumableError
+from manifests.base.text import command
+from manifests.base.workers import in_order
+from manifests.model.report import Result
+from syncer.format.frames import PACKS, is_pack_name, pack_key
+from syncer.format.records import Snapshot, numbers_in, to_ranges, within
+from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
+from syncer.maintain.retention import Policy, to_keep
+from syncer.repository.history import history
+from syncer.repository.log import COMMIT_ROUNDS, Log
+from syncer.repository.pack_reader import PackReader
+from syncer.stores.base import Stored
+
+DEFAULT_GRACE = timedelta(hours=24)
+
+_READS_AT_ONCE = 8
+# Every later record would repeat a longer list, so one more record clears it.
+_CONDEMNED_WORTH_CARRYING = 32
+
+
+class PruneResult(Result):
+    """`packs_waiting` are condemned, and go with the next prune."""
+
+    url: Text
+    kept: list[int]
+    dropped: list[int]
+    packs_deleted: int
+    packs_waiting: int
+    bytes_freed: int
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class _Plan:
+    kept: list[Snapshot]
+    dropped: list[Snapshot]
+    condemned: dict[str, Stored]
+
+
+def packs_to_condemn(
+    listed: Mapping[str, Stored], needed: Collection[str], released: Collection[str], cutoff: float
+) -> dict[str, Stored]:
+    """A pack that no snapshot ever used may belong to a push under way, until it is old."""
+    return {
+        name: stored
+        for name, stored in listed.items()
+        if name not in needed and (name in released or stored.modified <= cutoff)
+    }
+
+
+def prune(log: Log, policy: Policy, grace: timedelta, *, dry_run: bool) -> PruneResult:
+    for _ in range(COMMIT_ROUNDS):
+        log.open()
+        log.refuse_fork()
+        before = log.head
+        try:
+            plan = _plan(log, policy, grace)
+        except NotResumableError:
+            if log.refresh().number == before.number:
+                raise
+            continue  # another prune may have deleted what we were reading
+        kept = {snapshot.record for snapshot in plan.kept}
+        is_news = to_ranges(kept) != before.kept or not plan.condemned.keys() <= before.condemned
+        if not dry_run and is_news and not _commit(log, kept, plan.condemned):
+            continue
+        # Where writes cannot be conditional, a push may not have seen this record yet.
+        at_once = dry_run or not plan.condemned or log.is_exclusive
+        doomed = [name for name in plan.condemned if at_once or name in before.condemned]
+        if not dry_run:
+            log.store.delete([pack_key(name) for name in doomed])
+            if len(doomed) > _CONDEMNED_WORTH_CARRYING:
+                _commit(log, kept, plan.condemned.keys() - doomed)
+        return PruneResult(
+            url=log.url,
+            kept=[snapshot.number for snapshot in plan.kept],
+            dropped=[snapshot.number for snapshot in plan.dropped],
+            packs_deleted=len(doomed),
+            packs_waiting=len(plan.condemned) - len(doomed),
+            bytes_freed=sum(plan.condemned[name].size for name in doomed),
+            dry_run=dry_run,
+        )
+    raise log.too_busy()
+
+
+def _commit(log: Log, kept: set[int], condemned: Iterable[str]) -> bool:
+    head, condemned = log.head, sorted(condemned)
+    return log.append(
+        head.next_record(
+            "prune",
+            kept=to_ranges(kept),
+            condemned=condemned,
+            damaged=to_ranges(kept.intersection(numbers_in(head.damaged))),
+            damaged_packs=sorted(head.damaged_packs.difference(condemned)),
+        )
+    )
+
+
+def _plan(log: Log, policy: Policy, grace: timedelta) -> _Plan:
+    head, now, unreadable = log.head, datetime.now(UTC), list[int]()
+    snapshots = list(history(log, unreadable))
+    # What a scrub has recorded as lost can no longer be harmed.
+    if unknown := [*head.unreadable, *(n for n in unreadable if not within(head.damaged, n))]:
+        raise _stopped(log, f"record {unknown[0]} is damaged")
+    keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now)
+    if head.resumable is not None:
+        keep.add(head.resumable.record)
+    reader = PackReader(log.store, log.cipher, 1)
+
+    def packs_used(snapshot: Snapshot) -> Collection[str]:
+        try:
+            return packs_of(snapshot, read_root(snapshot, reader.read))
+        except DamagedSnapshotError:
+            if head.is_damaged(snapshot) and snapshot.record != snapshots[0].record:
+                return snapshot.packs
+            raise _stopped(log, f"snapshot {snapshot.number} cannot be read") from None
+
+    needed, released = set[str](), head.condemned
+    used = in_order(packs_used, snapshots, _READS_AT_ONCE)
+    for snapshot, packs in zip(snapshots, used, strict=True):
+        (needed if snapshot.record in keep else released).update(packs)
+    listed = {found.name: found for found in log.store.objects(PACKS) if is_pack_name(found.name)}
+    if absent := needed - listed.keys() - head.damaged_packs:
+        raise _stopped(log, f"pack {min(absent)} is missing")
+    return _Plan(
+        kept=[snapshot for snapshot in snapshots if snapshot.record in keep],
+        dropped=[snapshot for snapshot in snapshots if snapshot.record not in keep],
+        condemned=packs_to_condemn(listed, needed, released, (now - grace).timestamp()),
+    )
+
+
+def _stopped(log: Log, cause: str) -> NotResumableError:
+    return NotResumableError(
+        f"Nothing was pruned from {log.url}: {cause}",
+        f"Run {command('runsync', 'scrub', log.url)}, push from a good copy, and prune again.",
+    )

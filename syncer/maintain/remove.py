@@ -1,0 +1,51 @@
+"""Remove a whole stored run."""
+
+from manifests.base.documents import Text
+from manifests.base.errors import NotFoundError, UnavailableError
+from manifests.model.report import Result
+from syncer.format.frames import PACKS, is_pack_name, pack_key
+from syncer.repository.log import LOG, PROBE, Log, is_record_name
+
+_ROUNDS = 5
+
+
+class RemoveResult(Result):
+    url: Text
+    records: int
+    packs: int
+    bytes_freed: int
+    dry_run: bool
+
+
+def remove(log: Log, *, dry_run: bool) -> RemoveResult:
+    """Needs no password, and deletes only keys of our own shape."""
+    store = log.store
+    records = packs = freed = 0
+    # Until nothing is left: a push that commits meanwhile must not outlive its packs.
+    for _ in range(_ROUNDS):
+        old_records = [found for found in store.objects(LOG) if is_record_name(found.name)]
+        old_packs = [found for found in store.objects(PACKS) if is_pack_name(found.name)]
+        records, packs = records + len(old_records), packs + len(old_packs)
+        freed += sum(found.size for found in (*old_records, *old_packs))
+        if dry_run or not (old_records or old_packs):
+            break
+        # The newest record goes after the others and before the packs, so that a crash
+        # leaves neither a rolled-back run nor a mark without its bytes.
+        keys = [f"{LOG}/{found.name}" for found in old_records]
+        for batch in (keys[1:], keys[:1], [pack_key(found.name) for found in old_packs]):
+            store.delete(batch)
+    else:
+        raise UnavailableError(
+            f"{log.url} keeps filling up", "Stop what pushes to it, and try again."
+        )
+    if not (records or packs or store.stat(PROBE)):
+        raise NotFoundError(
+            f"There is no run at {log.url}", "rm takes one run's URL, not a prefix."
+        )
+    if not dry_run:
+        store.delete([PROBE])
+        for folder in (LOG, PACKS, ""):
+            store.remove_empty_folder(folder)
+    return RemoveResult(
+        url=log.url, records=records, packs=packs, bytes_freed=freed, dry_run=dry_run
+    )

@@ -1,0 +1,54 @@
+"""Which snapshots a prune keeps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta
+
+from manifests.base.errors import UsageError
+from syncer.format.records import Snapshot
+
+_PERIODS = {"hourly": "%Y-%m-%d %H", "daily": "%Y-%m-%d", "weekly": "%G-%V", "monthly": "%Y-%m"}
+
+
+@dataclass(frozen=True)
+class Policy:
+    last: int | None = None
+    within: timedelta | None = None
+    hourly: int | None = None
+    daily: int | None = None
+    weekly: int | None = None
+    monthly: int | None = None
+
+    def __post_init__(self) -> None:
+        given = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
+        if not given:
+            raise UsageError(
+                "Nothing was pruned: no policy says what to keep",
+                "Give one, such as --keep-last 10 --keep-daily 30.",
+            )
+        for name, value in given.items():
+            if value <= type(value)(0):
+                raise UsageError(f"--keep-{name} is {value}", "Give a value above 0.")
+
+
+def to_keep(
+    snapshots: Sequence[Snapshot],
+    is_resumable: Callable[[Snapshot], bool],
+    policy: Policy,
+    now: datetime,
+) -> set[int]:
+    """The record numbers to keep, of `snapshots` given newest first.
+
+    A bad snapshot never takes a good one's place: not among the last N, nor in its period.
+    """
+    resumable = list(filter(is_resumable, snapshots))
+    last = policy.last or 1
+    kept = [*snapshots[:last], *resumable[:last]]
+    if policy.within is not None:
+        kept += [s for s in snapshots if now - s.created <= policy.within]
+    for name, period_format in _PERIODS.items():
+        best: dict[str, Snapshot] = {}
+        for snapshot in (*resumable, *snapshots) if getattr(policy, name) else ():
+            best.setdefault(snapshot.created.astimezone(UTC).strftime(period_format), snapshot)
+        kept += [best[period] for period in sorted(best, reverse=True)[: getattr(policy, name)]]
+    return {snapshot.record for snapshot in kept}

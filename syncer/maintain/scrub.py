@@ -1,0 +1,178 @@
+"""Scrub: read a stored run back, and record what is damaged. It deletes nothing."""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from manifests.base.documents import Text
+from manifests.base.errors import ExitCode, NotFoundError, NotResumableError, UnavailableError
+from manifests.base.findings import Finding, finding
+from manifests.base.progress import Meter
+from manifests.base.text import command
+from manifests.model.report import Result
+from syncer.format.chunk_map import files_in_packs
+from syncer.format.frames import PACKS, Chunk
+from syncer.format.records import Snapshot, to_ranges, within
+from syncer.format.stored_manifest import DamagedSnapshotError, read_index, read_manifest
+from syncer.repository.history import history
+from syncer.repository.log import COMMIT_ROUNDS, Log, has_old_packs
+from syncer.repository.pack_reader import PackReader
+
+_HEAL = "Push from a good copy to heal the run; or pull with --fallback or --salvage."
+_UNTIL_PRUNED = "It stays unusable until a prune drops it."
+
+
+class ScrubResult(Result):
+    """Damage that an earlier scrub recorded, and a push has healed since, only warns.
+
+    `recorded` is whether the store's log agrees with what was found.
+    """
+
+    url: Text
+    snapshots: int
+    packs: int
+    packs_read: int
+    bytes_received: int
+    damaged_packs: list[str]
+    damaged_snapshots: list[int]
+    findings: list[Finding]
+    recorded: bool
+    dry_run: bool
+
+    def _exit_code(self) -> int:
+        is_damaged = any(found.severity == "blocks" for found in self.findings)
+        return ExitCode.NOT_RESUMABLE if is_damaged else ExitCode.OK
+
+
+def scrub(log: Log, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -> ScrubResult:
+    try:
+        log.open()
+    except NotFoundError:
+        if not has_old_packs(log.store):
+            raise
+        raise NotResumableError(
+            f"{log.url} has packs but no record: its log is lost, or its first push never ended",
+            f"Push it again from a good copy, or remove it: {command('runsync', 'rm', log.url)}",
+        ) from None
+    reading = _Reading(log, percent, jobs, meter)
+    for _ in range(COMMIT_ROUNDS):
+        head, unreadable = log.head, list[int]()
+        snapshots = list(history(log, unreadable))
+        reading.take_in(snapshots)
+        damaged = [snapshot for snapshot in snapshots if reading.is_damaged(snapshot)]
+        packs = sorted({p for s in damaged for p in reading.packs_of[s.id] if p in reading.bad})
+        # A prune commits before it deletes, so an unmoved head rules one out.
+        if (damaged or unreadable) and log.refresh().number != head.number:
+            continue
+        ranges = to_ranges([*(snapshot.record for snapshot in damaged), *unreadable])
+        is_news = (ranges, packs) != (head.damaged, sorted(head.damaged_packs))
+        findings = _findings(log, reading, damaged, unreadable)
+        recorded = not is_news
+        # A record on top of a damaged or forked head would hide that.
+        if is_news and not (dry_run or head.unreadable or len(head.rivals) > 1):
+            sound = (s for s in snapshots if s.verdict == "resumable" and s not in damaged)
+            record = head.next_record(
+                "scrub", damaged=ranges, damaged_packs=packs, resumable=next(sound, None)
+            )
+            with suppress(UnavailableError):  # a key that may only read still gets its answer
+                if not (recorded := log.append(record)):
+                    log.open()
+                    continue
+        return ScrubResult(
+            url=log.url,
+            snapshots=len(snapshots),
+            packs=len(set[str]().union(*(reading.packs_of[s.id] for s in snapshots))),
+            packs_read=len(reading.sampled),
+            bytes_received=reading.reader.received,
+            damaged_packs=packs,
+            damaged_snapshots=[snapshot.number for snapshot in damaged],
+            findings=findings,
+            recorded=recorded,
+            dry_run=dry_run,
+        )
+    raise log.too_busy()
+
+
+class _Reading:
+    """Reads each chunk once, however many snapshots use it and however often the head moves."""
+
+    def __init__(self, log: Log, percent: float, jobs: int, meter: Meter) -> None:
+        self._log, self._percent, self._meter = log, percent, meter
+        self.reader = PackReader(log.store, log.cipher, jobs)
+        self.bad = self.reader.damaged
+        self.packs_of: dict[str, set[str]] = {}
+        self.sampled: set[str] = set()
+        self._unusable: set[str] = set()
+        self._seen: set[Chunk] = set()
+        self._pieces: dict[Chunk, bytes | None] = {}
+        self._earlier: dict[Chunk, bytes | None] = {}
+
+    def is_damaged(self, snapshot: Snapshot) -> bool:
+        return snapshot.id in self._unusable or not self.packs_of[snapshot.id].isdisjoint(self.bad)
+
+    def take_in(self, snapshots: Iterable[Snapshot]) -> None:
+        new: set[Chunk] = set()
+        for snapshot in (s for s in snapshots if s.id not in self.packs_of):
+            self._pieces, self._earlier = {}, self._pieces
+            try:
+                contents = read_index(snapshot, self._fetch).contents
+            except DamagedSnapshotError:
+                self._unusable.add(snapshot.id)
+                self.packs_of[snapshot.id] = {chunk.pack for chunk in self._pieces}
+            else:
+                self.packs_of[snapshot.id] = set(contents.packs)
+                new.update(contents.chunks.values())
+        new -= self._seen
+        self._seen |= new
+        if new:
+            self._read(new)
+
+    def _fetch(self, chunks: Sequence[Chunk]) -> list[bytes | None]:
+        """Neighbouring snapshots share most of their manifests."""
+        missing = [chunk for chunk in chunks if chunk not in self._earlier]
+        found = {**self._earlier, **dict(zip(missing, self.reader.read(missing), strict=True))}
+        self._pieces.update((chunk, found[chunk]) for chunk in chunks)
+        return [found[chunk] for chunk in chunks]
+
+    def _read(self, chunks: set[Chunk]) -> None:
+        ends: dict[str, int] = {}
+        for chunk in chunks:
+            ends[chunk.pack] = max(ends.get(chunk.pack, 0), chunk.offset + chunk.length)
+        sizes = {found.name: found.size for found in self._log.store.objects(PACKS)}
+        doubtful = {pack for pack, end in ends.items() if sizes.get(pack, 0) < end}
+        doubtful |= self._log.head.damaged_packs & ends.keys()
+        share = math.ceil(len(ends) * self._percent / 100)
+        self.sampled |= {*random.sample(sorted(ends), share), *doubtful}
+        wanted = sorted((c for c in chunks if c.pack in self.sampled), key=lambda chunk: chunk[1:])
+        self._meter.start("Scrubbing", sum(chunk.size for chunk in wanted))
+        for chunk, _ in zip(wanted, self.reader.read(wanted), strict=True):
+            self._meter.advance(chunk.size)
+
+
+def _findings(
+    log: Log, reading: _Reading, damaged: list[Snapshot], unreadable: list[int]
+) -> list[Finding]:
+    head, findings = log.head, log.damage()
+    for number in unreadable:
+        lost = finding("record-damaged", f"record {number} is damaged", remedy=_UNTIL_PRUNED)
+        findings.append(lost.as_warning() if within(head.damaged, number) else lost)
+    for snapshot in damaged:
+        if snapshot not in head.rivals:
+            lost = finding(
+                "stored-bytes-damaged",
+                f"snapshot {snapshot.number} is damaged",
+                remedy=_UNTIL_PRUNED,
+            )
+            findings.append(lost.as_warning() if head.is_damaged(snapshot) else lost)
+            continue
+        try:
+            manifest, index = read_manifest(snapshot, reading.reader.read)
+            affected = files_in_packs(manifest, index.contents, reading.bad)
+        except DamagedSnapshotError as error:
+            affected = error.findings
+        affected = affected or [
+            finding("stored-bytes-damaged", "a pack of the manifest is damaged")
+        ]
+        findings += [found.model_copy(update={"remedy": _HEAL}) for found in affected]
+    return findings

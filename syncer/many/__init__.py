@@ -1,0 +1,1 @@
+"""Every run under a prefix."""

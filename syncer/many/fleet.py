@@ -1,0 +1,158 @@
+"""Many runs under one prefix: find them, and do one job on each, whatever befalls the others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Executor, as_completed
+from contextlib import contextmanager
+from functools import partial
+from typing import Generic, TypeVar
+
+from manifests.base.documents import Text
+from manifests.base.errors import NotFoundError, RunsyncError, UsageError, explained, worst
+from manifests.base.progress import Meter
+from manifests.base.workers import Pool, in_order
+from manifests.model.report import ErrorInfo, Result
+from syncer.format.frames import PACKS
+from syncer.repository.keys import Keyring
+from syncer.repository.log import LOG, OWN_NAMES, Log, has_old_packs, is_run
+from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
+from syncer.stores.store import Store
+
+Outcome = TypeVar("Outcome", bound=Result)
+Job = Callable[[Log, str], Outcome]
+
+_LISTINGS_AT_ONCE = 16
+DEEPEST_NAME = 8
+
+
+class RunOutcome(Result, Generic[Outcome]):
+    """One run's `result`, or its `error`. `name` is its path below the prefix."""
+
+    name: Text
+    url: Text
+    result: Outcome | None = None
+    error: ErrorInfo | None = None
+
+    def _exit_code(self) -> int:
+        return (self.result or self.error or Result()).exit_code
+
+
+class RunsResult(Result, Generic[Outcome]):
+    """The exit code is the worst of the runs'."""
+
+    url: Text
+    runs: list[RunOutcome[Outcome]]
+
+    def _exit_code(self) -> int:
+        return worst([run.exit_code for run in self.runs])
+
+
+def log_at(
+    prefix: Address, name: str, options: StoreOptions, keyring: Keyring | None = None
+) -> Log:
+    address = prefix.child(name) if name else prefix
+    return Log(Store(address, options), keyring or Keyring(options))
+
+
+def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
+    """The names of the runs below `prefix`; just "" if it is a run itself. Needs no password."""
+
+    def look(name: str) -> tuple[str, list[str] | None]:
+        """The folders in `name`, or None for a run."""
+        try:
+            store = log_at(prefix, name, options).store
+        except UsageError:  # a name that no push could have made
+            return name, []
+        children = store.children()
+        if f"{LOG}/" in children and (set(children) >= OWN_NAMES or is_run(store)):
+            return name, None
+        if f"{PACKS}/" in children and has_old_packs(store):
+            return name, None
+        return name, [f"{name}/{c}".strip("/") for c in children if c.endswith("/") and c != "/"]
+
+    runs, level = [], [""]
+    Store(prefix, options)  # raises for options that do not apply
+    for _ in range(DEEPEST_NAME + 1):
+        found = list(in_order(look, level, _LISTINGS_AT_ONCE))
+        runs += [name for name, folders in found if folders is None]
+        level = [folder for _, folders in found for folder in folders or ()]
+    return sorted(runs)
+
+
+def require_runs(prefix: Address, options: StoreOptions) -> list[str]:
+    if names := find_runs(prefix, options):
+        return names
+    raise NotFoundError(
+        f"There is no run at or under {prefix}", "Check the URL, and --profile or --endpoint-url."
+    )
+
+
+def work_on(
+    job: Job[Outcome], prefix: Address, options: StoreOptions, keyring: Keyring | None, name: str
+) -> Outcome | ErrorInfo:
+    """One run's job, in a thread here or on a Dask worker."""
+    try:
+        return job(log_at(prefix, name, options, keyring), name)
+    except Exception as error:
+        return ErrorInfo.of(explained(error))
+
+
+def for_each(
+    job: Job[Outcome],
+    prefix: Address,
+    names: Sequence[str],
+    options: StoreOptions,
+    meter: Meter,
+    *,
+    at_once: int,
+    keyring: Keyring | None = None,
+    scheduler: str | None = None,
+) -> RunsResult[Outcome]:
+    """A URL that is one run raises its error, as the commands for one run do."""
+    keyring = keyring or Keyring(options)
+    outcomes: dict[str, Outcome | ErrorInfo] = {}
+    if list(names) == [""] and scheduler is None:
+        outcomes[""] = job(log_at(prefix, "", options, keyring), "")
+    else:
+        task = partial(work_on, job, prefix, options, keyring)
+        if scheduler is not None:
+            task = partial(work_on, job, prefix, options.for_workers(), None)
+        meter.start("Working", len(names), "runs")
+        with _executor(scheduler, at_once) as executor:
+            futures = {executor.submit(task, name): name for name in names}
+            for future in as_completed(futures):
+                error = CancelledError() if future.cancelled() else future.exception()
+                outcomes[futures[future]] = ErrorInfo.of(_lost(error)) if error else future.result()
+                meter.advance(1)
+    runs = [_outcome(prefix, name, outcomes[name]) for name in names]
+    return RunsResult.model_construct(url=str(prefix), runs=runs)
+
+
+def _outcome(prefix: Address, name: str, outcome: Outcome | ErrorInfo) -> RunOutcome[Outcome]:
+    result, error = (None, outcome) if isinstance(outcome, ErrorInfo) else (outcome, None)
+    url = f"{prefix}/{name}".rstrip("/")
+    return RunOutcome.model_construct(name=name or prefix.name, url=url, result=result, error=error)
+
+
+def _lost(error: BaseException) -> RunsyncError:
+    if isinstance(error, CancelledError):
+        return RunsyncError(
+            "The cluster lost its scheduler, or all its workers",
+            "Bring it back, then run the command again.",
+        )
+    return RunsyncError(
+        f"The worker gave no answer: {type(error).__name__}: {str(error)[:200]}",
+        "Check that every worker has this version of runsync, then run the command again.",
+    )
+
+
+@contextmanager
+def _executor(scheduler: str | None, at_once: int) -> Iterator[Executor]:
+    if scheduler is None:
+        with Pool(at_once) as pool:
+            yield pool
+    else:
+        from syncer.many.cluster import dask_executor
+
+        with dask_executor(scheduler) as executor:
+            yield executor

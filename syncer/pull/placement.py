@@ -1,0 +1,178 @@
+"""Where a snapshot's paths go on this machine. The machine decides; the store only asks."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from manifests.agents.table import Unavailable
+from manifests.base.errors import NotResumableError, UsageError
+from manifests.contract.adaptation import Adapted
+from manifests.contract.agent import Agent, Attachment, Destination, as_path
+from manifests.directory.state import State
+from manifests.judge.rules import guarded
+from manifests.model.manifest import Entry, Header, Manifest
+from manifests.model.paths import first_collision, first_unsafe, folding, split_root
+from manifests.system.machine import PathMap
+
+# These speak of where the run lay. The rules for this machine judge where it lies now.
+_CURED_BY_ADAPTING = ("run-moved", "transcript-misplaced")
+
+
+@dataclass(frozen=True)
+class Placement:
+    to: Destination
+    roots: dict[str, Path]
+    entries: dict[str, Entry]  # under their new names
+    renamed: dict[str, str]  # old name -> new name
+    workdirs: dict[str, str] = field(default_factory=dict)  # the header's, as they are here
+
+    def location(self, path: str) -> Path:
+        root, below = split_root(path)
+        return (self.roots[root] if root else self.to.directory) / below
+
+    def renames(self) -> list[Adapted]:
+        """Without the paths that only moved along with their folder."""
+        return [
+            Adapted(path=new, change=f"renamed from {old}")
+            for old, new in self.renamed.items()
+            if old.rpartition("/")[2] != new.rpartition("/")[2] or "/" not in split_root(old)[1]
+        ]
+
+    def attachments(self, agent: Agent, earlier: dict[str, Entry]) -> list[Attachment]:
+        """What to look at below each root: all of the run's own, else just our files."""
+        paths: dict[str, set[str]] = {root: set() for root in self.roots}
+        for path, entry in (*self.entries.items(), *earlier.items()):
+            root, below = split_root(path)
+            if root in paths and root in agent.own_roots:
+                paths[root].add(below.partition("/")[0])
+            elif root in paths and entry.kind != "directory":
+                # `earlier` may have come with a copy, and a pull removes what it names.
+                is_link = entry.kind == "link"
+                if agent.admits(root, below, is_folder=False, is_link=is_link):
+                    paths[root].add(below)
+        return [Attachment(root, self.roots[root], sorted(paths[root])) for root in paths]
+
+
+def destination(header: Header, directory: Path, asked: PathMap) -> Destination:
+    implied = [(header.directory, str(directory)), (header.home, os.path.expanduser("~"))]
+    usable = [(old, new) for old, new in implied if old.startswith("/") and old != "/"]
+    # The user's own map beats a guess from the home, but not the directory they named.
+    here = PathMap.of(
+        [*usable[:1], *asked.pairs, *(p for p in usable[1:] if not asked.covers(p[0]))]
+    )
+    moved = here.after(PathMap.of(header.moved))
+    own = [pair for pair in moved.pairs if pair[1] == str(directory)]
+    return Destination(directory, asked, PathMap.of([*own, *asked.pairs, *moved.pairs]))
+
+
+def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> Placement:
+    header, entries = manifest.header, manifest.entries
+    used = {split_root(path)[0] for path in entries} - {""}
+    roots = {root: _root_location(agent, root, header.roots[root], to) for root in sorted(used)}
+    to = to._replace(settled=guarded(lambda: _settled(manifest, agent, to), []) or PathMap())
+    rename = None if as_is else guarded(lambda: agent.renaming(header, to), [])
+    renamed = {path: new for path in entries if (new := rename(path)) != path} if rename else {}
+    if renamed:
+        entries = _renamed(entries, renamed)
+    for path, entry in entries.items() if roots else ():
+        root, below = split_root(path)
+        kinds = {"is_folder": entry.kind == "directory", "is_link": entry.kind == "link"}
+        if root and not agent.admits(root, below, **kinds):
+            raise _refusal(f"{path} is not one of {agent.name}'s session files")
+    workdirs = None if as_is else guarded(lambda: _moved_workdirs(header, agent, to, renamed), [])
+    return Placement(to, roots, dict(entries), renamed, workdirs or {})
+
+
+def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
+    """`probe_folder` is ours, and on the destination's filesystem."""
+    ignores_case, ignores_form = _folding_of(probe_folder)
+    if not (ignores_case or ignores_form):
+        return
+    if pair := first_collision(paths, folding(ignores_case, ignores_form)):
+        raise UsageError(
+            f"{pair[0]} and {pair[1]} would be one file on this filesystem; nothing was written",
+            "Pull to a filesystem that tells such names apart.",
+        )
+
+
+def _folding_of(folder: Path) -> tuple[bool, bool]:
+    probe = folder / os.fsdecode("probe-\u00e9".encode())
+    probe.touch()
+    try:
+        others = ("PROBE-\u00e9", "probe-e\u0301")
+        case, form = ((folder / os.fsdecode(name.encode())).exists() for name in others)
+        return case, form
+    finally:
+        probe.unlink()
+
+
+def _root_location(agent: Agent, root: str, origin: str, to: Destination) -> Path:
+    if isinstance(agent, Unavailable):
+        raise UsageError(
+            f"The run has attached files, and its rules ({agent.name}) are not on this machine",
+            "Pass them with --agent FILE.toml, or upgrade runsync.",
+        )
+    location = agent.root_location(root, origin, to)
+    if location is None:
+        raise _refusal(f"{agent.name} has no attached root called {root}")
+    location = location.resolve()
+    if location.is_relative_to(to.directory) or to.directory.is_relative_to(location):
+        raise UsageError(
+            f"The attached root {root} ({location}) and {to.directory} would overlap",
+            "Pull to another directory, or move the root with --map OLD=NEW.",
+        )
+    return location
+
+
+def _settled(stored: Manifest, agent: Agent, to: Destination) -> PathMap:
+    """Without this, each pull would undo the --map of the one before."""
+    local = State(to.directory).intact_manifest() if to.directory.is_dir() else None
+    if local is None or local.header.agent != agent.name:
+        return PathMap()
+    by_hand, places = PathMap.of(local.header.moved), dict[str, set[str]]()
+    for theirs, ours in agent.counterparts(stored, local):
+        old = as_path(stored.header.workdirs.get(theirs))
+        if old and (new := as_path(local.header.workdirs.get(ours))):
+            places.setdefault(old, set()).add(by_hand(new))
+    return PathMap.of((old, min(new)) for old, new in places.items() if len(new) == 1)
+
+
+def _moved_workdirs(
+    header: Header, agent: Agent, to: Destination, renamed: dict[str, str]
+) -> dict[str, str]:
+    return {
+        renamed.get(folder, folder): agent.moved_workdir(cwd, header, to)
+        for folder, cwd in header.workdirs.items()
+    }
+
+
+def _renamed(entries: dict[str, Entry], names: dict[str, str]) -> dict[str, Entry]:
+    result: dict[str, Entry] = {}
+    for path, entry in entries.items():
+        new = names.get(path, path)
+        other = result.setdefault(new, replace(entry, path=new) if new != path else entry)
+        if other.identity != entry.identity:
+            raise NotResumableError(
+                f"The snapshot was refused: two different files would both become {new}",
+                "Nothing was written. Remove one of them where it was pushed, or pull --as-is.",
+            )
+    if unsafe := first_unsafe(result):
+        raise _refusal(f"{unsafe[0]} {unsafe[1]}")
+    return result
+
+
+def _refusal(reason: str) -> NotResumableError:
+    return NotResumableError(
+        f"The snapshot was refused: {reason}", "Nothing was written. Do not trust this store."
+    )
+
+
+def adapted_header(header: Header, placement: Placement) -> Header:
+    """The stored header, once its run has been fitted to this machine."""
+    here = {
+        "findings": [found for found in header.findings if found.code not in _CURED_BY_ADAPTING],
+        "roots": {root: str(location) for root, location in placement.roots.items()},
+        "workdirs": placement.workdirs,
+        "moved": [],
+    }
+    return header.model_copy(update=here)

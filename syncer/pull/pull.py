@@ -1,0 +1,93 @@
+"""Pull: choose a snapshot, and refuse one that could not be resumed."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from manifests.base.errors import NotResumableError
+from manifests.base.text import command
+from manifests.directory.run import Run
+from manifests.model.report import report_fields
+from syncer.format.records import Snapshot
+from syncer.format.stored_manifest import read_manifest
+from syncer.pull.stages import PullRequest, PullResult, Source, restore
+from syncer.repository.history import resumable_history, was_pruned, with_snapshot
+from syncer.repository.log import Log, damage_mark
+from syncer.repository.pack_reader import PackReader
+from syncer.tracking.cache import Memo, recording
+
+_MOST_FALLBACKS = 20
+
+
+def pull(run: Run, log: Log, request: PullRequest) -> PullResult:
+    return with_snapshot(
+        log, request.at, lambda wanted: _pull_or_fall_back(run, log, request, wanted)
+    )
+
+
+def _pull_or_fall_back(run: Run, log: Log, request: PullRequest, wanted: Snapshot) -> PullResult:
+    try:
+        if request.at is None and log.head.unreadable and not request.salvage:
+            raise NotResumableError(f"The newest record of {log.url} is damaged", "", log.damage())
+        return _pull_snapshot(run, log, request, wanted, skipped="")
+    except NotResumableError as refusal:
+        tip = log.head.tip
+        if was_pruned(log, wanted):
+            raise
+        if request.fallback:
+            for earlier in islice(_earlier(log, wanted), _MOST_FALLBACKS):
+                with suppress(NotResumableError):
+                    skipped = tip if request.at is None else ""
+                    return _pull_snapshot(run, log, request, earlier, skipped, wanted.number)
+        if refusal.findings and not request.salvage:
+            refusal.remedy = _alternatives(run, log, wanted, tried=request.fallback)
+        raise
+
+
+def _earlier(log: Log, wanted: Snapshot) -> Iterator[Snapshot]:
+    """After a damaged record, the newest readable snapshot is itself a step back."""
+    last = wanted.record if log.head.unreadable else wanted.record - 1
+    marked = log.head.resumable
+    if marked and marked.record <= last:
+        yield marked
+        last = marked.record - 1
+    yield from (snapshot for snapshot in resumable_history(log) if snapshot.record <= last)
+
+
+def _alternatives(run: Run, log: Log, wanted: Snapshot, *, tried: bool) -> str:
+    again = command("runsync", "pull", log.url, run.directory)
+    salvage = f"{again} --salvage takes whatever is intact."
+    if tried or (earlier := next(_earlier(log, wanted), None)) is None:
+        return f"No earlier snapshot is resumable. {salvage}"
+    return (
+        f"The last resumable snapshot is {earlier.number}, from "
+        f"{earlier.created:%Y-%m-%d %H:%M:%S} UTC: {again} --fallback takes it. "
+        "--salvage takes whatever is intact of this one."
+    )
+
+
+def _pull_snapshot(
+    run: Run,
+    log: Log,
+    request: PullRequest,
+    snapshot: Snapshot,
+    skipped: str,
+    instead_of: int | None = None,
+) -> PullResult:
+    reader = PackReader(log.store, log.cipher, run.options.threads)
+    pieces = Memo(run.state, log.url).pieces()
+    for chunk in snapshot.root:  # a snapshot that the store has lost must not pass for stored
+        pieces.pop(chunk.blake3, None)
+    manifest, index = read_manifest(snapshot, recording(reader.read, pieces))
+    options = run.options
+    stored = report_fields(
+        manifest, damage_mark(log, snapshot), accept=options.accept, session=options.session
+    )
+    if stored["verdict"] == "not-resumable" and not request.salvage:
+        raise NotResumableError(
+            f"Snapshot {snapshot.number} of {log.url} is not resumable", "", stored["findings"]
+        )
+    kept = [pieces[chunk.blake3] for chunk in index.own_chunks]
+    pieces.clear()
+    source = Source(log, reader, index, manifest, kept, skipped, instead_of)
+    return restore(run, source, request)

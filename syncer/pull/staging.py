@@ -1,0 +1,172 @@
+"""A snapshot's files, written and checked where nothing can see them yet."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from blake3 import blake3
+
+from manifests.base.errors import UnavailableError
+from manifests.base.workers import Pool
+from manifests.contract.view import RunView
+from manifests.model.compare import RESTORED_MODE_BITS
+from manifests.model.manifest import CHUNK_SIZE, DatabaseState, Entry
+from manifests.model.paths import split_root
+from manifests.sqlite.health import examine
+from manifests.system import disk
+from syncer.format.chunk_map import Contents
+from syncer.repository.assembly import Assembly
+
+_ZEROS = bytes(CHUNK_SIZE)
+_FLUSH_STEP = 8 * 2**20
+_FEW_FILES = 32
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+
+Owner = tuple[int, int] | None
+
+
+def owner_for(folder: Path) -> Owner:
+    """Root, pulling into a user's folder, leaves files that the user can resume from."""
+    status = folder.stat()
+    return (status.st_uid, status.st_gid) if os.geteuid() == 0 and status.st_uid != 0 else None
+
+
+@dataclass
+class Staging:
+    """The run's files go under `tree`; those of attached roots under `attached`/ROOT."""
+
+    tree: Path
+    attached: Path
+    owner: Owner = None
+    staged: set[str] = field(default_factory=set)
+    _folders: set[str] = field(default_factory=set)
+
+    def location(self, path: str) -> str:
+        root, below = split_root(path)
+        return f"{self.attached}/{root}/{below}" if root else f"{self.tree}/{below}"
+
+    def refuse_if_too_large(self, entries: Sequence[Entry], contents: Contents) -> None:
+        """A small store can describe terabytes, and a full disk would harm other programs."""
+        usage = shutil.disk_usage(self.tree)
+        # Some FUSE filesystems report no size at all.
+        if not usage.total or sum(entry.size for entry in entries) <= usage.free:
+            return
+        hole = blake3(_ZEROS).hexdigest()
+        chunks = (chunk for entry in entries for chunk in contents.chunks_of(entry))
+        if (needed := sum(chunk.size for chunk in chunks if chunk.blake3 != hole)) > usage.free:
+            raise UnavailableError(
+                f"The pull needs {needed:,} bytes, and {usage.free:,} bytes are free there",
+                "Free some space, or pull to another disk.",
+            )
+
+    def fill(
+        self,
+        entries: Sequence[Entry],
+        assembly: Assembly,
+        local: RunView | None,
+        *,
+        deep: bool = False,
+    ) -> dict[str, DatabaseState]:
+        """Write the files that are intact; each database is checked while the rest arrive."""
+        ordered = sorted(entries, key=lambda entry: entry.kind != "database")
+        checks: dict[str, Future[DatabaseState]] = {}
+        with Pool(1) as pool:
+            for entry, data in assembly.files(ordered, local):
+                file = self.write(entry, data)
+                if entry.path in assembly.damaged:
+                    self.staged.discard(entry.path)
+                    os.unlink(file)
+                elif entry.kind == "database":
+                    checks[entry.path] = pool.submit(examine, Path(file), entry.path, deep=deep)
+            return {path: check.result() for path, check in checks.items()}
+
+    def write(self, entry: Entry, data: Iterable[bytes]) -> str:
+        file = self._prepare(entry.path)
+        descriptor = os.open(file, _CREATE, 0o600)
+        try:
+            size = flushed = 0
+            has_hole = False
+            for piece in data:
+                if len(piece) == CHUNK_SIZE and piece == _ZEROS:
+                    has_hole = True
+                else:
+                    _write_all(descriptor, piece, size)
+                size += len(piece)
+                if size - flushed >= _FLUSH_STEP:
+                    disk.start_flush(descriptor, flushed, size - flushed)
+                    flushed = size
+            if has_hole:
+                os.ftruncate(descriptor, size)
+            apply_metadata(descriptor, entry, self.owner)
+        except OSError as error:
+            error.filename = error.filename or file
+            raise
+        finally:
+            os.close(descriptor)
+        self.staged.add(entry.path)
+        return file
+
+    def copy_in(self, entry: Entry, source: Path) -> None:
+        with source.open("rb") as file:
+            self.write(entry, iter(lambda: file.read(CHUNK_SIZE), b""))
+
+    def link(self, entry: Entry) -> None:
+        place = self._prepare(entry.path)
+        os.symlink(entry.target, place)
+        os.utime(place, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
+        if self.owner:
+            os.chown(place, *self.owner, follow_symlinks=False)
+        self.staged.add(entry.path)
+
+    def complete_tree(self, entries: Mapping[str, Entry]) -> None:
+        """For a tree that becomes the directory as a whole: its folders, as they must be."""
+        folders = [e for e in entries.values() if e.kind == "directory" and "://" not in e.path]
+        for entry in folders:
+            self._make_folder(self.location(entry.path))
+        for entry in sorted(folders, key=lambda entry: entry.path, reverse=True):
+            apply_metadata(self.location(entry.path), entry, self.owner)
+
+    def flush(self) -> None:
+        """Syncing the filesystem also waits for other programs' writes, so spare a small pull."""
+        if len(self.staged) + len(self._folders) > _FEW_FILES:
+            disk.flush_filesystem(self.tree)
+            return
+        try:
+            for place in (*map(self.location, self.staged), *self._folders):
+                if not os.path.islink(place):
+                    disk.flush_path(place)
+        except PermissionError:
+            disk.flush_filesystem(self.tree)
+
+    def _prepare(self, path: str) -> str:
+        place = self.location(path)
+        self._make_folder(place.rpartition("/")[0])
+        return place
+
+    def _make_folder(self, folder: str) -> None:
+        missing = []
+        while folder not in self._folders and not os.path.isdir(folder):
+            missing.append(folder)
+            folder = folder.rpartition("/")[0]
+        self._folders.add(folder)
+        for folder in reversed(missing):
+            os.mkdir(folder, 0o700)
+            if self.owner:
+                os.chown(folder, *self.owner)
+            self._folders.add(folder)
+
+
+def apply_metadata(target: int | str | Path, entry: Entry, owner: Owner = None) -> None:
+    if owner:
+        os.chown(target, *owner)
+    os.chmod(target, entry.mode & RESTORED_MODE_BITS)
+    os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
+
+
+def _write_all(descriptor: int, data: bytes, offset: int) -> None:
+    written = os.pwrite(descriptor, data, offset)
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], offset + written)

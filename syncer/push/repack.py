@@ -1,0 +1,72 @@
+"""Send chunks anew from the run's own files: to heal, and to keep pulls fast."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+
+from blake3 import blake3
+
+from manifests.base.workers import Pool, Window
+from manifests.capture.reading import MOST_THREADS_FED, Piece
+from manifests.contract.view import RunView
+from manifests.model.manifest import CHUNK_SIZE, Entry
+from manifests.system.files import BLOCK_SIZE, OPEN_FLAGS, read_fully
+from syncer.format.frames import PackInfo
+from syncer.repository.pack_writer import SMALLEST_FULL_PACK, PackWriter
+
+_MOST_TINY_PACKS = 8
+# Below this share of live bytes, a pack holds more for prune to free than it costs to resend.
+_MOSTLY_DEAD = 0.5
+
+
+def packs_to_retire(live: Mapping[str, int], packs: Mapping[str, PackInfo]) -> set[str]:
+    """Of the reused `packs`, those that are mostly dead, or tiny and many."""
+    used = {name: info for name, info in packs.items() if live.get(name)}
+    tiny = {name for name, info in used.items() if info.size < SMALLEST_FULL_PACK}
+    dead = {name for name, info in used.items() if live[name] < info.content * _MOSTLY_DEAD}
+    # A tiny pack is mostly its manifest, so it always looks dead; wait until there are many.
+    return (dead - tiny) | (tiny if len(tiny) > _MOST_TINY_PACKS else set())
+
+
+def resend(
+    view: RunView, writer: PackWriter, lost: Collection[str], retired: Collection[str], jobs: int
+) -> bool:
+    """Returns whether every file is whole again. It is not if a lost part has changed here."""
+    contents = writer.contents
+    moved = contents.forget({*lost, *retired})
+    if not moved:
+        return True
+    with Pool(jobs) as pool:
+        tasks = Window(pool, min(jobs, MOST_THREADS_FED) + 1)
+        batch: list[Piece] = []
+        size = 0
+        for entry in view.entries.values():
+            for piece in _local_chunks(view, entry, contents.digests_of(entry), moved):
+                batch.append(piece)
+                if (size := size + len(piece[1])) >= BLOCK_SIZE:
+                    tasks.submit(partial(writer.add_chunks, batch))
+                    batch, size = [], 0
+        writer.add_chunks(batch)
+        tasks.drain()
+    for entry in view.entries.values():
+        for digest in contents.digests_of(entry):
+            if digest not in contents.chunks:
+                if moved[digest].pack in lost:
+                    return False
+                contents.chunks[digest] = moved[digest]
+    return True
+
+
+def _local_chunks(
+    view: RunView, entry: Entry, digests: Collection[str], wanted: Collection[str]
+) -> Iterator[Piece]:
+    needed = [(number, digest) for number, digest in enumerate(digests) if digest in wanted]
+    if not needed:
+        return
+    with suppress(OSError), open(os.open(view.source(entry), OPEN_FLAGS), "rb") as file:
+        for number, digest in needed:
+            offset = number * CHUNK_SIZE
+            data = read_fully(file.fileno(), min(CHUNK_SIZE, entry.size - offset), offset)
+            if blake3(data).hexdigest() == digest:
+                yield digest, data

@@ -1,0 +1,1 @@
+"""One stored run: its log, its packs and its keys."""

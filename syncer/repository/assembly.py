@@ -1,0 +1,105 @@
+"""Put files together from stored chunks and from bytes that are already here."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+from manifests.base.errors import ConflictError
+from manifests.base.findings import Finding, finding
+from manifests.base.progress import Meter
+from manifests.contract.view import RunView
+from manifests.model.manifest import CHUNK_SIZE, Entry
+from manifests.system.files import OPEN_FLAGS, read_fully
+from syncer.format.chunk_map import Contents
+from syncer.format.frames import Chunk
+from syncer.repository.pack_reader import PackReader
+
+
+@dataclass(frozen=True)
+class _Local:
+    """A file here that has the wanted bytes of these chunks, at the same offsets."""
+
+    file: Path
+    chunks: frozenset[int]
+
+
+class Assembly:
+    """Yields each file with an iterator over its bytes, which must be read to its end."""
+
+    def __init__(self, contents: Contents, reader: PackReader, meter: Meter) -> None:
+        self._contents, self._reader, self._meter = contents, reader, meter
+        self.damaged: dict[str, Finding] = {}
+
+    def files(
+        self, entries: Sequence[Entry], local: RunView | None = None
+    ) -> Iterator[tuple[Entry, Iterator[bytes]]]:
+        reusable = dict(self._reusable(entries, local)) if local and local.entries else {}
+        needed = (
+            chunk
+            for entry in entries
+            for number, chunk in enumerate(self._contents.chunks_of(entry))
+            if entry.path not in reusable or number not in reusable[entry.path].chunks
+        )
+        with closing(self._reader.read(needed)) as fetched:
+            for entry in entries:
+                yield entry, self._bytes_of(entry, fetched, reusable.get(entry.path))
+
+    def _bytes_of(
+        self, entry: Entry, fetched: Iterator[bytes | None], local: _Local | None
+    ) -> Iterator[bytes]:
+        chunks = self._contents.chunks_of(entry)
+        # A file of one chunk has that chunk's hash, which is checked already.
+        hasher = None if len(chunks) == 1 and chunks[0].blake3 == entry.blake3 else blake3()
+        lost: list[Chunk] = []
+        for number, chunk in enumerate(chunks):
+            is_local = local is not None and number in local.chunks
+            data = _reread(local.file, number, chunk) if local and is_local else next(fetched)
+            self._meter.advance(chunk.size)
+            if data is None:
+                lost.append(chunk)
+            elif not lost:
+                if hasher:
+                    hasher.update(data)
+                yield data
+        if lost:
+            state = self._reader.damaged.get(lost[0].pack, "damaged")
+            self._note_damage(entry, f"has bytes in pack {lost[0].pack}, which is {state}")
+        elif hasher and hasher.hexdigest() != entry.blake3:
+            self._note_damage(entry, "has chunks that do not add up to its hash")
+
+    def _note_damage(self, entry: Entry, message: str) -> None:
+        self.damaged[entry.path] = finding("stored-bytes-damaged", message, entry.path)
+
+    def _reusable(self, entries: Iterable[Entry], local: RunView) -> Iterator[tuple[str, _Local]]:
+        by_hash: Mapping[str, Entry] = {e.blake3: e for e in local.entries.values() if e.size}
+        for entry in entries:
+            chunks = self._contents.chunks_of(entry)
+            if any(chunk.size != CHUNK_SIZE for chunk in chunks[:-1]):
+                continue
+            if twin := by_hash.get(entry.blake3):
+                yield entry.path, _Local(local.source(twin), frozenset(range(len(chunks))))
+            elif len(chunks) > 1 and local.has_file(entry.path):
+                file = local.source(local.entries[entry.path])
+                yield entry.path, _Local(file, frozenset(_matching(file, chunks)))
+
+
+def _matching(file: Path, chunks: Sequence[Chunk]) -> Iterator[int]:
+    with suppress(OSError), open(os.open(file, OPEN_FLAGS), "rb", buffering=0) as opened:
+        for number, chunk in enumerate(chunks):
+            data = read_fully(opened.fileno(), chunk.size, number * CHUNK_SIZE)
+            if blake3(data).hexdigest() == chunk.blake3:
+                yield number
+
+
+def _reread(file: Path, number: int, chunk: Chunk) -> bytes:
+    with suppress(FileNotFoundError), open(os.open(file, OPEN_FLAGS), "rb", buffering=0) as opened:
+        data = read_fully(opened.fileno(), chunk.size, number * CHUNK_SIZE)
+        if blake3(data).hexdigest() == chunk.blake3:
+            return data
+    raise ConflictError(
+        f"{file} changed during the pull", "Stop whatever writes it, and pull again."
+    )

@@ -1,0 +1,56 @@
+"""Make sure that the packs which a push would reuse are still what was read back."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from manifests.base.workers import in_order
+from syncer.format.frames import MAX_PACK_SIZE, PACKS, Chunk, PackInfo, pack_key
+from syncer.repository.log import Log
+from syncer.repository.pack_writer import holds
+from syncer.stores.base import MissingKeyError, Stored
+from syncer.stores.store import Store
+
+_REQUESTS = 16
+_READS = 4
+# One request for a single pack costs about as much as this many lines of a listing.
+_LINES_PER_REQUEST = 10
+
+
+def find_packs(store: Store, names: Collection[str], expected_total: int) -> dict[str, Stored]:
+    """A listing grows with the history, so for few packs among many, ask for each."""
+    if not names:
+        return {}
+    if len(names) * _LINES_PER_REQUEST < expected_total:
+        found = in_order(lambda name: store.stat(pack_key(name)), names, _REQUESTS)
+        return {stored.name: stored for stored in found if stored}
+    return {stored.name: stored for stored in store.objects(PACKS) if stored.name in names}
+
+
+def confirm_packs(
+    log: Log, packs: dict[str, PackInfo], chunks_in: Callable[[], Collection[Chunk]]
+) -> dict[str, PackInfo]:
+    """The usable ones, with today's tags. Call it after reading the head, never before:
+    a prune commits first and deletes second.
+    """
+    head = log.head
+    if head.unreadable:  # the damaged record may have condemned any of them
+        return {}
+    candidates = packs.keys() - head.condemned - head.damaged_packs
+    found = find_packs(log.store, candidates, head.number)
+    usable = {name: packs[name] for name, now in found.items() if now[1:3] == packs[name][:2]}
+    doubtful: dict[str, list[Chunk]] = {name: [] for name in found.keys() - usable.keys()}
+    for chunk in chunks_in() if doubtful else ():
+        if chunk.pack in doubtful:
+            doubtful[chunk.pack].append(chunk)
+
+    def read_again(name: str) -> tuple[str, PackInfo | None]:
+        with suppress(MissingKeyError):
+            data, tag = log.store.read_back(
+                pack_key(name), min(found[name].size, MAX_PACK_SIZE) or 1
+            )
+            if holds(data, sorted(doubtful[name], key=lambda chunk: chunk.offset), log.cipher):
+                return name, PackInfo(len(data), tag, packs[name].content)
+        return name, None
+
+    usable.update((name, info) for name, info in in_order(read_again, doubtful, _READS) if info)
+    return usable

@@ -1,0 +1,218 @@
+"""Compress new chunks into packs; upload each and read it back while the next one fills."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from manifests.base.errors import NotResumableError
+from manifests.base.workers import Pool
+from manifests.capture.reading import Piece
+from manifests.model.manifest import CHUNK_SIZE
+from syncer.format.chunk_map import Contents
+from syncer.format.cipher import NONCE_SIZE, TAG_SIZE, Cipher
+from syncer.format.frames import Chunk, PackInfo, compress, extract, frame_place, pack_key
+from syncer.stores.base import MissingKeyError
+from syncer.stores.store import Store
+
+SMALLEST_FULL_PACK = 2**20
+PACK_SIZE = 4 * 2**20
+PACKS_IN_FLIGHT = 7
+
+# Uploads that share a link all finish late together, and only then can read-back begin.
+_UPLOADS_AT_ONCE = 4
+_READ_BACKS = 2
+_BAD_PACKS_FORGIVEN = 3
+_LEVEL = 2  # as fast as level 1 on history, and smaller
+
+
+class Budget:
+    """The cores and the memory that the pushes of one command may use between them."""
+
+    def __init__(self, jobs: int) -> None:
+        self.cores = threading.Semaphore(jobs)
+        self.packs_in_flight = threading.Semaphore(PACKS_IN_FLIGHT)
+
+
+@dataclass
+class _Pack:
+    name: str = field(default_factory=lambda: os.urandom(16).hex())
+    frames: list[tuple[int, bytes]] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    size: int = 0
+
+
+class PackWriter:
+    """A Sink that adds what it stores to `contents`.
+
+    `admit` is asked before each upload, and may wait: work can begin before the store has
+    answered. It returns the cipher, or None to have the pack thrown away.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        contents: Contents,
+        uploads: Pool,
+        *,
+        budget: Budget,
+        encrypted: bool,
+        admit: Callable[[], Cipher | None],
+        on_stored: Callable[[str, PackInfo, list[Chunk]], None],
+    ) -> None:
+        self.contents, self._store, self._uploads = contents, store, uploads
+        self._admit, self._on_stored = admit, on_stored
+        self._overhead = NONCE_SIZE + TAG_SIZE if encrypted else 0
+        self._lock = threading.Lock()
+        self._cores, self._in_flight = budget.cores, budget.packs_in_flight
+        self._uploading = threading.Semaphore(_UPLOADS_AT_ONCE)
+        self._claimed: set[str] = set()
+        self._open, self._full_at = _Pack(), SMALLEST_FULL_PACK
+        self._largest = max(min(PACK_SIZE, store.options.limit_rate or PACK_SIZE), self._full_at)
+        self._tasks: list[Future[None]] = []
+        self._error: BaseException | None = None
+        self.stored: set[str] = set()
+        self.failed: set[str] = set()
+        self.discarded = 0
+        self.sent = 0
+
+    def has_file(self, digest: str) -> bool:
+        return self.contents.has_file(digest)
+
+    def add_file(self, digest: str, chunks: Sequence[str]) -> None:
+        self.contents.files[digest] = chunks
+
+    def add_chunks(self, chunks: Sequence[Piece]) -> None:
+        with self._lock:
+            known, claimed = self.contents.chunks, self._claimed
+            new = {d: data for d, data in chunks if d not in known and d not in claimed}
+            claimed.update(new)
+        with self._cores:
+            frames = [(group, _compressed(group)) for group in _frame_groups(new)]
+        for pack in self._append(frames):
+            self._send(pack)
+
+    def flush(self) -> None:
+        with self._lock:
+            pack, self._open = self._open, _Pack()
+        if pack.frames:
+            self._send(pack)
+
+    def wait(self) -> None:
+        while self._tasks:
+            self._tasks.pop().result()
+
+    @property
+    def unsent(self) -> int:
+        return self._open.size
+
+    def _append(self, frames: list[tuple[list[Piece], bytes]]) -> list[_Pack]:
+        """Returns the packs that this filled."""
+        full = []
+        with self._lock:
+            for group, frame in frames:
+                pack, skip, length = self._open, 0, len(frame) + self._overhead
+                for digest, data in group:
+                    chunk = Chunk(digest, pack.name, pack.size, length, skip, len(data))
+                    self.contents.chunks[digest] = chunk
+                    self._claimed.discard(digest)
+                    pack.chunks.append(chunk)
+                    skip += len(data)
+                pack.frames.append((pack.size, frame))
+                pack.size += length
+                if pack.size >= self._full_at:
+                    full.append(pack)
+                    # Small packs first, so that the line is busy early.
+                    self._open = _Pack()
+                    self._full_at = min(self._full_at + SMALLEST_FULL_PACK // 2, self._largest)
+        return full
+
+    def _send(self, pack: _Pack) -> None:
+        while not self._in_flight.acquire(timeout=0.2):
+            self._raise_first_error()
+        try:
+            self._raise_first_error()
+            task = self._uploads.submit(self._run_upload, pack)
+        except BaseException:
+            self._in_flight.release()
+            raise
+        task.add_done_callback(lambda _: self._in_flight.release())  # also if it is cancelled
+        self._tasks.append(task)
+
+    def _raise_first_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _run_upload(self, pack: _Pack) -> None:
+        try:
+            if (cipher := self._admit()) is None:
+                with self._lock:
+                    self.discarded += pack.size
+            else:
+                self._upload(pack, cipher)
+        except BaseException as error:
+            self._error = self._error or error
+            raise
+
+    def _upload(self, pack: _Pack, cipher: Cipher) -> None:
+        with self._uploading:
+            self._raise_first_error()
+            self._store.write(pack_key(pack.name), _sealed(pack, cipher), bulk=True)
+        tag = self._read_back(pack, cipher)
+        with self._lock:
+            self.sent += pack.size
+            if tag is not None:
+                info = PackInfo(pack.size, tag, sum(chunk.size for chunk in pack.chunks))
+                self.contents.packs[pack.name] = info
+                self.stored.add(pack.name)
+                self._on_stored(pack.name, info, pack.chunks)
+                return
+            self.failed.add(pack.name)
+        if len(self.failed) > _BAD_PACKS_FORGIVEN + len(self.stored):
+            raise _wrong_bytes_error(self._store.url)
+
+    def _read_back(self, pack: _Pack, cipher: Cipher) -> str | None:
+        """The pack's tag, if the store returns every chunk intact."""
+        for _ in range(_READ_BACKS):
+            with suppress(MissingKeyError):
+                data, tag = self._store.read_back(pack_key(pack.name), pack.size + 1)
+                with self._cores:
+                    if len(data) == pack.size and holds(data, pack.chunks, cipher):
+                        return tag
+        return None
+
+
+def holds(data: bytes, chunks: list[Chunk], cipher: Cipher) -> bool:
+    return all(content is not None for _, content in extract(data, 0, chunks, cipher))
+
+
+def _wrong_bytes_error(url: str) -> NotResumableError:
+    return NotResumableError(
+        f"{url} does not return the bytes that were sent, so nothing was marked resumable",
+        "Check the store and any proxy before it, or push somewhere else.",
+    )
+
+
+def _sealed(pack: _Pack, cipher: Cipher) -> bytes:
+    frames, pack.frames = pack.frames, []  # not kept in memory during read-back
+    return b"".join([cipher.seal(frame, frame_place(pack.name, at)) for at, frame in frames])
+
+
+def _frame_groups(chunks: dict[str, bytes | memoryview]) -> Iterator[list[Piece]]:
+    """Small chunks share a frame, so that they compress together."""
+    group: list[Piece] = []
+    size = 0
+    for piece in chunks.items():
+        if group and size + len(piece[1]) > CHUNK_SIZE:
+            yield group
+            group, size = [], 0
+        group.append(piece)
+        size += len(piece[1])
+    if group:
+        yield group
+
+
+def _compressed(group: list[Piece]) -> bytes:
+    return compress(group[0][1] if len(group) == 1 else b"".join(d for _, d in group), _LEVEL)

@@ -1,0 +1,271 @@
+"""Before an agent starts: bring the right run here, or refuse."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from manifests import local
+from manifests.agents import table
+from manifests.base.documents import Text
+from manifests.base.errors import ConflictError, NotResumableError, UnavailableError, UsageError
+from manifests.base.findings import Fact, Finding
+from manifests.base.progress import Meter
+from manifests.contract.agent import GENERIC, Agent
+from manifests.directory.run import Run, RunOptions
+from manifests.directory.state import Position, State
+from manifests.model.manifest import Time
+from manifests.model.paths import STATE_FOLDER
+from manifests.model.report import Report, Result
+from manifests.system import disk
+from manifests.system.processes import writers_under
+from manifests.system.scan import Listing
+from syncer.inspect.status import status
+from syncer.pull.pull import pull
+from syncer.pull.stages import PullRequest, PullResult
+from syncer.pull.target import REPLACED, timestamp
+from syncer.push.preflight import read_head
+from syncer.repository.log import Log
+from syncer.repository.nesting import refuse_store_inside
+
+# A stored name reaches the agent's command line, so it must not pass for a flag or a path.
+_SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
+_ABOUT_THIS_START = {
+    "not-writable",
+    "path-missing",
+    "run-locked",
+    "run-moved",
+    "session-missing",
+    "transcript-misplaced",
+    "worktree-broken",
+}
+
+
+class StartResult(Result):
+    """`source` is where the run came from. `directory` is None until a pattern has a match."""
+
+    directory: Text | None
+    url: Text
+    source: Literal["fresh", "store", "local"]
+    snapshot: int | None = None
+    created: Time | None = None
+    host: Text | None = None
+    facts: dict[str, Fact] = {}
+    findings: list[Finding] = []
+    lost: list[Text] = []
+    follows: Position | None = Field(default=None, exclude=True, repr=False)
+
+    @property
+    def resumed(self) -> bool:
+        return self.source != "fresh"
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    fallback: bool = False
+    or_fresh: bool = False
+    encrypt: bool = False
+    attach: bool = False  # something is writing the directory already: no pull and no check
+
+
+def is_pattern(directory: Path) -> bool:
+    return "*" in directory.name and not directory.exists()
+
+
+def matches(pattern: Path) -> set[Path]:
+    found = (pattern.parent / name for name in glob.glob(pattern.name, root_dir=pattern.parent))
+    return {path for path in found if path.is_dir()}
+
+
+def start(
+    place: Path, log: Log, options: RunOptions, request: StartRequest, meter: Meter
+) -> StartResult:
+    """`place` is the run's directory, or a pattern for an agent that names its own."""
+    run = Run(place, options, meter)
+    refuse_store_inside(run.directory, log.store.address)
+    # Whatever would fail every checkpoint fails now, before any work is paid for.
+    read_head(run, log, [], encrypt=request.encrypt or run.state.ledger.encrypted)
+    directory = _directory_for(place, log) if is_pattern(place) else place
+    if directory is not None and request.attach:
+        return StartResult(directory=str(directory), url=log.url, source="local")
+    if directory is None:
+        return StartResult(directory=None, url=log.url, source="fresh")
+    run = Run(directory.resolve(), options, meter)
+    run.remembered.update(log.store.settings())
+    if run.directory.exists() and (writers := writers_under(run.directory)):
+        raise ConflictError(
+            f"{run.directory} is in use: {writers[0]} has {writers[0].path} open",
+            "Stop that agent first, or checkpoint it with `runsync run DIR URL` and no command.",
+        )
+    try:
+        return _resume(run, log, request)
+    except NotResumableError as refusal:
+        if not _is_damage(refusal.findings):
+            raise
+        if not request.or_fresh:
+            can_go_back = log.head.resumable is not None and not request.fallback
+            also = "--or-fresh starts anew" + "; --fallback goes back" * can_go_back
+            refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
+            raise
+        return _start_afresh(run, log, refusal, keep_name=not is_pattern(place))
+
+
+def _is_damage(findings: Sequence[Finding]) -> bool:
+    """Whether the run itself is beyond use. A good run in the wrong place must not be replaced."""
+    codes = {found.code for found in findings if found.severity == "blocks"}
+    return not (codes and codes <= _ABOUT_THIS_START) and "expectation-unmet" not in codes
+
+
+def follow_on(run: Run, url: str, follows: Position) -> None:
+    """Let a fresh run's first push go on top of the stored run that it replaces."""
+    with run.state.locked(run.meter, writing=True):
+        if url not in run.state.ledger.positions:
+            run.state.update(positions={**run.state.ledger.positions, url: follows})
+
+
+def _directory_for(pattern: Path, log: Log) -> Path | None:
+    def is_ours(directory: Path) -> bool:
+        state = State(directory.resolve())
+        with suppress(UnavailableError):
+            return state.settings.url == log.url or log.url in state.ledger.positions
+        return False
+
+    ours, newest = sorted(filter(is_ours, matches(pattern))), log.head.newest
+    if newest and (named := [path for path in ours if path.name == newest.name]):
+        return named[0]
+    if len(ours) > 1:
+        raise UsageError(f"Both {ours[0]} and {ours[1]} belong to {log.url}", "Name one as DIR.")
+    if ours or not log.head.number:
+        return ours[0] if ours else None
+    name = newest.name if newest else ""
+    if not (_SAFE_NAME.fullmatch(name) and Path(name).match(pattern.name)):
+        raise UsageError(
+            f"The run at {log.url} is called {name}, which does not fit {pattern}",
+            "Name its directory as DIR.",
+        )
+    return pattern.with_name(name)
+
+
+def _holds_a_run(run: Run) -> bool:
+    listing = Listing()
+    listing.add_tree(run.directory)
+    files = (file for path in listing.stamps if not (file := run.directory / path).is_dir())
+    has_files = any(run.last_header is not None or not _is_our_output(file) for file in files)
+    agent = run.chosen_agent
+    has_marks = agent is not None and type(agent).recognises is not Agent.recognises
+    if has_files and agent and has_marks and run.last_header is None:
+        return agent.recognises(run.directory, listing.stamps)  # else a project, not yet a run
+    return has_files
+
+
+def _is_our_output(file: Path) -> bool:
+    """In `runsync run DIR ... >DIR/log`, the shell's file is nothing to resume from."""
+    with suppress(OSError):
+        return any(os.path.samestat(file.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
+
+
+def _resume(run: Run, log: Log, request: StartRequest) -> StartResult:
+    is_stored, is_here = log.head.number > 0, _holds_a_run(run)
+    if not (is_here or is_stored):
+        return StartResult(directory=str(run.directory), url=log.url, source="fresh")
+    now = status(run, log) if is_here else None
+    if now is None or now.state in ("behind", "diverged", "unfinished-pull"):
+        return _pulled(pull(run, log, PullRequest(fallback=request.fallback)))
+    report = local.check(run)
+    is_only_missing_files = bool(now.changes) and all(c.change == "removed" for c in now.changes)
+    may_pull = is_stored and (request.fallback or is_only_missing_files)
+    if report.verdict == "not-resumable" and may_pull:
+        again = PullRequest(fallback=request.fallback, force=request.fallback)
+        return _pulled(pull(run, log, again))
+    _require_resumable(report, str(run.directory))
+    newest = now.newest if now.state == "up-to-date" else None
+    return StartResult(
+        directory=str(run.directory),
+        url=log.url,
+        source="local",
+        snapshot=now.snapshot,
+        created=newest.created if newest else None,
+        host=newest.host if newest else None,
+        facts=report.facts,
+        findings=[found for found in report.findings if found.code != "completeness-unchecked"],
+    )
+
+
+def _pulled(result: PullResult) -> StartResult:
+    _require_resumable(result, result.directory)
+    lost = []
+    if result.instead_of is not None:
+        lost.append(f"the work after snapshot {result.snapshot}, which is not resumable")
+    if result.set_aside:
+        lost.append(f"the changes made here, which are now in {result.set_aside_in}")
+    return StartResult(
+        directory=result.directory,
+        url=result.url,
+        source="store",
+        snapshot=result.snapshot,
+        created=result.created,
+        host=result.host,
+        facts=result.facts,
+        findings=result.findings,
+        lost=lost,
+    )
+
+
+def _require_resumable(report: Report, directory: str) -> None:
+    if not report.resumable:
+        kind = NotResumableError if report.verdict == "not-resumable" else UnavailableError
+        verdict = "is not resumable" if kind is NotResumableError else "could not be checked"
+        raise kind(
+            f"Not started: {directory} {verdict}", report.findings[0].remedy, report.findings
+        )
+
+
+def _start_afresh(
+    run: Run, log: Log, refusal: NotResumableError, *, keep_name: bool
+) -> StartResult:
+    codes = dict.fromkeys(found.code for found in refusal.findings if found.severity == "blocks")
+    reasons = "".join(f" [{code}]" for code in codes)
+    head, lost = log.refresh(), [f"all earlier work ({refusal.message}{reasons})"]
+    if run.directory.exists():
+        own = _agent_of(run, log).own_folder(run.directory)
+        lost.append(f"the old files, which are now in {_set_aside(run.directory, own)}")
+    follows = None
+    if head.number:
+        follows = Position(snapshot=0, record=head.number, id="", manifest="", skipped=head.tip)
+        if run.directory.exists():
+            follow_on(Run(run.directory, run.options, run.meter), log.url, follows)
+    directory = str(run.directory) if keep_name else None
+    return StartResult(directory=directory, url=log.url, source="fresh", lost=lost, follows=follows)
+
+
+def _agent_of(run: Run, log: Log) -> Agent:
+    if agent := run.known_agent:
+        return agent
+    listing = Listing()
+    listing.add_tree(run.directory)
+    agent, newest = table.detect(run.directory, listing.stamps), log.head.newest
+    return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
+
+
+def _set_aside(directory: Path, only: str | None) -> Path:
+    """The whole directory, as an agent may insist on making its own; else what it holds."""
+    when = timestamp()
+    if only is None and not Path.cwd().is_relative_to(directory):
+        with suppress(OSError):  # a mount point, or a parent that is not ours
+            return directory.rename(directory.with_name(f".{directory.name}.replaced-{when}"))
+    state = directory / STATE_FOLDER
+    kept = state / REPLACED / when
+    disk.make_folders(state)
+    disk.make_folders(kept / STATE_FOLDER)
+    old = [child for child in directory.iterdir() if only in (None, child.name)]
+    for child in (*old, *state.iterdir()):
+        if child not in (state, state / REPLACED, directory / "lost+found"):
+            os.rename(child, kept / child.relative_to(directory))
+    return kept

@@ -1,0 +1,140 @@
+"""What an S3 failure means."""
+
+import os
+
+from botocore import exceptions as aws
+
+from manifests.base.errors import RunsyncError, UnavailableError, UsageError
+from manifests.base.text import command, without_secrets
+from syncer.stores.base import CreateUnsupportedError, KeyExistsError, MissingKeyError
+from syncer.stores.options import S3Options
+from syncer.stores.retrying import PassingError
+
+_PASSING_CODES = {
+    "BadDigest",
+    "IncompleteBody",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "XAmzContentSHA256Mismatch",
+}
+_PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
+_SHORTEST_SECRET = 8  # a shorter one is a dummy, and would match ordinary words
+_CREDENTIALS = "Check the credentials (--profile, AWS_PROFILE, AWS_ACCESS_KEY_ID)"
+_REGION = "Set AWS_REGION to the bucket's region."
+_EXPIRED = "Renew the credentials and run the command again; a push reuses what it had sent."
+_REMEDIES = {
+    "NoSuchBucket": "Check the bucket's name and the endpoint. runsync creates no buckets.",
+    "InvalidAccessKeyId": f"{_CREDENTIALS} and the endpoint.",
+    "SignatureDoesNotMatch": f"{_CREDENTIALS}.",
+    "ExpiredToken": _EXPIRED,
+    "InvalidToken": _EXPIRED,
+    "InvalidTokenId": _EXPIRED,
+    "TokenRefreshRequired": _EXPIRED,
+    "PermanentRedirect": _REGION,
+    "AuthorizationHeaderMalformed": _REGION,
+    "IllegalLocationConstraintException": _REGION,
+    "InvalidRegion": _REGION,
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "AccessDenied": f"{_CREDENTIALS} and their policy: runsync needs s3:ListBucket and "
+    "s3:GetObject, s3:PutObject to push, and s3:DeleteObject to prune.",
+}
+_BAD_CONFIGURATION = (
+    aws.ProfileNotFound,
+    aws.ConfigParseError,
+    aws.InvalidConfigError,
+    aws.InvalidRegionError,
+    aws.ParamValidationError,
+    aws.PartialCredentialsError,
+)
+
+
+class RangeBeyondEndError(Exception):
+    pass
+
+
+class ChecksumRequiredError(Exception):
+    """Buckets with object lock accept no upload without one."""
+
+
+def classify(
+    error: BaseException, key: str, place: str, options: S3Options, conditional: bool = False
+) -> Exception:
+    """`place` names the object and the endpoint for the user."""
+    if isinstance(error, aws.ClientError):
+        return _from_reply(error, key, place, conditional)
+    return _from_client(error, place, options)
+
+
+def _from_reply(error: aws.ClientError, key: str, place: str, conditional: bool) -> Exception:
+    details, operation = error.response.get("Error", {}), error.operation_name
+    code, message = _shown(details.get("Code")), _shown(details.get("Message"))
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    # Only the reply to a HEAD has no body to name a code. Any other bare 404 is a gateway's.
+    if (operation, code) in (("GetObject", "NoSuchKey"), ("HeadObject", "404")):
+        return MissingKeyError(key)
+    if status == 404 and code in ("", "404"):
+        return PassingError("404, but not from an S3 server")
+    if conditional and status == 412:
+        return KeyExistsError(key)
+    if conditional and (status == 501 or code == "NotImplemented"):
+        return CreateUnsupportedError(key)
+    if status == 416 and operation == "GetObject":
+        return RangeBeyondEndError()
+    asks_for_md5 = code == "InvalidRequest" and "content-md5" in message.lower()
+    if operation == "PutObject" and (asks_for_md5 or code == "MissingContentMD5"):
+        return ChecksumRequiredError()
+    if code == "InvalidObjectState":
+        return _archived(key, place)
+    if code in _PASSING_CODES or status in _PASSING_STATUSES:
+        return PassingError(f"{status} {code.removeprefix(str(status))}".strip())
+    remedy = _REMEDIES.get("AccessDenied" if code == "403" else code, "Check the URL and endpoint.")
+    return UnavailableError(f"{place}: {code or status}: {message}".rstrip(": "), remedy)
+
+
+def _archived(key: str, place: str) -> UnavailableError:
+    bucket, _, path = key.partition("/")
+    thaw = ("aws", "s3api", "restore-object", "--bucket", bucket, "--key", path)
+    return UnavailableError(
+        f"{place} is archived",
+        f"Thaw it, and whatever else under s3://{key.rpartition('/')[0]}/ is archived, then try "
+        f"again: {command(*thaw, '--restore-request', 'Days=7')}",
+    )
+
+
+def _shown(text: object) -> str:
+    """Servers and libraries quote requests in their errors."""
+    shown = without_secrets(str(text or ""))
+    for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
+            shown = shown.replace(secret, "***")
+    return shown[:300]
+
+
+def _from_client(error: BaseException, place: str, options: S3Options) -> Exception:
+    reason = _shown(error) or type(error).__name__
+    if isinstance(error, RunsyncError | PassingError):
+        return error
+    if isinstance(error, _BAD_CONFIGURATION) or reason.startswith("Invalid endpoint"):
+        return UsageError(f"{place}: {reason}", "Check the URL, --profile and --endpoint-url.")
+    if isinstance(error, aws.NoCredentialsError):
+        return UnavailableError(
+            f"{place}: no AWS credentials were found",
+            "Pass --profile, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+        )
+    if isinstance(error, aws.SSOError | aws.TokenRetrievalError):
+        profile = ("--profile", options.profile) if options.profile else ()
+        login = command("aws", "sso", "login", *profile)
+        return UnavailableError(f"{place}: {reason}", f"Sign in again: {login}")
+    if isinstance(error, aws.CredentialRetrievalError):
+        return UnavailableError(
+            f"{place}: {reason}", "Check the profile's credential_process, or this machine's role."
+        )
+    if "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__context__}":
+        return UnavailableError(
+            f"{place}: the server's certificate is not trusted",
+            "For a private CA, set AWS_CA_BUNDLE to its certificate.",
+        )
+    if isinstance(error, aws.EndpointConnectionError):
+        return PassingError("could not connect")
+    return PassingError("no answer in time" if isinstance(error, TimeoutError) else reason)

@@ -1,0 +1,1 @@
+"""What a directory knows about a store."""

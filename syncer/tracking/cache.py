@@ -1,0 +1,112 @@
+"""What a directory remembers of a store, to spare the next push. All of it can be lost."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from blake3 import blake3
+
+from manifests.base.documents import Model
+from manifests.directory.state import State
+from manifests.system import disk
+from syncer.format.chunk_map import Contents
+from syncer.format.cipher import WrappedKey
+from syncer.format.frames import Chunk, PackInfo, PackName
+from syncer.format.records import Snapshot
+from syncer.format.stored_manifest import DamagedSnapshotError, Fetch, Index, read_index
+
+
+class Sent(Model):
+    """A pack that was read back since the last commit: sent by a push, or confirmed anew."""
+
+    key: WrappedKey | None
+    pack: PackName
+    info: PackInfo
+    chunks: list[Chunk]
+
+
+class Memo:
+    def __init__(self, state: State, url: str) -> None:
+        self._state = state
+        name = blake3(os.fsencode(url)).hexdigest(8)
+        self._index_file, self._sent_file = f"index-{name}", f"sent-{name}"
+
+    def index(self) -> Index | None:
+        """Of the snapshot last pushed or pulled. Every piece is checked against its hash."""
+        lines = _checked_lines(data := self._state.read_local(self._index_file))
+        with suppress(ValueError, StopIteration, DamagedSnapshotError):
+            snapshot = Snapshot.model_validate_json(next(lines))
+            pieces = dict(_split_pieces(data))
+            return read_index(snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks])
+        return None
+
+    def pieces(self) -> dict[str, bytes]:
+        """What is kept of that snapshot's manifest, by hash."""
+        return dict(_split_pieces(self._state.read_local(self._index_file)))
+
+    def save_index(self, snapshot: Snapshot, pieces: Iterable[bytes]) -> None:
+        parts = [_checked_line(snapshot)]
+        for piece in pieces:
+            parts += [len(piece).to_bytes(4), piece]
+        disk.replace_file(self._state.local_file(self._index_file), parts, durable=False)
+
+    def sent(self) -> list[Sent]:
+        with suppress(ValueError):
+            lines = _checked_lines(self._state.read_local(self._sent_file))
+            return [Sent.model_validate_json(line) for line in lines]
+        return []
+
+    def add_sent(
+        self, key: WrappedKey | None, pack: str, info: PackInfo, chunks: list[Chunk]
+    ) -> None:
+        line = _checked_line(Sent.model_construct(key=key, pack=pack, info=info, chunks=chunks))
+        file = self._state.local_file(self._sent_file)
+        with open(disk.open_private(file, os.O_WRONLY | os.O_APPEND), "wb") as journal:
+            journal.write(b"\n" + line)  # after a crash, the last line may have no end
+
+    def clear_sent(self) -> None:
+        self._state.local_file(self._sent_file).unlink(missing_ok=True)
+
+
+def with_sent(contents: Contents, sent: Iterable[Sent], key: WrappedKey | None) -> Contents:
+    for pack in sent:
+        if pack.key == key:
+            contents.packs[pack.pack] = pack.info
+            contents.chunks.update((chunk.blake3, chunk) for chunk in pack.chunks)
+    return contents
+
+
+def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
+    """`fetch` for what `pieces` lacks, keeping what it gets there."""
+
+    def fetch_and_keep(chunks: Sequence[Chunk]) -> Iterator[bytes | None]:
+        is_here = [len(pieces.get(chunk.blake3, b"")) == chunk.size for chunk in chunks]
+        fetched = iter(fetch([c for c, here in zip(chunks, is_here, strict=True) if not here]))
+        for chunk, here in zip(chunks, is_here, strict=True):
+            if (piece := pieces[chunk.blake3] if here else next(fetched)) is not None:
+                pieces[chunk.blake3] = piece
+            yield piece
+
+    return fetch_and_keep
+
+
+def _checked_line(document: Model) -> bytes:
+    text = document.model_dump_json().encode()
+    return b"%s %s\n" % (blake3(text).hexdigest().encode(), text)
+
+
+def _checked_lines(data: bytes) -> Iterator[bytes]:
+    start = 0
+    while (end := data.find(b"\n", start)) >= 0:
+        digest, text = data[start : start + 64], data[start + 65 : end]
+        if blake3(text).hexdigest().encode() == digest:
+            yield text
+        start = end + 1
+
+
+def _split_pieces(data: bytes) -> Iterator[tuple[str, bytes]]:
+    start = data.find(b"\n") + 1
+    while start < len(data):
+        end = start + 4 + int.from_bytes(data[start : start + 4])
+        yield blake3(piece := data[start + 4 : end]).hexdigest(), piece
+        start = end
