@@ -7,7 +7,7 @@ from manifests.base.documents import Text
 from manifests.base.errors import NotFoundError
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
-from manifests.capture.capture import Captured, Purpose, capture
+from manifests.capture.capture import Captured, CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.directory.state import MANIFEST
 from manifests.judge.rules import judge_machine
@@ -39,7 +39,10 @@ class VerifyResult(Report):
 
 
 def check(run: Run) -> CheckResult:
-    with run.state.locked(run.meter, writing=False), capture(run, Purpose(hashes=False)) as found:
+    with (
+        run.state.locked(run.meter, writing=False),
+        capture(run, CaptureRequest(hashes=False)) as found,
+    ):
         more = []
         if run.state.baseline() is None and found.manifest.files:
             more.append(
@@ -59,7 +62,7 @@ def write_manifest(run: Run, *, dry_run: bool) -> ManifestResult:
     with state.locked(run.meter, writing=writing):
         run.refuse_unfinished_pull()
         parent = state.folder if writing else None
-        with capture(run, Purpose(cache=state.stat_cache(), scratch_parent=parent)) as found:
+        with capture(run, CaptureRequest(cache=state.stat_cache(), scratch_parent=parent)) as found:
             if writing:
                 state.adopt(state.keep(found.manifest), found.manifest, found.cache)
                 run.remember_choices()
@@ -82,7 +85,7 @@ def verify(run: Run) -> VerifyResult:
                 "Run `runsync manifest` on the original and copy it again, .runsync included; "
                 f"or judge it alone with {command('runsync', 'check', run.directory)}",
             )
-        with capture(run, Purpose(wanted=recorded.entries)) as found:
+        with capture(run, CaptureRequest(wanted=recorded.entries)) as found:
             fields = _judged_here(run, found, _differences(recorded, found.manifest))
     return VerifyResult(**fields, directory=str(run.directory))
 

@@ -155,12 +155,12 @@ def _directory_for(pattern: Path, log: Log) -> Path | None:
 def _holds_a_run(run: Run) -> bool:
     listing = Listing()
     listing.add_tree(run.directory)
-    files = (file for path in listing.stamps if not (file := run.directory / path).is_dir())
+    files = (file for path in listing.stats if not (file := run.directory / path).is_dir())
     has_files = any(run.last_header is not None or not _is_our_output(file) for file in files)
     agent = run.chosen_agent
     has_marks = agent is not None and type(agent).recognises is not Agent.recognises
     if has_files and agent and has_marks and run.last_header is None:
-        return agent.recognises(run.directory, listing.stamps)  # else a project, not yet a run
+        return agent.recognises(run.directory, listing.stats)  # else a project, not yet a run
     return has_files
 
 
@@ -250,7 +250,7 @@ def _agent_of(run: Run, log: Log) -> Agent:
         return agent
     listing = Listing()
     listing.add_tree(run.directory)
-    agent, newest = table.detect(run.directory, listing.stamps), log.head.newest
+    agent, newest = table.detect(run.directory, listing.stats), log.head.newest
     return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
 
 

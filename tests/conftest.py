@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import runsync
 from runsync._process import isolation
-from syncer.stores.retrying import Patience
+from syncer.stores.retrying import RetryPolicy
 from tests.support import runs, servers, tools
 from tests.support.proxy import proxy_to
 
@@ -76,8 +76,10 @@ def proxy(s3_server, s3_url, monkeypatch):
 @pytest.fixture
 def impatient(in_process, monkeypatch):
     """The same retries and deadlines, scaled down. The soak measures the real ones."""
-    patience = Patience(first_pause=0.005, call_seconds=2, slowest_bytes_per_second=10**7)
-    monkeypatch.setattr("syncer.stores.store.patience", replace(patience, silence_seconds=4))
+    retry_policy = RetryPolicy(first_pause=0.005, call_seconds=2, slowest_bytes_per_second=10**7)
+    monkeypatch.setattr(
+        "syncer.stores.store.retry_policy", replace(retry_policy, silence_seconds=4)
+    )
 
 
 @pytest.fixture(params=["disk", "memory", "s3"])

@@ -20,12 +20,12 @@ from manifests.contract.agent import GENERIC, Agent, Attachment, Inspection
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
-from manifests.judge.rules import guarded, judge_bytes
+from manifests.judge.rules import judge_bytes, run_rule
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import parents_of
 from manifests.model.report import stored_verdict
 from manifests.system.machine import host_name
-from manifests.system.scan import Listing, exclusion, stamp_of
+from manifests.system.scan import Listing, exclusion, stat_of
 from manifests.system.scratch import Scratch
 
 _ATTEMPTS = 8
@@ -35,7 +35,7 @@ _FIRST_PAUSE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Purpose:
+class CaptureRequest:
     """How much a command needs from a capture."""
 
     hashes: bool = True
@@ -61,21 +61,21 @@ class Captured:
 
 
 @contextmanager
-def capture(run: Run, purpose: Purpose) -> Iterator[Captured]:
+def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
     """The view stays readable within the block."""
-    attempts = _Attempts(purpose.cache)
+    attempts = _Attempts(request.cache)
     with Pool(run.options.threads + 1) as pool:
         for number in range(1, _ATTEMPTS + 1):
             attempts.number = number
             with ExitStack() as cleanup:
                 try:
-                    captured = _attempt(run, purpose, attempts, pool, cleanup)
+                    captured = _attempt(run, request, attempts, pool, cleanup)
                 except IndexMovedError:
                     continue
                 except FileMovedError as moved:
                     attempts.moving = str(moved)
                 else:
-                    if not _deserves_another_try(captured, purpose, attempts):
+                    if not _deserves_another_try(captured, request, attempts):
                         yield captured
                         return
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** min(number, 5))
@@ -96,41 +96,42 @@ class _Attempts:
     moving: str = "A file"
 
 
-def _deserves_another_try(captured: Captured, purpose: Purpose, attempts: _Attempts) -> bool:
+def _deserves_another_try(captured: Captured, request: CaptureRequest, attempts: _Attempts) -> bool:
     """A live agent passes through states that break its rules, such as mid-compaction."""
-    if not purpose.verdict or stored_verdict(captured.manifest.header) == "resumable":
+    if not request.verdict or stored_verdict(captured.manifest.header) == "resumable":
         return False
     attempts.failed_rules += 1
     if attempts.failed_rules >= _RULE_ATTEMPTS or attempts.number >= _ATTEMPTS:
         return False
     view = captured.view
     return view.live or any(
-        stamp_of(view.location(path)) != stamp for path, stamp in captured.listing.stamps.items()
+        stat_of(view.location(path)) != file_stat
+        for path, file_stat in captured.listing.stats.items()
     )
 
 
 def _attempt(
-    run: Run, purpose: Purpose, attempts: _Attempts, pool: Pool, cleanup: ExitStack
+    run: Run, request: CaptureRequest, attempts: _Attempts, pool: Pool, cleanup: ExitStack
 ) -> Captured:
     options = run.options
-    excludes = run.excludes if purpose.excludes is None else list(purpose.excludes)
-    listing = _scan(run.directory, excludes, purpose.wanted)
-    known = purpose.agent or run.known_agent
-    agent = known or table.detect(run.directory, listing.stamps)
+    excludes = run.excludes if request.excludes is None else list(request.excludes)
+    listing = _scan(run.directory, excludes, request.wanted)
+    known = request.agent or run.known_agent
+    agent = known or table.detect(run.directory, listing.stats)
     if not options.include_logins:
         leave_out_logins(listing, agent)
-    if purpose.verdict:
+    if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
-    reader = Reader(pool, options.threads, purpose.sink, run.meter) if purpose.hashes else None
+    reader = Reader(pool, options.threads, request.sink, run.meter) if request.hashes else None
     collector = Collector(
         run.directory,
         agent,
         listing,
-        cleanup.enter_context(Scratch(purpose.scratch_parent)),
+        cleanup.enter_context(Scratch(request.scratch_parent)),
         pool,
         run.meter,
         reader,
-        purpose.sink,
+        request.sink,
         attempts.cache,
         deep=options.deep,
         copy_databases=attempts.copy_databases,
@@ -148,27 +149,27 @@ def _attempt(
     )
     cleanup.enter_context(closing(view))
     if reader:
-        files = (stamp for stamp in listing.stamps.values() if stat.S_ISREG(stamp.mode))
-        run.meter.start("Reading", sum(stamp.size for stamp in files))
+        files = (file_stat for file_stat in listing.stats.values() if stat.S_ISREG(file_stat.mode))
+        run.meter.start("Reading", sum(file_stat.size for file_stat in files))
     try:
-        _collect_directory(collector, lambda: _scan(run.directory, excludes, purpose.wanted))
+        _collect_directory(collector, lambda: _scan(run.directory, excludes, request.wanted))
         if known is None and agent.name == GENERIC:
-            agent = guarded(lambda: table.detect_by_tables(view), []) or agent
-        _collect_attached(collector, view, agent, purpose.attachments, options.include_logins)
+            agent = run_rule(lambda: table.detect_by_tables(view), []) or agent
+        _collect_attached(collector, view, agent, request.attachments, options.include_logins)
     finally:
         if reader:
             attempts.cache = _merged(attempts.cache, collector.next_cache)
     if reader:
         reader.finish()
-    view.entries = {p: collector.entries[p] for p in listing.stamps if p in collector.entries}
+    view.entries = {p: collector.entries[p] for p in listing.stats if p in collector.entries}
     view.change_seen = collector.change_seen or attempts.number > 1
-    baseline = (purpose.baseline or run.state.baseline()) if purpose.verdict else None
-    inspection = judge_bytes(agent, view, baseline) if purpose.verdict else Inspection()
+    baseline = (request.baseline or run.state.baseline()) if request.verdict else None
+    inspection = judge_bytes(agent, view, baseline) if request.verdict else Inspection()
     if collector.database_changed_under_us():
         attempts.copy_databases = True
         raise FileMovedError("A database")
-    if purpose.verdict:
-        seen_here = guarded(lambda: agent.inspect_origin(view), listing.findings)
+    if request.verdict:
+        seen_here = run_rule(lambda: agent.inspect_origin(view), listing.findings)
         inspection.findings += seen_here or []
         if loss := run.state.ledger.salvaged:
             inspection.findings.append(finding("run-salvaged", loss))
@@ -189,19 +190,19 @@ def _scan(directory: Path, excludes: Sequence[str], wanted: Container[str]) -> L
 
 
 def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) -> None:
-    agent, stamps = collector.agent, collector.listing.stamps
+    agent, stats = collector.agent, collector.listing.stats
     if type(agent).follows_databases is Agent.follows_databases:
-        collector.collect(list(stamps))
+        collector.collect(list(stats))
         return
-    collector.collect([path for path in stamps if not agent.follows_databases(path)])
-    later = scan_again().stamps
+    collector.collect([path for path in stats if not agent.follows_databases(path)])
+    later = scan_again().stats
     for path in filter(agent.follows_databases, later):
-        if path in stamps or not agent.is_login(path):
+        if path in stats or not agent.is_login(path):
             for needed in (*reversed(list(parents_of(path))), path):
                 if needed not in collector.entries:
-                    stamps[needed] = later[needed]
+                    stats[needed] = later[needed]
     left_out = {left.path for left in collector.listing.left_out}
-    collector.collect([p for p in stamps if p not in collector.entries and p not in left_out])
+    collector.collect([p for p in stats if p not in collector.entries and p not in left_out])
 
 
 def _collect_attached(
@@ -213,18 +214,18 @@ def _collect_attached(
 ) -> None:
     listing = collector.listing
     if attachments is None:
-        attachments = guarded(lambda: agent.attachments(view), listing.findings) or []
+        attachments = run_rule(lambda: agent.attachments(view), listing.findings) or []
     if not attachments:
         return
-    already = len(listing.stamps)
+    already = len(listing.stats)
     listing.excluded = None  # the patterns speak of the run's own directory
     for root, location, paths in attachments:
         collector.roots[root] = location
         listing.add_attached(root, location, paths)
-    found = list(listing.stamps)[already:]
+    found = list(listing.stats)[already:]
     if not include_logins:
         leave_out_logins(listing, agent)
-    collector.collect([path for path in found if path in listing.stamps])
+    collector.collect([path for path in found if path in listing.stats])
 
 
 def _header(
@@ -260,7 +261,7 @@ def _header(
         marks=marks,
         roots={root: str(location) for root, location in view.roots.items()},
         workdirs={**_known_workdirs(run.last_header, agent, view), **inspection.workdirs},
-        commits=guarded(lambda: agent.commits(view, known_commits), []) or {},
+        commits=run_rule(lambda: agent.commits(view, known_commits), []) or {},
         moved=list(run.options.path_map.pairs),
         excludes=excludes,
         left_out=view.left_out,

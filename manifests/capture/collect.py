@@ -30,7 +30,7 @@ from manifests.sqlite.pin import Pinned, pin
 from manifests.sqlite.recovery import missing_wal, recover
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.processes import Writer
-from manifests.system.scan import Listing, Stamp, stamp_of
+from manifests.system.scan import FileStat, Listing, stat_of
 from manifests.system.scratch import Scratch
 
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.EIO, errno.ENAMETOOLONG)
@@ -64,15 +64,15 @@ class Collector:
     next_cache: StatCache = field(default_factory=StatCache)
     lock_holders: list[Writer] = field(default_factory=list)
     change_seen: bool = False
-    _indexes: dict[str, Stamp] = field(default_factory=dict)
-    _read_in_place: dict[str, Stamp] = field(default_factory=dict)
+    _indexes: dict[str, FileStat] = field(default_factory=dict)
+    _read_in_place: dict[str, FileStat] = field(default_factory=dict)
 
     def collect(self, paths: Iterable[str]) -> None:
         databases, indexes, sidecars = [], [], []
         for path in paths:
-            stamp = self.listing.stamps[path]
-            if not stat.S_ISREG(stamp.mode):
-                self._add_folder_or_link(path, stamp)
+            file_stat = self.listing.stats[path]
+            if not stat.S_ISREG(file_stat.mode):
+                self._add_folder_or_link(path, file_stat)
             elif path.endswith(SIDECARS):
                 sidecars.append(path)
             elif self.agent.is_index(path):
@@ -87,7 +87,7 @@ class Collector:
         return self.copies.get(entry.path) or Path(self._full(entry.path))
 
     def database_changed_under_us(self) -> bool:
-        return any(stamp_of(self._full(p)) != was for p, was in self._read_in_place.items())
+        return any(stat_of(self._full(p)) != was for p, was in self._read_in_place.items())
 
     def _full(self, path: str) -> str:
         root, below = split_root(path)
@@ -113,42 +113,44 @@ class Collector:
         except OSError as error:
             # It may be only a sidecar that went, or the database may be back already.
             matters = database and (
-                self.agent.is_session_database(path) or stamp_of(self._full(path))
+                self.agent.is_session_database(path) or stat_of(self._full(path))
             )
             if matters and error.errno in _VANISHED:
                 raise FileMovedError(path) from None
             self._leave_out(path, error)
 
-    def _add_folder_or_link(self, path: str, stamp: Stamp) -> None:
-        if stat.S_ISDIR(stamp.mode):
-            self.entries[path] = Entry(path, "directory", stat.S_IMODE(stamp.mode), stamp.mtime_ns)
+    def _add_folder_or_link(self, path: str, file_stat: FileStat) -> None:
+        if stat.S_ISDIR(file_stat.mode):
+            self.entries[path] = Entry(
+                path, "directory", stat.S_IMODE(file_stat.mode), file_stat.mtime_ns
+            )
             return
         with self._left_out_on_error(path):
             target = os.readlink(self._full(path))
-            self.entries[path] = Entry(path, "link", 0o777, stamp.mtime_ns, target=target)
+            self.entries[path] = Entry(path, "link", 0o777, file_stat.mtime_ns, target=target)
 
-    def _cached(self, path: str, stamp: Stamp) -> Entry | None:
-        entry = self.cache.lookup(path, stamp)
+    def _cached(self, path: str, file_stat: FileStat) -> Entry | None:
+        entry = self.cache.lookup(path, file_stat)
         if entry is None or (self.sink and entry.size and not self.sink.has_file(entry.blake3)):
             return None
         return entry
 
-    def _record(self, entry: Entry, stamp: Stamp) -> None:
+    def _record(self, entry: Entry, file_stat: FileStat) -> None:
         self.entries[entry.path] = entry
-        self.next_cache.remember(entry, stamp, self.listing.started_ns)
+        self.next_cache.remember(entry, file_stat, self.listing.started_ns)
 
     def _add_file(self, path: str, *, sniff: bool) -> bool:
         """Returns False for a database."""
-        stamp = self.listing.stamps[path]
+        file_stat = self.listing.stats[path]
         try:
             if self.reader is None:
-                return self._add_unread_file(path, stamp, sniff)
-            cached = self._cached(path, stamp)
+                return self._add_unread_file(path, file_stat, sniff)
+            cached = self._cached(path, file_stat)
             if cached and cached.kind == "file" and path not in self.cache.databases:
-                self._record(cached, stamp)
+                self._record(cached, file_stat)
                 self.meter.advance(cached.size)
                 return True
-            read = self.reader.read_file(path, self._full(path), stamp, sniff=sniff)
+            read = self.reader.read_file(path, self._full(path), file_stat, sniff=sniff)
         except OSError as error:
             self._leave_out(path, error)
             return True
@@ -158,21 +160,21 @@ class Collector:
             self.change_seen = True
             self.entries[path] = read.entry
         else:
-            self._record(read.entry, stamp)
+            self._record(read.entry, file_stat)
         if read.unstable:
             self.listing.findings.append(finding("file-unstable", "may be stored torn", path))
         return True
 
-    def _add_unread_file(self, path: str, stamp: Stamp, sniff: bool) -> bool:
+    def _add_unread_file(self, path: str, file_stat: FileStat, sniff: bool) -> bool:
         full = self._full(path)
         if not os.access(full, os.R_OK):
             os.close(os.open(full, OPEN_FLAGS))  # for its error
         could_be_database = (
-            is_near_top(path) or stamp.size % 512 == 0 or is_named_like_database(path)
+            is_near_top(path) or file_stat.size % 512 == 0 or is_named_like_database(path)
         )
         if sniff and could_be_database and read_head(full, len(MAGIC)) == MAGIC:
             return False
-        self.entries[path] = file_entry(path, stamp, stamp.size, "")
+        self.entries[path] = file_entry(path, file_stat, file_stat.size, "")
         return True
 
     def _add_databases(self, databases: list[str], indexes: list[str]) -> None:
@@ -194,8 +196,8 @@ class Collector:
         for path in indexes:
             if copy := self.copies.get(path):
                 digests = self._digest(copy, database=False)
-                stamp = self.listing.stamps[path]
-                self.entries[path] = file_entry(path, stamp, digests.size, digests.blake3)
+                file_stat = self.listing.stats[path]
+                self.entries[path] = file_entry(path, file_stat, digests.size, digests.blake3)
         for path, pinned in pins.items():
             with self._left_out_on_error(path, database=True):
                 self._add_database(path, pinned)
@@ -203,31 +205,31 @@ class Collector:
     def _odd_sidecar(self, path: str) -> str | None:
         """Something with a sidecar's name that is none, and would be lost if taken for one."""
         for name in (path + end for end in SIDECARS):
-            stamp = self.listing.stamps.get(name)
-            if stamp and not stat.S_ISREG(stamp.mode):
+            file_stat = self.listing.stats.get(name)
+            if file_stat and not stat.S_ISREG(file_stat.mode):
                 return f"has a link or folder, {name}, where SQLite keeps a file"
-            if stamp and name.endswith("-journal") and not is_journal(self._full(name)):
+            if file_stat and name.endswith("-journal") and not is_journal(self._full(name)):
                 return f"has another file, {name}, where SQLite keeps its journal"
         return None
 
     def _copy_index(self, path: str) -> None:
         copy = self.scratch.new_file()
         with open(os.open(self._full(path), OPEN_FLAGS), "rb") as source:
-            before = Stamp.of(os.fstat(source.fileno()))
+            before = FileStat.of(os.fstat(source.fileno()))
             with copy.open("wb") as target:
                 shutil.copyfileobj(source, target)
-            after = Stamp.of(os.fstat(source.fileno()))
-        self.change_seen |= before != self.listing.stamps[path]
+            after = FileStat.of(os.fstat(source.fileno()))
+        self.change_seen |= before != self.listing.stats[path]
         if (before.size, before.mtime_ns) != (after.size, after.mtime_ns):
             if not self.tolerate_moving_index:
                 raise IndexMovedError
             self.listing.findings.append(finding("file-unstable", "may be stored torn", path))
         self.copies[path] = copy
-        self.listing.stamps[path] = self._indexes[path] = before
+        self.listing.stats[path] = self._indexes[path] = before
 
     def _check_indexes(self) -> None:
-        for path, stamp in list(self._indexes.items()):
-            if stamp_of(self._full(path)) != stamp:
+        for path, file_stat in list(self._indexes.items()):
+            if stat_of(self._full(path)) != file_stat:
                 if not self.tolerate_moving_index:
                     raise IndexMovedError
                 del self._indexes[path]
@@ -240,7 +242,7 @@ class Collector:
         return self.reader.read_still(file, database=database)
 
     def _add_database(self, path: str, pinned: Pinned) -> None:
-        self.change_seen |= pinned.live or pinned.stamp != self.listing.stamps[path]
+        self.change_seen |= pinned.live or pinned.file_stat != self.listing.stats[path]
         if pinned.live and (pid := lock_holder(Path(self._full(path)))) is not None:
             self.lock_holders.append(Writer(pid, path))
         if pinned.unreadable:
@@ -265,25 +267,25 @@ class Collector:
 
     def _reuse_database(self, path: str, pinned: Pinned) -> bool:
         """The same bytes passed the same check before."""
-        self._read_in_place[path] = stamp = pinned.stamp
+        self._read_in_place[path] = file_stat = pinned.file_stat
         if missing_wal(pinned.file, path, pinned.index):
             return False
-        entry, state = self._cached(path, stamp), self.cache.databases.get(path)
+        entry, state = self._cached(path, file_stat), self.cache.databases.get(path)
         if self.deep or not entry or entry.kind != "database" or not state or state.problem:
             return False
-        self._record(entry, stamp)
+        self._record(entry, file_stat)
         self.databases[path] = self.next_cache.databases[path] = state
         self.meter.advance(entry.size)
         return True
 
     def _add_image(self, path: str, pinned: Pinned, digests: Digests, state: DatabaseState) -> None:
-        mode, mtime_ns = stat.S_IMODE(pinned.stamp.mode), pinned.stamp.mtime_ns
+        mode, mtime_ns = stat.S_IMODE(pinned.file_stat.mode), pinned.file_stat.mtime_ns
         entry = Entry(
             path, "database", mode, mtime_ns, digests.size, digests.blake3, digests.content
         )
         self.entries[path], self.databases[path] = entry, state
         if pinned.in_place:
-            self._record(entry, pinned.stamp)
+            self._record(entry, pinned.file_stat)
             self.next_cache.databases[path] = state
         else:
             self.copies[path] = pinned.file

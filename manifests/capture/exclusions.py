@@ -37,9 +37,9 @@ def merged_excludes(
 
 
 def leave_out_logins(listing: Listing, agent: Agent) -> None:
-    for path in [p for p in listing.stamps if agent.is_login(p) and p not in listing.wanted]:
-        if not stat.S_ISDIR(listing.stamps[path].mode):
-            del listing.stamps[path]
+    for path in [p for p in listing.stats if agent.is_login(p) and p not in listing.wanted]:
+        if not stat.S_ISDIR(listing.stats[path].mode):
+            del listing.stats[path]
             listing.left_out.append(LeftOut(path=path, reason="login"))
 
 

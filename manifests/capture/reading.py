@@ -23,7 +23,7 @@ from manifests.sqlite.header import (
 )
 from manifests.system.files import BLOCK_SIZE, OPEN_FLAGS, hash_prefix, read_fully
 from manifests.system.processes import writers_under
-from manifests.system.scan import Stamp
+from manifests.system.scan import FileStat
 
 _READ_ATTEMPTS = 4
 _SMALL_FILE_BATCH = 4 * CHUNK_SIZE
@@ -69,7 +69,7 @@ class Reader:
         self._hand_over_small_files()
         self._tasks.drain()
 
-    def read_file(self, path: str, full: str, scanned: Stamp, *, sniff: bool) -> Read | None:
+    def read_file(self, path: str, full: str, scanned: FileStat, *, sniff: bool) -> Read | None:
         """Returns None, with `sniff`, for a database, which must be pinned instead."""
         descriptor = os.open(full, OPEN_FLAGS)
         try:
@@ -77,7 +77,7 @@ class Reader:
                 data = os.read(descriptor, scanned.size + 1)
                 if sniff and data.startswith(MAGIC):
                     return None
-                if len(data) == scanned.size and Stamp.of(os.fstat(descriptor)) == scanned:
+                if len(data) == scanned.size and FileStat.of(os.fstat(descriptor)) == scanned:
                     return Read(file_entry(path, scanned, len(data), self._add_small(data)))
             elif sniff and os.read(descriptor, len(MAGIC)) == MAGIC:
                 return None
@@ -91,10 +91,10 @@ class Reader:
             header = DatabaseHeader.parse(opened.read(HEADER_SIZE)) if database else None
             return self._stream(descriptor, os.fstat(descriptor).st_size, header)
 
-    def _read_moving_file(self, path: str, full: str, descriptor: int, scanned: Stamp) -> Read:
+    def _read_moving_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
         changed = False
         for _ in range(_READ_ATTEMPTS):
-            before = Stamp.of(os.fstat(descriptor))
+            before = FileStat.of(os.fstat(descriptor))
             if not stat.S_ISREG(before.mode):
                 raise FileNotFoundError(full)
             changed = changed or before != scanned
@@ -103,7 +103,7 @@ class Reader:
                 size, changed = _end_of_last_line(descriptor, size), True
             read = self._stream(descriptor, size)
             entry = file_entry(path, before, read.size, read.blake3)
-            if Stamp.of(os.fstat(descriptor)) == before:
+            if FileStat.of(os.fstat(descriptor)) == before:
                 return Read(entry, changed)
             changed = True
             only_grew = read.size == size and hash_prefix(descriptor, size) == read.blake3
@@ -164,17 +164,17 @@ class Reader:
         ]
 
 
-def file_entry(path: str, stamp: Stamp, size: int, digest: str) -> Entry:
-    return Entry(path, "file", stat.S_IMODE(stamp.mode), stamp.mtime_ns, size, digest)
+def file_entry(path: str, file_stat: FileStat, size: int, digest: str) -> Entry:
+    return Entry(path, "file", stat.S_IMODE(file_stat.mode), file_stat.mtime_ns, size, digest)
 
 
 def _ends_mid_line(path: str, descriptor: int, size: int) -> bool:
     return path.endswith(".jsonl") and size > 0 and os.pread(descriptor, 1, size - 1) != b"\n"
 
 
-def _is_in_use(full: str, stamp: Stamp) -> bool:
+def _is_in_use(full: str, file_stat: FileStat) -> bool:
     """Whether a torn line is still being written. At rest, it is kept like any other bytes."""
-    recent = time.time_ns() - stamp.ctime_ns < _LINE_IN_PROGRESS_NS
+    recent = time.time_ns() - file_stat.ctime_ns < _LINE_IN_PROGRESS_NS
     return recent and bool(writers_under(Path(full)))
 
 

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from manifests.model.manifest import DatabaseState, Entry, Manifest
-from manifests.system.scan import Stamp
+from manifests.system.scan import FileStat
 
 
 @dataclass
@@ -14,19 +14,23 @@ class StatCache:
     keys: dict[str, int] = field(default_factory=dict)
     databases: dict[str, DatabaseState] = field(default_factory=dict)
 
-    def lookup(self, path: str, stamp: Stamp) -> Entry | None:
-        if self.keys.get(path) != hash(stamp):
+    def lookup(self, path: str, file_stat: FileStat) -> Entry | None:
+        if self.keys.get(path) != hash(file_stat):
             return None
         entry = self.entries[path]
         recorded = (entry.size, entry.mtime_ns, entry.mode)
-        return entry if recorded == (stamp.size, stamp.mtime_ns, stat.S_IMODE(stamp.mode)) else None
+        return (
+            entry
+            if recorded == (file_stat.size, file_stat.mtime_ns, stat.S_IMODE(file_stat.mode))
+            else None
+        )
 
-    def remember(self, entry: Entry, stamp: Stamp, scan_started_ns: int) -> None:
+    def remember(self, entry: Entry, file_stat: FileStat, scan_started_ns: int) -> None:
         # A second write within one clock tick leaves the stamp unchanged, so a file this
         # fresh must be hashed again next time.
-        if stamp.settled_at_ns < scan_started_ns:
+        if file_stat.settled_at_ns < scan_started_ns:
             self.entries[entry.path] = entry
-            self.keys[entry.path] = hash(stamp)
+            self.keys[entry.path] = hash(file_stat)
 
     def still_true_of(self, manifest: Manifest) -> "StatCache":
         """The plain files that `manifest` describes just as they were hashed."""

@@ -14,7 +14,7 @@ from manifests.contract.view import FileMovedError, RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import sidecar_owner
 from manifests.sqlite.header import content_hash
-from manifests.sqlite.health import setback
+from manifests.sqlite.health import rollback_reason
 from manifests.sqlite.wal import WAL_MAGIC
 from manifests.system.machine import is_on_network_filesystem
 
@@ -23,7 +23,7 @@ Answer = TypeVar("Answer")
 _MOST_FACT_ITEMS = 100
 
 
-def guarded(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | None:
+def run_rule(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | None:
     """Rules read whatever lies in a run. What they cannot follow is unchecked, not a crash."""
     try:
         return rule()
@@ -39,16 +39,16 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     """`baseline` is the last resumable manifest."""
     if all(entry.kind == "directory" for entry in view.entries.values()):
         return Inspection([finding("run-empty", "the directory holds no file")])
-    required = guarded(lambda: agent.required_databases(view), []) or []
+    required = run_rule(lambda: agent.required_databases(view), []) or []
     findings = list(_check_databases(agent, view, baseline, required))
     findings += _check_links(agent, view)
     findings += _check_nested_runs(view) if agent.name == GENERIC else ()
-    inspection = guarded(lambda: agent.inspect(view), findings) or Inspection()
+    inspection = run_rule(lambda: agent.inspect(view), findings) or Inspection()
     findings += inspection.findings
     if baseline is not None:
         findings += _compare_databases(agent, view, baseline, required)
         before = baseline if baseline.header.agent == agent.name else _files_alone(baseline)
-        findings += guarded(lambda: agent.compare(view, inspection, before), findings) or []
+        findings += run_rule(lambda: agent.compare(view, inspection, before), findings) or []
     inspection.findings = list({found.identity: found for found in findings}.values())
     inspection.facts = {name: _cleaned(value) for name, value in inspection.facts.items()}
     return inspection
@@ -58,7 +58,7 @@ def judge_machine(
     agent: Agent, view: RunView, header: Header, expect: Mapping[str, Sequence[str]]
 ) -> list[Finding]:
     findings = list(unmet_expectations(header, expect))
-    findings += guarded(lambda: agent.inspect_machine(view, header), findings) or []
+    findings += run_rule(lambda: agent.inspect_machine(view, header), findings) or []
     wrote = header.facts.get("version")
     if wrote and (installed := agent.installed_version()) and installed != wrote:
         findings.append(
@@ -194,7 +194,7 @@ def _compare_databases(
             yield finding("wal-missing", "is as it was without its -wal file's commits", path)
         elif before.has_rows and not now.has_rows:
             yield finding("database-empty", "held rows and now holds none", path)
-        elif rollback := setback(before, now):
+        elif rollback := rollback_reason(before, now):
             yield finding("history-rolled-back", rollback, path)
 
 

@@ -73,7 +73,7 @@ def describe(file: Path) -> DatabaseState:
         )
 
 
-def setback(before: DatabaseState, after: DatabaseState) -> str | None:
+def rollback_reason(before: DatabaseState, after: DatabaseState) -> str | None:
     """How a database went backwards in a way that its application cannot have caused."""
     for table, reached in before.sequences.items():
         # A table that was dropped, or rebuilt by a migration, comes with a new schema cookie.

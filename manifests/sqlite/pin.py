@@ -20,7 +20,7 @@ from manifests.sqlite import locks
 from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
 from manifests.sqlite.health import raise_if_disk_trouble, uri
 from manifests.sqlite.wal import WalIndex, read_index
-from manifests.system.scan import Stamp, stamp_of
+from manifests.system.scan import FileStat, stat_of
 from manifests.system.scratch import Scratch
 
 _PATIENCE_SECONDS = 30.0
@@ -33,7 +33,7 @@ _BACKUP_STEP_PAGES = 4096
 @dataclass(frozen=True)
 class Pinned:
     file: Path
-    stamp: Stamp  # of the source
+    file_stat: FileStat  # of the source
     live: bool = False
     in_place: bool = False  # `file` is the source: confirm afterwards that it did not change
     needs_recovery: bool = False  # `file` is a private copy with sidecars
@@ -57,11 +57,11 @@ def pin(source: Path, scratch: Scratch, at_instant: Callable[[], None], *, copy:
 def _try_pin(
     source: Path, scratch: Scratch, at_instant: Callable[[], None], copy: bool, impatient: bool
 ) -> Pinned | None:
-    stamp = Stamp.of(source.lstat())
+    file_stat = FileStat.of(source.lstat())
     live = locks.lock_holder(source) is not None
-    if not (copy or live or stamp.is_fresh() or _logs(source)):
+    if not (copy or live or file_stat.is_fresh() or _logs(source)):
         at_instant()
-        return Pinned(source, stamp, in_place=True, index=read_index(source))
+        return Pinned(source, file_stat, in_place=True, index=read_index(source))
     descriptor = os.open(source, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         locked = locks.take_read_lock(descriptor)
@@ -83,27 +83,27 @@ def _try_pin(
         os.close(descriptor)
 
 
-def _logs(source: Path) -> dict[str, Stamp]:
+def _logs(source: Path) -> dict[str, FileStat]:
     """The sidecars that can hold pages."""
-    stamps = {end: stamp_of(f"{source}{end}") for end in ("-wal", "-journal")}
+    stats = {end: stat_of(f"{source}{end}") for end in ("-wal", "-journal")}
     return {
-        end: stamp
-        for end, stamp in stamps.items()
-        if stamp and stamp.size and stat.S_ISREG(stamp.mode)
+        end: file_stat
+        for end, file_stat in stats.items()
+        if file_stat and file_stat.size and stat.S_ISREG(file_stat.mode)
     }
 
 
 def _copy_if_still(
     source: Path, descriptor: int, target: Path, at_instant: Callable[[], None], live: bool
 ) -> Pinned | None:
-    def stamps() -> list[Stamp]:
-        return [Stamp.of(os.fstat(descriptor)), *_logs(source).values()]
+    def stats() -> list[FileStat]:
+        return [FileStat.of(os.fstat(descriptor)), *_logs(source).values()]
 
     def is_still() -> bool:
-        return stamps() == before and locks.wal_user(source) is None
+        return stats() == before and locks.wal_user(source) is None
 
-    before = stamps()
-    unsettled_ns = max(stamp.settled_at_ns for stamp in before) - time.time_ns()
+    before = stats()
+    unsettled_ns = max(file_stat.settled_at_ns for file_stat in before) - time.time_ns()
     time.sleep(min(max(unsettled_ns / 1e9, 0), 2))
     if not is_still():
         return None
@@ -117,18 +117,18 @@ def _copy_if_still(
 
 
 def _copy(source: Path, descriptor: int, target: Path, live: bool) -> Pinned:
-    stamp = Stamp.of(os.fstat(descriptor))
+    file_stat = FileStat.of(os.fstat(descriptor))
     with open(descriptor, "rb", closefd=False) as original, target.open("wb") as duplicate:
         shutil.copyfileobj(original, duplicate, _COPY_BLOCK)
     logs = _logs(source)
     for end in logs:
         with suppress(FileNotFoundError):  # the journal of a writer that has given up since
             shutil.copyfile(f"{source}{end}", f"{target}{end}")
-    return Pinned(target, stamp, live, needs_recovery=bool(logs), index=read_index(source))
+    return Pinned(target, file_stat, live, needs_recovery=bool(logs), index=read_index(source))
 
 
 def _back_up(source: Path, scratch: Scratch, at_instant: Callable[[], None]) -> Pinned | None:
-    target, stamp = scratch.new_file(), Stamp.of(source.lstat())
+    target, file_stat = scratch.new_file(), FileStat.of(source.lstat())
     try:
         with (
             closing(sqlite3.connect(uri(source, "mode=ro"), uri=True, timeout=2)) as reader,
@@ -145,8 +145,8 @@ def _back_up(source: Path, scratch: Scratch, at_instant: Callable[[], None]) -> 
         target.unlink(missing_ok=True)
         raise_if_disk_trouble(error, target)
         if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            return Pinned(source, stamp, live=True, unreadable=str(error))
+            return Pinned(source, file_stat, live=True, unreadable=str(error))
         return None
     with target.open("r+b") as file:  # a backup counts its own cookie, but setbacks need the real
         os.pwrite(file.fileno(), struct.pack(">i", cookie), SCHEMA_COOKIE_OFFSET)
-    return Pinned(target, stamp, live=True)
+    return Pinned(target, file_stat, live=True)

@@ -8,7 +8,7 @@ from manifests.base.findings import Finding, finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite import wal
 from manifests.sqlite.header import DatabaseHeader, content_hash
-from manifests.sqlite.health import describe, examine, raise_if_disk_trouble, setback, uri
+from manifests.sqlite.health import describe, examine, raise_if_disk_trouble, rollback_reason, uri
 
 
 def recover(copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool) -> DatabaseState:
@@ -32,7 +32,7 @@ def recover(copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool) ->
     problem = state.problem
     if survey and (lost := wal.loss(survey, index, frames)):
         problem = finding("wal-damaged", lost, f"{path}-wal")
-    elif not problem and bare_state and (rollback := setback(bare_state, state)):
+    elif not problem and bare_state and (rollback := rollback_reason(bare_state, state)):
         problem = finding("wal-stale", f"would roll the database back: {rollback}", f"{path}-wal")
     without_wal = bare_hash if frames > 0 else ""
     return state.model_copy(update={"problem": problem, "without_wal": without_wal})

@@ -21,7 +21,7 @@ COARSE_TICK_NS = 2_000_000_000
 Excluded = Callable[[str, bool], bool]
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     """What `stat` says; any write changes it, unless it is fresh."""
 
     mode: int
@@ -31,7 +31,7 @@ class Stamp(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
+    def of(cls, status: os.stat_result) -> "FileStat":
         return cls(
             status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
         )
@@ -44,9 +44,9 @@ class Stamp(NamedTuple):
         return time.time_ns() < self.settled_at_ns
 
 
-def stamp_of(path: Path | str) -> Stamp | None:
+def stat_of(path: Path | str) -> FileStat | None:
     try:
-        return Stamp.of(os.lstat(path))
+        return FileStat.of(os.lstat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -70,7 +70,7 @@ class Listing:
 
     excluded: Excluded | None = None
     wanted: Container[str] = ()
-    stamps: dict[str, Stamp] = field(default_factory=dict)
+    stats: dict[str, FileStat] = field(default_factory=dict)
     left_out: list[LeftOut] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     started_ns: int = field(default_factory=time.time_ns)
@@ -101,8 +101,8 @@ class Listing:
             for depth, name in enumerate(parts, 1):
                 below = "/".join(parts[:depth])
                 key = under_root(root, below)
-                if key in self.stamps:
-                    if not stat.S_ISDIR(self.stamps[key].mode):
+                if key in self.stats:
+                    if not stat.S_ISDIR(self.stats[key].mode):
                         break
                 elif not self._add(key, name, str(location / below)):
                     break
@@ -120,13 +120,13 @@ class Listing:
                 self.left_out.append(LeftOut(path=path, reason="runsync"))
             return False
         try:
-            stamp = Stamp.of(os.lstat(full))
+            file_stat = FileStat.of(os.lstat(full))
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError as error:
             self.unreadable(path, error)
             return False
-        kind = stat.S_IFMT(stamp.mode)
+        kind = stat.S_IFMT(file_stat.mode)
         is_folder = kind == stat.S_IFDIR
         if self.excluded and path not in self.wanted and self.excluded(path, is_folder):
             self.left_out.append(LeftOut(path=path, reason="excluded"))
@@ -134,5 +134,5 @@ class Listing:
         if not is_folder and kind != stat.S_IFREG and kind != stat.S_IFLNK:
             self.left_out.append(LeftOut(path=path, reason="special"))
             return False
-        self.stamps[path] = stamp
+        self.stats[path] = file_stat
         return is_folder

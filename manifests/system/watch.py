@@ -39,13 +39,13 @@ class Watch:
         for root, location, paths in self.attached:
             listing.add_attached(root, Path(location), paths)
         # Readers touch a database's -shm file, and runsync's state touches the folder.
-        stamps = tuple(
-            (path, stamp.mode if stat.S_ISDIR(stamp.mode) else stamp)
-            for path, stamp in listing.stamps.items()
+        stats = tuple(
+            (path, file_stat.mode if stat.S_ISDIR(file_stat.mode) else file_stat)
+            for path, file_stat in listing.stats.items()
             if not path.endswith("-shm")
         )
         is_fresh = any(
-            listing.started_ns < stamp.settled_at_ns < listing.started_ns + _CLOCK_SKEW_NS
-            for stamp in listing.stamps.values()
+            listing.started_ns < file_stat.settled_at_ns < listing.started_ns + _CLOCK_SKEW_NS
+            for file_stat in listing.stats.values()
         )
-        return None if is_fresh else hash(stamps)
+        return None if is_fresh else hash(stats)

@@ -10,7 +10,7 @@ from syncer.format.frames import Chunk, PackInfo
 
 
 @dataclass
-class Contents:
+class ChunkMap:
     """`files` lists the chunks of those with several; a smaller file is its own chunk."""
 
     chunks: dict[str, Chunk] = field(default_factory=dict)
@@ -48,7 +48,7 @@ def live_bytes(chunks: Iterable[Chunk]) -> Counter[str]:
     return live
 
 
-def files_in_packs(manifest: Manifest, contents: Contents, bad: Mapping[str, str]) -> list[Finding]:
+def files_in_packs(manifest: Manifest, contents: ChunkMap, bad: Mapping[str, str]) -> list[Finding]:
     """`bad` says what is wrong with each pack."""
     findings = []
     for entry in manifest.entries.values() if bad else ():

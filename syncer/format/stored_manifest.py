@@ -28,7 +28,7 @@ from manifests.model.encoding import (
 from manifests.model.manifest import CHUNK_SIZE, Entry, Header, Manifest
 from manifests.model.paths import first_bad_name, first_unsafe, split_root
 from manifests.system.scan import exclusion
-from syncer.format.chunk_map import Contents
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.frames import Chunk, Digest, PackInfo, PackName
 from syncer.format.records import Snapshot
 
@@ -65,7 +65,7 @@ class Index:
 
     snapshot: Snapshot
     root: Root
-    contents: Contents
+    contents: ChunkMap
 
     @property
     def own_chunks(self) -> list[Chunk]:
@@ -80,7 +80,7 @@ def chunk_list() -> TypeAdapter[list[Chunk]]:
 
 def write_manifest(
     manifest: Manifest,
-    contents: Contents,
+    contents: ChunkMap,
     add_chunks: Callable[[list[tuple[str, bytes]]], None],
     keep: Callable[[bytes], None],
 ) -> tuple[list[Chunk], Root, set[str]]:
@@ -163,7 +163,7 @@ def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> In
         if sum(count for _, count in root.files.values()) > len(rows):
             raise ValueError("its files have more chunks than it lists")
         own = (*snapshot.root, *root.entries, *root.chunks)
-        contents = Contents(
+        contents = ChunkMap(
             chunks={chunk.blake3: chunk for chunks in (own, rows) for chunk in chunks},
             files={d: [c.blake3 for c in rows[at : at + n]] for d, (at, n) in root.files.items()},
             packs=packs_of(snapshot, root),
@@ -205,7 +205,7 @@ def read_manifest(snapshot: Snapshot, fetch: Fetch) -> tuple[Manifest, Index]:
     return manifest, index
 
 
-def _check_sizes(snapshot: Snapshot, manifest: Manifest, contents: Contents) -> None:
+def _check_sizes(snapshot: Snapshot, manifest: Manifest, contents: ChunkMap) -> None:
     entries, chunks = manifest.entries.values(), contents.chunks
     if _chunks_to_write(contents, entries) > MAX_CHUNKS:
         raise ValueError(f"its files have over {MAX_CHUNKS:,} chunks")
@@ -223,7 +223,7 @@ def _check_sizes(snapshot: Snapshot, manifest: Manifest, contents: Contents) -> 
         raise ValueError("its size or count of files is not the one in its record")
 
 
-def _chunks_to_write(contents: Contents, entries: Iterable[Entry]) -> int:
+def _chunks_to_write(contents: ChunkMap, entries: Iterable[Entry]) -> int:
     """Counted for every path: many paths can name one file, and one file can repeat a chunk."""
     files = contents.files
     return sum(len(files[e.blake3]) if e.blake3 in files else 1 for e in entries if e.size)
@@ -253,7 +253,7 @@ def _dumped(entries: list[Entry]) -> Iterator[bytes]:
 
 
 def _rows(
-    contents: Contents, entries: Iterable[Entry]
+    contents: ChunkMap, entries: Iterable[Entry]
 ) -> tuple[list[Chunk], dict[str, tuple[int, int]]]:
     rows: list[Chunk] = []
     files: dict[str, tuple[int, int]] = {}

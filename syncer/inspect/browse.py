@@ -15,7 +15,7 @@ from manifests.base.findings import Finding
 from manifests.base.progress import Meter
 from manifests.base.text import command
 from manifests.base.workers import usable_cores
-from manifests.capture.capture import Purpose, capture
+from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.model.compare import differences
 from manifests.model.manifest import Entry, Kind, Manifest, Time
@@ -160,7 +160,7 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
     if isinstance(side, Run):
         with (
             side.state.locked(meter, writing=False),
-            capture(side, Purpose(verdict=False, cache=side.state.stat_cache())) as got,
+            capture(side, CaptureRequest(verdict=False, cache=side.state.stat_cache())) as got,
         ):
             yield _Opened(
                 Side(place=str(side.directory), snapshot=None), got.manifest, got.view.source

@@ -7,7 +7,7 @@ from typing import Literal
 from manifests.base.documents import Model, Text
 from manifests.base.errors import ExitCode
 from manifests.base.findings import Fact, Finding, Verdict
-from manifests.capture.capture import Purpose, capture
+from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.model.compare import Change, Difference, local_changes
 from manifests.model.manifest import Time
@@ -16,7 +16,7 @@ from syncer.format.head import Head
 from syncer.format.records import Snapshot
 from syncer.repository.history import history
 from syncer.repository.log import Log, damage_mark
-from syncer.tracking.relation import Standing, find_standing
+from syncer.tracking.relation import Ancestry, find_ancestry
 
 SyncState = Literal["up-to-date", "ahead", "behind", "diverged", "not-pushed", "unfinished-pull"]
 
@@ -101,12 +101,12 @@ def path_changes(found: Iterable[Difference]) -> list[PathChange]:
     ]
 
 
-def sync_state(head: Head, standing: Standing, *, changed: bool) -> SyncState:
+def sync_state(head: Head, ancestry: Ancestry, *, changed: bool) -> SyncState:
     if head.number == 0:
         return "not-pushed"
-    if standing.relation == "current":
+    if ancestry.relation == "current":
         return "ahead" if changed else "up-to-date"
-    is_behind = standing.relation == "behind" and not changed and len(head.rivals) == 1
+    is_behind = ancestry.relation == "behind" and not changed and len(head.rivals) == 1
     return "behind" if is_behind else "diverged"
 
 
@@ -114,17 +114,17 @@ def status(run: Run, log: Log | None) -> StatusResult:
     state = run.state
     with state.locked(run.meter, writing=False):
         head = log.refresh() if log else Head()
-        standing = find_standing(state, log) if log else Standing("unrelated")
-        position = standing.position
+        ancestry = find_ancestry(state, log) if log else Ancestry("unrelated")
+        position = ancestry.position
         before = state.kept_manifest(position.manifest) if position else state.intact_manifest()
-        with capture(run, Purpose(verdict=False, cache=state.stat_cache())) as now:
+        with capture(run, CaptureRequest(verdict=False, cache=state.stat_cache())) as now:
             changes = path_changes(local_changes(before, now.manifest)) if before else []
             live = now.view.live
         # A file that is merely missing is no work of ours: a pull restores it.
         has_work = before is None or any(change.change != "removed" for change in changes)
-        changed = has_work or (bool(changes) and standing.relation == "current")
+        changed = has_work or (bool(changes) and ancestry.relation == "current")
         found = (
-            "unfinished-pull" if state.journal() else sync_state(head, standing, changed=changed)
+            "unfinished-pull" if state.journal() else sync_state(head, ancestry, changed=changed)
         )
     return StatusResult(
         directory=str(run.directory),

@@ -60,7 +60,7 @@ def _verify(
         header = _read_and_judge(manifest, assembly, agent or table.recorded(header.agent), options)
         damage = list(assembly.damaged.values())
     more = [*(damage or damage_mark(log, snapshot)), *unmet_expectations(header, options.expect)]
-    more += log.in_clear()
+    more += log.unencrypted_warning()
     if is_newest:
         more += log.damage()
     report = report_fields(

@@ -9,7 +9,7 @@ from manifests.contract.view import RunView
 from manifests.directory.state import Position
 from manifests.model.paths import parents_of, split_root, under_root
 from manifests.system.processes import Writer, writers_under
-from manifests.system.scan import stamp_of
+from manifests.system.scan import stat_of
 from syncer.format.records import Snapshot, within
 from syncer.format.stored_manifest import DamagedSnapshotError, read_index
 from syncer.pull.placement import Placement
@@ -21,7 +21,7 @@ from syncer.repository.pack_reader import PackReader
 _STOP_IT = "Stop the agent and pull again, or pull to another directory."
 
 
-def can_give_back(log: Log, position: Position, wanted: Snapshot, reader: PackReader) -> bool:
+def is_still_stored(log: Log, position: Position, wanted: Snapshot, reader: PackReader) -> bool:
     """Whether the store still has the files that a pull of `wanted` would replace."""
     head = log.head
     if position.record in head.unreadable or within(head.damaged, position.record):
@@ -58,12 +58,12 @@ def refuse_changes_since(
     """The download took time, and an agent may have started meanwhile."""
     local.view.look_again()
     refuse_live_agent(local.view, placement)
-    seen = local.listing.stamps
+    seen = local.listing.stats
     for path in paths:
         if is_new and not split_root(path)[0]:
             continue
         for each in (path, f"{path}-wal") if path in local.view.databases else (path,):
-            now = stamp_of(placement.location(each))
+            now = stat_of(placement.location(each))
             before = seen.get(each)
             is_ignored = before is None and any(left.path == each for left in local.view.left_out)
             if now != before and not is_ignored and not _under_link(each, local.view):

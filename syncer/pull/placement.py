@@ -9,7 +9,7 @@ from manifests.base.errors import NotResumableError, UsageError
 from manifests.contract.adaptation import Adapted
 from manifests.contract.agent import Agent, Attachment, Destination, as_path
 from manifests.directory.state import State
-from manifests.judge.rules import guarded
+from manifests.judge.rules import run_rule
 from manifests.model.manifest import Entry, Header, Manifest
 from manifests.model.paths import first_collision, first_unsafe, folding, split_root
 from manifests.system.machine import PathMap
@@ -69,8 +69,8 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
     header, entries = manifest.header, manifest.entries
     used = {split_root(path)[0] for path in entries} - {""}
     roots = {root: _root_location(agent, root, header.roots[root], to) for root in sorted(used)}
-    to = to._replace(settled=guarded(lambda: _settled(manifest, agent, to), []) or PathMap())
-    rename = None if as_is else guarded(lambda: agent.renaming(header, to), [])
+    to = to._replace(settled=run_rule(lambda: _settled(manifest, agent, to), []) or PathMap())
+    rename = None if as_is else run_rule(lambda: agent.renaming(header, to), [])
     renamed = {path: new for path in entries if (new := rename(path)) != path} if rename else {}
     if renamed:
         entries = _renamed(entries, renamed)
@@ -79,7 +79,7 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
         kinds = {"is_folder": entry.kind == "directory", "is_link": entry.kind == "link"}
         if root and not agent.admits(root, below, **kinds):
             raise _refusal(f"{path} is not one of {agent.name}'s session files")
-    workdirs = None if as_is else guarded(lambda: _moved_workdirs(header, agent, to, renamed), [])
+    workdirs = None if as_is else run_rule(lambda: _moved_workdirs(header, agent, to, renamed), [])
     return Placement(to, roots, dict(entries), renamed, workdirs or {})
 
 

@@ -14,7 +14,7 @@ from syncer.pull.stages import PullRequest, PullResult, Source, restore
 from syncer.repository.history import resumable_history, was_pruned, with_snapshot
 from syncer.repository.log import Log, damage_mark
 from syncer.repository.pack_reader import PackReader
-from syncer.tracking.cache import Memo, recording
+from syncer.tracking.cache import StoreCache, recording
 
 _MOST_FALLBACKS = 20
 
@@ -75,7 +75,7 @@ def _pull_snapshot(
     instead_of: int | None = None,
 ) -> PullResult:
     reader = PackReader(log.store, log.cipher, run.options.threads)
-    pieces = Memo(run.state, log.url).pieces()
+    pieces = StoreCache(run.state, log.url).pieces()
     for chunk in snapshot.root:  # a snapshot that the store has lost must not pass for stored
         pieces.pop(chunk.blake3, None)
     manifest, index = read_manifest(snapshot, recording(reader.read, pieces))

@@ -12,7 +12,7 @@ from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UsageError
 from manifests.base.findings import Finding
 from manifests.base.text import command, count
-from manifests.capture.capture import Captured, Purpose, capture
+from manifests.capture.capture import Captured, CaptureRequest, capture
 from manifests.capture.exclusions import merged_excludes
 from manifests.contract.adaptation import Adaptation, Adapted
 from manifests.contract.view import RunView
@@ -20,24 +20,24 @@ from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
 from manifests.directory.state import Journal, Position
 from manifests.judge.rejudge import database_states, origin_view, rejudged
-from manifests.judge.rules import guarded, judge_machine
+from manifests.judge.rules import judge_machine, run_rule
 from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import DatabaseState, Entry, Header, Manifest, Time
 from manifests.model.paths import split_root
 from manifests.model.report import Report, report_fields
 from manifests.system.machine import host_name
 from syncer.format.stored_manifest import Index
-from syncer.pull.guards import can_give_back, refuse_changes_since, refuse_live_agent
+from syncer.pull.guards import is_still_stored, refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
 from syncer.pull.placement import adapted_header, destination, place, refuse_collisions
 from syncer.pull.plan import PullPlan, journal_states, plan_pull, to_write
-from syncer.pull.target import REPLACED, Site, publish, replaced_folder, site_for
+from syncer.pull.target import REPLACED, PullTarget, publish, replaced_folder, target_for
 from syncer.repository.assembly import Assembly
 from syncer.repository.history import At
 from syncer.repository.log import Log
 from syncer.repository.pack_reader import PackReader
-from syncer.tracking.cache import Memo
-from syncer.tracking.relation import Standing, find_standing
+from syncer.tracking.cache import StoreCache
+from syncer.tracking.relation import Ancestry, find_ancestry
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Source:
 
 def restore(run: Run, source: Source, request: PullRequest) -> PullResult:
     restoration = _Restoration(run, source, request)
-    with site_for(run, dry_run=request.dry_run) as site:
+    with target_for(run, dry_run=request.dry_run) as site:
         return restoration.run_at(site)
 
 
@@ -104,13 +104,13 @@ class _Restoration:
         self._notes = self._placement.renames()
         self._afterwards: list[Callable[[], list[Adapted]]] = []
 
-    def run_at(self, site: Site) -> PullResult:
+    def run_at(self, site: PullTarget) -> PullResult:
         self._site, state = site, site.state
-        standing = find_standing(state, self._source.log)
-        earlier = self._recoverable(standing)
+        ancestry = find_ancestry(state, self._source.log)
+        earlier = self._recoverable(ancestry)
         journal = state.journal()
         self._journal = journal.states if journal else {}
-        purpose = Purpose(
+        purpose = CaptureRequest(
             verdict=False,
             cache=state.stat_cache(),
             scratch_parent=None if self._request.dry_run else state.folder,
@@ -120,7 +120,7 @@ class _Restoration:
             attachments=self._placement.attachments(self._agent, earlier),
         )
         with capture(site.here, purpose) as local:
-            plan = self._plan(local, standing, earlier)
+            plan = self._plan(local, ancestry, earlier)
             self._replaced = replaced_folder(state, [*plan.conflicts, *plan.strays])
             if self._request.dry_run:
                 changing = to_write(self._target, local.manifest)
@@ -134,15 +134,15 @@ class _Restoration:
                 more = self._judge_here(view, header)
         return self._result(header, plan, len(site.staging.staged), more)
 
-    def _recoverable(self, standing: Standing) -> dict[str, Entry]:
+    def _recoverable(self, ancestry: Ancestry) -> dict[str, Entry]:
         """The files as they were put here, provided that the store could give them back."""
-        position, source = standing.position, self._source
+        position, source = ancestry.position, self._source
         if position is None:
             return {}
         newest = source.log.head.newest
         if source.instead_of == position.snapshot and newest and newest.verdict == "resumable":
             return {}  # it was passed over for damage in the store
-        if not can_give_back(source.log, position, source.index.snapshot, source.reader):
+        if not is_still_stored(source.log, position, source.index.snapshot, source.reader):
             return {}
         manifest = self._site.state.kept_manifest(position.manifest)
         return manifest.entries if manifest else {}
@@ -151,7 +151,7 @@ class _Restoration:
         root = split_root(path)[0]
         return root not in self._agent.own_roots if root else self._agent.shares_directory
 
-    def _plan(self, local: Captured, standing: Standing, earlier: Mapping[str, Entry]) -> PullPlan:
+    def _plan(self, local: Captured, ancestry: Ancestry, earlier: Mapping[str, Entry]) -> PullPlan:
         run, url = self._run, self._source.log.url
         refuse_live_agent(local.view, self._placement)
         plan = plan_pull(self._target, local.manifest, earlier, self._journal, self._is_shared)
@@ -160,10 +160,10 @@ class _Restoration:
             p for p in plan.conflicts if self._agent.is_login(p) and p not in self._target
         ]:
             del plan.conflicts[path]
-        if self._request.force or not (plan.conflicts or standing.relation == "lost"):
+        if self._request.force or not (plan.conflicts or ancestry.relation == "lost"):
             return plan
         force = f"{command('runsync', 'pull', url, run.directory)} --force"
-        if standing.relation == "lost":
+        if ancestry.relation == "lost":
             raise ConflictError(
                 f"{url} no longer holds the snapshot that {run.directory} descends from",
                 f"It was rolled back or recreated. Push with --force to keep yours, or {force}",
@@ -246,7 +246,7 @@ class _Restoration:
             view, self._stored, placement.to, stage, self._notes, self._afterwards
         )
         failures: list[Finding] = []
-        guarded(lambda: self._agent.adapt(adaptation), failures)
+        run_rule(lambda: self._agent.adapt(adaptation), failures)
         self._refuse_if(failures, "could not be adapted to this machine (--as-is skips that)")
 
     def _install(self, local: Captured, plan: PullPlan, header: Header) -> None:
@@ -331,7 +331,7 @@ class _Restoration:
         state.adopt(position.manifest, manifest, cache.still_true_of(manifest), (url, position))
         weighed = report_fields(manifest, session=self._run.options.session)["findings"]
         state.update(salvaged=_loss(snapshot.number, weighed) if self._request.salvage else "")
-        Memo(state, url).save_index(snapshot, source.index_pieces)
+        StoreCache(state, url).save_index(snapshot, source.index_pieces)
 
     def _judge_here(self, view: RunView, header: Header) -> list[Finding]:
         run, more = self._run, list(self._assembly.damaged.values())
@@ -339,7 +339,7 @@ class _Restoration:
             more += rejudged(header, self._agent, view, run.options.accept).findings
         known = {found.identity for found in header.findings}
         more += judge_machine(self._agent, view, header, run.options.expect)
-        more += self._source.log.in_clear()
+        more += self._source.log.unencrypted_warning()
         return [found for found in more if found.identity not in known]
 
     def _result(

@@ -17,7 +17,7 @@ from manifests.model.manifest import CHUNK_SIZE, DatabaseState, Entry
 from manifests.model.paths import split_root
 from manifests.sqlite.health import examine
 from manifests.system import disk
-from syncer.format.chunk_map import Contents
+from syncer.format.chunk_map import ChunkMap
 from syncer.repository.assembly import Assembly
 
 _ZEROS = bytes(CHUNK_SIZE)
@@ -48,7 +48,7 @@ class Staging:
         root, below = split_root(path)
         return f"{self.attached}/{root}/{below}" if root else f"{self.tree}/{below}"
 
-    def refuse_if_too_large(self, entries: Sequence[Entry], contents: Contents) -> None:
+    def refuse_if_too_large(self, entries: Sequence[Entry], contents: ChunkMap) -> None:
         """A small store can describe terabytes, and a full disk would harm other programs."""
         usage = shutil.disk_usage(self.tree)
         # Some FUSE filesystems report no size at all.

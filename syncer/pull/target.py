@@ -21,7 +21,7 @@ REPLACED = "replaced"
 
 
 @dataclass(frozen=True)
-class Site:
+class PullTarget:
     """For a new directory, `here` is an empty run in the folder that will be renamed to it."""
 
     here: Run
@@ -31,7 +31,7 @@ class Site:
 
 
 @contextmanager
-def site_for(run: Run, *, dry_run: bool) -> Iterator[Site]:
+def target_for(run: Run, *, dry_run: bool) -> Iterator[PullTarget]:
     directory = run.directory
     if os.path.lexists(directory) and not directory.is_dir():
         raise UsageError(f"{directory} is not a directory", "Pull to another path.")
@@ -39,7 +39,7 @@ def site_for(run: Run, *, dry_run: bool) -> Iterator[Site]:
         with run.state.locked(run.meter, writing=False), Scratch() as scratch:
             (empty := scratch.new_file()).mkdir()
             here = run if directory.exists() else Run(empty, run.options, run.meter)
-            yield Site(here, run.state, Staging(empty, empty), here is not run)
+            yield PullTarget(here, run.state, Staging(empty, empty), here is not run)
     elif directory.exists():
         with _existing(run) as site:
             yield site
@@ -73,7 +73,7 @@ def timestamp() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
 
 
-def publish(site: Site, directory: Path) -> None:
+def publish(site: PullTarget, directory: Path) -> None:
     disk.remove_tree(site.staging.attached.parent)
     try:
         if os.path.lexists(directory):
@@ -85,7 +85,7 @@ def publish(site: Site, directory: Path) -> None:
 
 
 @contextmanager
-def _existing(run: Run) -> Iterator[Site]:
+def _existing(run: Run) -> Iterator[PullTarget]:
     state = run.state
     if state.folder != run.directory / STATE_FOLDER:
         raise UnavailableError(
@@ -97,7 +97,7 @@ def _existing(run: Run) -> Iterator[Site]:
             disk.make_folders(work)
             disk.make_folders(work / "run")
             staging = Staging(work / "run", work / "attached", owner_for(run.directory))
-            yield Site(run, state, staging, is_new=False)
+            yield PullTarget(run, state, staging, is_new=False)
         finally:
             disk.remove_tree(work)
             if not had_state and not state.holds_anything():
@@ -105,7 +105,7 @@ def _existing(run: Run) -> Iterator[Site]:
 
 
 @contextmanager
-def _new(run: Run) -> Iterator[Site]:
+def _new(run: Run) -> Iterator[PullTarget]:
     directory = run.directory
     missing = [parent for parent in directory.parents if not parent.exists()]
     disk.make_folders(directory.parent, 0o777)
@@ -122,7 +122,7 @@ def _new(run: Run) -> Iterator[Site]:
             _empty(tree)
             state.forget()
             staging = Staging(tree, state.folder / STAGING / "attached", owner_for(tree.parent))
-            yield Site(Run(tree, run.options, run.meter), state, staging, is_new=True)
+            yield PullTarget(Run(tree, run.options, run.meter), state, staging, is_new=True)
         finally:
             if tree.exists() and not directory.exists():
                 _empty(tree)

@@ -8,7 +8,7 @@ from manifests.model.compare import local_changes
 from manifests.model.manifest import Manifest
 from manifests.model.report import stored_verdict
 from syncer.format.head import Head
-from syncer.tracking.relation import Standing
+from syncer.tracking.relation import Ancestry
 
 Action = Literal["commit", "heal", "unchanged", "behind", "diverged"]
 
@@ -23,25 +23,25 @@ def has_changed(position: Manifest | None, now: Manifest) -> bool:
     return before != after
 
 
-def decide(head: Head, standing: Standing, *, changed: bool, intact: bool, force: bool) -> Action:
+def decide(head: Head, ancestry: Ancestry, *, changed: bool, intact: bool, force: bool) -> Action:
     """`intact`: every pack of the newest snapshot is confirmed."""
     if head.number == 0:
         return "commit"
-    if standing.relation == "current" and standing.position is not None:
-        if changed or standing.position.id != head.tip:
+    if ancestry.relation == "current" and ancestry.position is not None:
+        if changed or ancestry.position.id != head.tip:
             return "commit"
         return "unchanged" if intact else "heal"
     if force:
         return "commit"
     is_healthy = len(head.rivals) == 1 and not head.unreadable
-    return "behind" if standing.relation == "behind" and not changed and is_healthy else "diverged"
+    return "behind" if ancestry.relation == "behind" and not changed and is_healthy else "diverged"
 
 
-def diverged_error(head: Head, standing: Standing, url: str, directory: object) -> ConflictError:
-    newest, position = head.newest, standing.position
+def diverged_error(head: Head, ancestry: Ancestry, url: str, directory: object) -> ConflictError:
+    newest, position = head.newest, ancestry.position
     if head.unreadable or newest is None:
         cause = f"its record {head.number} is damaged, and may be somebody's newer work"
-    elif standing.relation == "lost":
+    elif ancestry.relation == "lost":
         cause = "it no longer holds the snapshot that this directory descends from"
     elif position is None:
         cause = f"it holds snapshot {newest.number} from {newest.host}, and this directory "

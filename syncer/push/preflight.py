@@ -9,27 +9,27 @@ from manifests.base.text import command
 from manifests.base.workers import Pool
 from manifests.directory.run import Run
 from manifests.system.disk import TEMPORARY_SUFFIX
-from syncer.format.chunk_map import Contents
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import PLAIN, Cipher
 from syncer.format.frames import PackInfo
 from syncer.repository.confirm import confirm_packs
 from syncer.repository.keys import WrongPasswordError
 from syncer.repository.log import OWN_NAMES, Log
 from syncer.repository.nesting import refuse_run_above
-from syncer.tracking.cache import Sent
-from syncer.tracking.relation import Standing, find_standing
+from syncer.tracking.cache import UploadedPack
+from syncer.tracking.relation import Ancestry, find_ancestry
 
 _HARMLESS_NAMES = {"lost+found/", ".DS_Store"}
 
 
 @dataclass(frozen=True)
-class Survey:
-    standing: Standing
+class Preflight:
+    ancestry: Ancestry
     usable: dict[str, PackInfo]
     taken_at: float = field(default_factory=time.monotonic)
 
 
-def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool) -> None:
+def read_head(run: Run, log: Log, sent: list[UploadedPack], *, encrypt: bool) -> None:
     """Refresh the head, make sure that the place may be written, and settle the cipher."""
     with Pool(2) as pool:
         is_known = log.url in run.state.ledger.positions
@@ -55,13 +55,13 @@ def read_head(run: Run, log: Log, sent: list[Sent], *, encrypt: bool) -> None:
         )
 
 
-def survey(run: Run, log: Log, known: Contents, packs: dict[str, PackInfo]) -> Survey:
+def survey(run: Run, log: Log, known: ChunkMap, packs: dict[str, PackInfo]) -> Preflight:
     """After `read_head`. `packs` are those of `known` to confirm."""
     usable = confirm_packs(log, packs, lambda: list(known.chunks.values()))
-    return Survey(find_standing(run.state, log), usable)
+    return Preflight(find_ancestry(run.state, log), usable)
 
 
-def _first_cipher(log: Log, sent: list[Sent]) -> Cipher:
+def _first_cipher(log: Log, sent: list[UploadedPack]) -> Cipher:
     """An interrupted first push left packs under a key that is worth keeping."""
     if log.cipher.key is not None:
         return log.cipher

@@ -11,7 +11,7 @@ from manifests.base.documents import Text
 from manifests.base.errors import NotResumableError, UnavailableError
 from manifests.base.findings import finding, weigh
 from manifests.base.workers import Pool
-from manifests.capture.capture import Captured, Purpose, capture
+from manifests.capture.capture import Captured, CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
 from manifests.directory.state import Position
@@ -19,7 +19,7 @@ from manifests.judge.rules import filesystem_warnings
 from manifests.model.compare import differences
 from manifests.model.manifest import LeftOut, Manifest
 from manifests.model.report import Report, report_fields, stored_verdict
-from syncer.format.chunk_map import Contents, live_bytes
+from syncer.format.chunk_map import ChunkMap, live_bytes
 from syncer.format.cipher import Cipher
 from syncer.format.frames import Chunk, PackInfo
 from syncer.format.records import Snapshot
@@ -32,13 +32,13 @@ from syncer.format.stored_manifest import (
     write_manifest,
 )
 from syncer.push.plan import Action, decide, diverged_error, has_changed
-from syncer.push.preflight import Survey, read_head, survey
+from syncer.push.preflight import Preflight, read_head, survey
 from syncer.push.repack import packs_to_retire, resend
 from syncer.repository.log import COMMIT_ROUNDS, Log, RecordGarbledError
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.pack_reader import PackReader
 from syncer.repository.pack_writer import PACKS_IN_FLIGHT, SMALLEST_FULL_PACK, Budget, PackWriter
-from syncer.tracking.cache import Memo, with_sent
+from syncer.tracking.cache import StoreCache, with_sent
 
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
 
@@ -102,7 +102,7 @@ class _Pusher:
 
     def __init__(self, run: Run, log: Log, request: PushRequest, sent_before: int) -> None:
         self._run, self._log, self._request, self._sent_before = run, log, request, sent_before
-        self._memo = Memo(run.state, log.url)
+        self._memo = StoreCache(run.state, log.url)
         self._sent = self._memo.sent()
         self._encrypt = request.encrypt or run.state.ledger.encrypted
         self._parent: Index | None = None
@@ -126,7 +126,7 @@ class _Pusher:
         with Pool(PACKS_IN_FLIGHT + 2) as self._pool:
             self._begin(head_start=head_start and not request.force)
             parent = None if request.dry_run else run.state.folder
-            purpose = Purpose(
+            purpose = CaptureRequest(
                 sink=self._writer,
                 cache=cache,
                 scratch_parent=parent,
@@ -148,17 +148,17 @@ class _Pusher:
             self._read_head()
             self._load_parent()
             self._key, self._encrypt = log.cipher.key, log.cipher.key is not None
-        contents = self._parent.contents if self._parent else Contents()
+        contents = self._parent.contents if self._parent else ChunkMap()
         self._parent_packs = set(contents.packs)
         known = dict(with_sent(contents, self._sent, self._key).packs)
         self._reused = set(known)
 
-        def look() -> Survey:
+        def look() -> Preflight:
             if head_start:
                 self._read_head()
             return self._confirm(contents, known)
 
-        self._survey: Future[Survey] = self._pool.submit(look)
+        self._survey: Future[Preflight] = self._pool.submit(look)
         self._writer = PackWriter(
             log.store,
             contents,
@@ -200,7 +200,7 @@ class _Pusher:
     def _reader(self) -> PackReader:
         return PackReader(self._log.store, self._log.cipher, self._run.options.threads)
 
-    def _confirm(self, contents: Contents, packs: dict[str, PackInfo]) -> Survey:
+    def _confirm(self, contents: ChunkMap, packs: dict[str, PackInfo]) -> Preflight:
         found = survey(self._run, self._log, contents, packs)
         for name, info in found.usable.items():
             if info != packs[name]:
@@ -217,8 +217,8 @@ class _Pusher:
         return (key is not None) == self._encrypt and (not self._sent or key == self._key)
 
     def _admit(self) -> Cipher | None:
-        standing, head = self._survey.result().standing, self._log.head
-        may_commit = head.number == 0 or standing.relation == "current" or self._request.force
+        ancestry, head = self._survey.result().ancestry, self._log.head
+        may_commit = head.number == 0 or ancestry.relation == "current" or self._request.force
         if self._request.dry_run or not (may_commit and self._assumptions_hold()):
             return None
         return self._log.cipher
@@ -234,9 +234,9 @@ class _Pusher:
                 return self._adopt_newest(got)
             if action == "diverged":
                 log.refuse_fork()
-                raise diverged_error(log.head, found.standing, log.url, run.directory)
+                raise diverged_error(log.head, found.ancestry, log.url, run.directory)
             if action in ("unchanged", "behind"):
-                return self._stay(got, action, found.standing.position)
+                return self._stay(got, action, found.ancestry.position)
             outcome: Outcome = "healed" if action == "heal" else "pushed"
             if request.dry_run:
                 return self._result(got, outcome, None)
@@ -250,22 +250,22 @@ class _Pusher:
             found = self._confirm(self._writer.contents, {n: packs[n] for n in self._reused})
         raise log.too_busy()
 
-    def _decide(self, found: Survey, manifest: Manifest) -> Action:
-        head, standing = self._log.head, found.standing
-        at = standing.position
+    def _decide(self, found: Preflight, manifest: Manifest) -> Action:
+        head, ancestry = self._log.head, found.ancestry
+        at = ancestry.position
         position = self._run.state.kept_manifest(at.manifest) if at else None
         # Our own record may be among racers; then one more on top settles it.
         own_try = at is not None and at == self._pending()
         changed = has_changed(position, manifest) or (own_try and len(head.records) > 1)
         parent, newest = self._parent, head.newest
-        if newest is not None and standing.relation == "current":
+        if newest is not None and ancestry.relation == "current":
             changed |= newest.verdict != stored_verdict(manifest.header)
         knows_newest = parent is not None and newest is not None and parent.snapshot.id == newest.id
-        if self._head_start and standing.relation == "current" and not (changed or knows_newest):
+        if self._head_start and ancestry.relation == "current" and not (changed or knows_newest):
             raise _CaptureAgainError  # only its own manifest tells whether the newest is intact
         intact = knows_newest and self._parent_packs <= found.usable.keys()
         intact = intact and newest is not None and not head.is_damaged(newest)
-        return decide(head, standing, changed=changed, intact=intact, force=self._request.force)
+        return decide(head, ancestry, changed=changed, intact=intact, force=self._request.force)
 
     def _pending(self) -> Position | None:
         return self._run.state.ledger.pending.get(self._log.url)
@@ -296,7 +296,7 @@ class _Pusher:
             self._run.remember_choices()
         return self._result(got, outcome, position)
 
-    def _commit(self, got: Captured, found: Survey) -> Position | None:
+    def _commit(self, got: Captured, found: Preflight) -> Position | None:
         """None if the store has moved on, or must be asked again."""
         run, log, writer, manifest = self._run, self._log, self._writer, got.manifest
         run.meter.start("Verifying")
@@ -319,7 +319,7 @@ class _Pusher:
         writer.flush()
         snapshot = self._snapshot(manifest, root_chunks)
         position = self._position_at(snapshot, manifest)
-        earlier = found.standing.position
+        earlier = found.ancestry.position
         if earlier is not None and earlier == self._pending():
             run.state.update(positions={**run.state.ledger.positions, log.url: earlier})
         run.state.expect_commit(log.url, position)
@@ -388,7 +388,9 @@ class _Pusher:
     def _result(self, got: Captured, outcome: Outcome, position: Position | None) -> PushResult:
         self._writer.wait()
         return PushResult(
-            **report_fields(got.manifest, [*filesystem_warnings(got.view), *self._log.in_clear()]),
+            **report_fields(
+                got.manifest, [*filesystem_warnings(got.view), *self._log.unencrypted_warning()]
+            ),
             directory=str(self._run.directory),
             url=self._log.url,
             outcome=outcome,

@@ -14,7 +14,7 @@ from manifests.base.progress import Meter
 from manifests.contract.view import RunView
 from manifests.model.manifest import CHUNK_SIZE, Entry
 from manifests.system.files import OPEN_FLAGS, read_fully
-from syncer.format.chunk_map import Contents
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.frames import Chunk
 from syncer.repository.pack_reader import PackReader
 
@@ -30,7 +30,7 @@ class _Local:
 class Assembly:
     """Yields each file with an iterator over its bytes, which must be read to its end."""
 
-    def __init__(self, contents: Contents, reader: PackReader, meter: Meter) -> None:
+    def __init__(self, contents: ChunkMap, reader: PackReader, meter: Meter) -> None:
         self._contents, self._reader, self._meter = contents, reader, meter
         self.damaged: dict[str, Finding] = {}
 

@@ -67,7 +67,7 @@ class Log:
                 break
         return self.head
 
-    def in_clear(self) -> list[Finding]:
+    def unencrypted_warning(self) -> list[Finding]:
         """Whoever has set a password may believe that the run is encrypted."""
         if self.cipher.key is None and self.keyring.is_given:
             return [finding("not-encrypted", "the stored run is not encrypted")]

@@ -11,7 +11,7 @@ from manifests.base.errors import NotResumableError
 from manifests.base.workers import Pool
 from manifests.capture.reading import Piece
 from manifests.model.manifest import CHUNK_SIZE
-from syncer.format.chunk_map import Contents
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import NONCE_SIZE, TAG_SIZE, Cipher
 from syncer.format.frames import Chunk, PackInfo, compress, extract, frame_place, pack_key
 from syncer.stores.base import MissingKeyError
@@ -54,7 +54,7 @@ class PackWriter:
     def __init__(
         self,
         store: Store,
-        contents: Contents,
+        contents: ChunkMap,
         uploads: Pool,
         *,
         budget: Budget,

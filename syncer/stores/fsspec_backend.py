@@ -18,7 +18,7 @@ from syncer.stores.base import (
     MissingKeyError,
     Stored,
 )
-from syncer.stores.retrying import PassingError, Patience, Retrier
+from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
 
 Answer = TypeVar("Answer")
 
@@ -29,8 +29,8 @@ _MEMORY_LOCK = threading.Lock()
 class FsspecBackend(Backend):
     """fsspec's create-only mode checks and then writes, so only memory:// offers `create`."""
 
-    def __init__(self, url: str, patience: Patience) -> None:
-        self._url, self._retrier = url, Retrier(patience)
+    def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
+        self._url, self._retrier = url, Retrier(retry_policy)
         self._fs: Any = None
         self._connecting = threading.Lock()
 
@@ -139,7 +139,7 @@ class FsspecBackend(Backend):
             future: Future[Answer] = Future()
             threading.Thread(target=work, args=(future,), daemon=True).start()
             try:
-                return future.result(self._retrier.patience.deadline(size))
+                return future.result(self._retrier.retry_policy.deadline(size))
             except (FileNotFoundError, RunsyncError):
                 raise
             except Exception as error:
@@ -155,7 +155,7 @@ class FsspecBackend(Backend):
             return UnavailableError(f"{self._place(key)}: {reason}", "Check your access to it.")
         if not self._is_memory:
             self._fs = None
-        return PassingError("no answer in time" if isinstance(error, TimeoutError) else reason)
+        return TransientError("no answer in time" if isinstance(error, TimeoutError) else reason)
 
     def _place(self, key: str) -> str:
         return f"{key} at {without_secrets(self._url)}"

@@ -12,7 +12,7 @@ Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """A refusing endpoint fails in about 8 s, and a silent one in under 50 s."""
 
     attempts: int = 7
@@ -27,13 +27,13 @@ class Patience:
         return self.call_seconds + size / self.slowest_bytes_per_second
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     """A fault that another try may not meet."""
 
 
 class Retrier:
-    def __init__(self, patience: Patience) -> None:
-        self.patience = patience
+    def __init__(self, retry_policy: RetryPolicy) -> None:
+        self.retry_policy = retry_policy
         self.last_success = 0.0
 
     def run(self, attempt: Callable[[], Answer], describe: Callable[[], str]) -> Answer:
@@ -42,15 +42,20 @@ class Retrier:
             tries += 1
             try:
                 answer = attempt()
-            except PassingError as error:
+            except TransientError as error:
                 silent_for = time.monotonic() - max(started, self.last_success)
-                if tries >= self.patience.attempts or silent_for > self.patience.silence_seconds:
+                if (
+                    tries >= self.retry_policy.attempts
+                    or silent_for > self.retry_policy.silence_seconds
+                ):
                     raise UnavailableError(
                         f"{describe()}: {error} (tried {tries} times)",
                         "Check the endpoint and the network, then run the command again; "
                         "a push reuses what it had sent.",
                     ) from error
-                time.sleep(self.patience.first_pause * 2 ** (tries - 1) * random.uniform(0.6, 1))
+                time.sleep(
+                    self.retry_policy.first_pause * 2 ** (tries - 1) * random.uniform(0.6, 1)
+                )
             else:
                 self.last_success = time.monotonic()
                 return answer

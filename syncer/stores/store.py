@@ -16,12 +16,12 @@ from syncer.stores.address import Address
 from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.disk import DiskBackend
 from syncer.stores.options import S3Options, StoreOptions
-from syncer.stores.retrying import Patience
+from syncer.stores.retrying import RetryPolicy
 from syncer.stores.s3 import process as s3_process
 
 # A worker process points this at its parent, where a filesystem such as memory:// lives.
 borrow_backend: Callable[[str], Backend] | None = None
-patience = Patience()
+retry_policy = RetryPolicy()
 
 _SFTP = ("sftp://", "ssh://")
 _AWS_FILES = {
@@ -130,7 +130,7 @@ def open_backend(service: str, options: S3Options) -> Backend:
     if borrow_backend and service != "s3://" and not service.startswith(_SFTP):
         return borrow_backend(service)
     with _opening:
-        return _connection(service, options, patience, _surroundings())
+        return _connection(service, options, retry_policy, _surroundings())
 
 
 def _surroundings() -> object:
@@ -146,14 +146,16 @@ def _surroundings() -> object:
 
 
 @lru_cache(maxsize=8)
-def _connection(service: str, options: S3Options, patience: Patience, _settings: object) -> Backend:
+def _connection(
+    service: str, options: S3Options, retry_policy: RetryPolicy, _settings: object
+) -> Backend:
     """Kept warm for as long as nothing that it was made from changes."""
     if service == "s3://":
         if s3_process.started:
-            return cast(Backend, s3_process.started.backend(options, patience))
+            return cast(Backend, s3_process.started.backend(options, retry_policy))
         from syncer.stores.s3.backend import S3Backend
 
-        return S3Backend(options, patience)
+        return S3Backend(options, retry_policy)
     if service.startswith(_SFTP):
         if find_spec("asyncssh") is None:
             raise UsageError(
@@ -163,7 +165,7 @@ def _connection(service: str, options: S3Options, patience: Patience, _settings:
             warnings.filterwarnings("ignore", module="asyncssh")  # its own use of old ciphers
             from syncer.stores.sftp.backend import SftpBackend
 
-        return SftpBackend(service, patience)
+        return SftpBackend(service, retry_policy)
     from syncer.stores.fsspec_backend import FsspecBackend
 
-    return FsspecBackend(service, patience)
+    return FsspecBackend(service, retry_policy)

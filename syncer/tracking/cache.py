@@ -9,14 +9,14 @@ from blake3 import blake3
 from manifests.base.documents import Model
 from manifests.directory.state import State
 from manifests.system import disk
-from syncer.format.chunk_map import Contents
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import WrappedKey
 from syncer.format.frames import Chunk, PackInfo, PackName
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, Fetch, Index, read_index
 
 
-class Sent(Model):
+class UploadedPack(Model):
     """A pack that was read back since the last commit: sent by a push, or confirmed anew."""
 
     key: WrappedKey | None
@@ -25,7 +25,7 @@ class Sent(Model):
     chunks: list[Chunk]
 
 
-class Memo:
+class StoreCache:
     def __init__(self, state: State, url: str) -> None:
         self._state = state
         name = blake3(os.fsencode(url)).hexdigest(8)
@@ -50,16 +50,18 @@ class Memo:
             parts += [len(piece).to_bytes(4), piece]
         disk.replace_file(self._state.local_file(self._index_file), parts, durable=False)
 
-    def sent(self) -> list[Sent]:
+    def sent(self) -> list[UploadedPack]:
         with suppress(ValueError):
             lines = _checked_lines(self._state.read_local(self._sent_file))
-            return [Sent.model_validate_json(line) for line in lines]
+            return [UploadedPack.model_validate_json(line) for line in lines]
         return []
 
     def add_sent(
         self, key: WrappedKey | None, pack: str, info: PackInfo, chunks: list[Chunk]
     ) -> None:
-        line = _checked_line(Sent.model_construct(key=key, pack=pack, info=info, chunks=chunks))
+        line = _checked_line(
+            UploadedPack.model_construct(key=key, pack=pack, info=info, chunks=chunks)
+        )
         file = self._state.local_file(self._sent_file)
         with open(disk.open_private(file, os.O_WRONLY | os.O_APPEND), "wb") as journal:
             journal.write(b"\n" + line)  # after a crash, the last line may have no end
@@ -68,7 +70,7 @@ class Memo:
         self._state.local_file(self._sent_file).unlink(missing_ok=True)
 
 
-def with_sent(contents: Contents, sent: Iterable[Sent], key: WrappedKey | None) -> Contents:
+def with_sent(contents: ChunkMap, sent: Iterable[UploadedPack], key: WrappedKey | None) -> ChunkMap:
     for pack in sent:
         if pack.key == key:
             contents.packs[pack.pack] = pack.info

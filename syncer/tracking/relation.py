@@ -11,14 +11,14 @@ Relation = Literal["current", "behind", "unrelated", "lost"]
 
 
 @dataclass(frozen=True)
-class Standing:
+class Ancestry:
     """`current`: a push may follow on. `lost`: the store no longer holds the position."""
 
     relation: Relation
     position: Position | None = None
 
 
-def find_standing(state: State, log: Log) -> Standing:
+def find_ancestry(state: State, log: Log) -> Ancestry:
     head, ledger = log.head, state.ledger
     own = ledger.positions.get(log.url)
     # A commit that a crash hid from us counts if it landed, and so does the position at
@@ -26,12 +26,12 @@ def find_standing(state: State, log: Log) -> Standing:
     candidates = [ledger.pending.get(log.url), own, *([] if own else ledger.positions.values())]
     for position in filter(None, candidates):
         if head.tip in (position.id, position.skipped or None):
-            return Standing("current", position)
+            return Ancestry("current", position)
         if position.record == head.number and position.record in head.unreadable:
-            return Standing("current", position)
+            return Ancestry("current", position)
         if position.record <= head.number and _holds(log, position):
-            return Standing("behind", position)
-    return Standing("lost" if own else "unrelated")
+            return Ancestry("behind", position)
+    return Ancestry("lost" if own else "unrelated")
 
 
 def _holds(log: Log, position: Position) -> bool:

@@ -30,7 +30,7 @@ FAULTS = {**FAILURES, **BAD_REPLIES, "flip up": "flip up", "flip down": "flip do
 
 @pytest.fixture(autouse=True)
 def few_tries(impatient, monkeypatch):
-    monkeypatch.setattr(stores, "patience", replace(stores.patience, attempts=3))
+    monkeypatch.setattr(stores, "retry_policy", replace(stores.retry_policy, attempts=3))
 
 
 @pytest.fixture
@@ -105,10 +105,12 @@ def test_a_lasting_fault_gives_exit_4_and_harms_nothing(proxy, url, run, tmp_pat
 
 @pytest.mark.parametrize("fault", ["drip", "silence"])
 def test_a_stalled_transfer_is_given_up_and_tried_again(proxy, url, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(stores, "patience", replace(stores.patience, call_seconds=0.5, attempts=9))
+    monkeypatch.setattr(
+        stores, "retry_policy", replace(stores.retry_policy, call_seconds=0.5, attempts=9)
+    )
     inject(proxy, fault, "GET", PACK, times=1)
     assert outcome(proxy, runsync.pull, url, tmp_path / "back") == 0
-    monkeypatch.setattr(stores, "patience", replace(stores.patience, attempts=1))
+    monkeypatch.setattr(stores, "retry_policy", replace(stores.retry_policy, attempts=1))
     inject(proxy, fault, None, "")
     assert outcome(proxy, runsync.pull, url, tmp_path / "never") == 4
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import runsync
-from syncer.stores.retrying import Patience
+from syncer.stores.retrying import RetryPolicy
 from tests.scenarios.test_conflicts import assert_exactly_one_wins
 from tests.stores.test_store_contract import (
     CreateOnlyContract,
@@ -171,7 +171,7 @@ def test_a_dropped_connection_is_ridden_out(server, run, impatient, operation):
 
 
 def test_a_silent_server_is_given_up_but_a_slow_one_is_not(server, monkeypatch):
-    monkeypatch.setattr("syncer.stores.store.patience", Patience(attempts=1, call_seconds=1))
+    monkeypatch.setattr("syncer.stores.store.retry_policy", RetryPolicy(attempts=1, call_seconds=1))
     store = open_store(server.url())
     server.hook = at("write", lambda: asyncio.sleep(0.1))
     store.write("packs/a", bytes(2**20), bulk=True)

@@ -23,7 +23,7 @@ from manifests.sqlite.health import column_names
 from manifests.sqlite.locks import write_lock_holder
 from manifests.system.machine import is_read_only
 from manifests.system.processes import Writer
-from manifests.system.scan import Stamp, stamp_of
+from manifests.system.scan import FileStat, stat_of
 
 TAKES_SESSION_FLAG = (0, 51)
 
@@ -36,11 +36,11 @@ _STUCK_SECONDS = 2.0
 def installed_version() -> str | None:
     if (program := shutil.which("crush")) is None:
         return None
-    return _version_of(program, stamp_of(os.path.realpath(program)))
+    return _version_of(program, stat_of(os.path.realpath(program)))
 
 
 @lru_cache(maxsize=4)
-def _version_of(program: str, _stamp: Stamp | None) -> str | None:
+def _version_of(program: str, _stamp: FileStat | None) -> str | None:
     """Crush, unlike the other agents, answers at once and writes nothing."""
     try:
         answer = subprocess.run(
@@ -80,12 +80,12 @@ def held_locks(view: RunView, path: str) -> Iterator[Finding]:
 
 
 def _stuck_writer(database: Path) -> int | None:
-    def stamps() -> list[Stamp | None]:
-        return [stamp_of(database), stamp_of(f"{database}-wal")]
+    def stats() -> list[FileStat | None]:
+        return [stat_of(database), stat_of(f"{database}-wal")]
 
-    before, deadline = stamps(), time.monotonic() + _STUCK_SECONDS
+    before, deadline = stats(), time.monotonic() + _STUCK_SECONDS
     with suppress(PermissionError):
-        while (pid := write_lock_holder(database)) is not None and stamps() == before:
+        while (pid := write_lock_holder(database)) is not None and stats() == before:
             if time.monotonic() > deadline:
                 return pid
             time.sleep(0.005)

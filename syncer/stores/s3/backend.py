@@ -23,7 +23,7 @@ from manifests.base.errors import UnavailableError, UsageError
 from manifests.base.text import without_secrets
 from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.options import S3Options
-from syncer.stores.retrying import PassingError, Patience, Retrier
+from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
 from syncer.stores.s3.errors import ChecksumRequiredError, RangeBeyondEndError, classify
 
 Answer = TypeVar("Answer")
@@ -38,8 +38,8 @@ _NOT_S3 = "the reply is not an S3 server's"
 class S3Backend(Backend):
     """Keys are `bucket/path`."""
 
-    def __init__(self, options: S3Options, patience: Patience) -> None:
-        self._options, self._retrier = options, Retrier(patience)
+    def __init__(self, options: S3Options, retry_policy: RetryPolicy) -> None:
+        self._options, self._retrier = options, Retrier(retry_policy)
         self._client: Any = None
         self._send_md5 = False
         region = os.environ.get("AWS_REGION")  # the AWS CLI reads it; botocore does not
@@ -51,7 +51,7 @@ class S3Backend(Backend):
                 "retries": {"total_max_attempts": 1},
                 "max_pool_connections": _CONNECTIONS,
                 "read_timeout": None,
-                "connect_timeout": patience.call_seconds,
+                "connect_timeout": retry_policy.call_seconds,
                 # Several stores reject the default checksums; reading back checks more.
                 "request_checksum_calculation": "when_required",
                 "response_checksum_validation": "when_required",
@@ -79,7 +79,7 @@ class S3Backend(Backend):
         async def head() -> Stored:
             reply = await self._request("head_object", key)
             if not {"ContentLength", "LastModified"} <= reply.keys():
-                raise PassingError(_NOT_S3)
+                raise TransientError(_NOT_S3)
             return _stored(key, reply["ContentLength"], reply)
 
         with suppress(MissingKeyError):
@@ -144,11 +144,11 @@ class S3Backend(Backend):
         """A garbled listing must not pass for a shorter one: it could hide the newest record."""
         page = await self._client.list_objects_v2(MaxKeys=size, **query)
         if "IsTruncated" not in page:
-            raise PassingError(_NOT_S3)
+            raise TransientError(_NOT_S3)
         items = page.get("Contents", ())
         whole = {item["Key"] for item in items if {"Key", "Size", "LastModified"} <= item.keys()}
         if len(whole) != len(items):
-            raise PassingError("the listing is garbled")
+            raise TransientError("the listing is garbled")
         return page
 
     def _get(self, key: str, offset: int, length: int) -> tuple[bytes, str]:
@@ -224,15 +224,17 @@ class S3Backend(Backend):
 
     async def _watch(self, key: str, request: Callable[[], Awaitable[Answer]], size: int) -> Answer:
         """A long transfer gets time for its size, but only while the endpoint shows life."""
-        patience = self._retrier.patience
-        await asyncio.wait_for(self._connect(), patience.silence_seconds)
+        retry_policy = self._retrier.retry_policy
+        await asyncio.wait_for(self._connect(), retry_policy.silence_seconds)
         task = asyncio.ensure_future(request())
         try:
-            async with asyncio.timeout(patience.deadline(size)):
-                while not (await asyncio.wait([task], timeout=patience.call_seconds))[0]:
-                    quiet = time.monotonic() - self._retrier.last_success > patience.call_seconds
+            async with asyncio.timeout(retry_policy.deadline(size)):
+                while not (await asyncio.wait([task], timeout=retry_policy.call_seconds))[0]:
+                    quiet = (
+                        time.monotonic() - self._retrier.last_success > retry_policy.call_seconds
+                    )
                     if quiet and not await self._answers(key) and not task.done():
-                        raise PassingError("no answer in time")
+                        raise TransientError("no answer in time")
             return task.result()
         finally:
             task.cancel()
@@ -240,9 +242,9 @@ class S3Backend(Backend):
     async def _answers(self, key: str) -> bool:
         try:
             head = self._request("head_object", key.rstrip("/") + "/alive")
-            await asyncio.wait_for(head, self._retrier.patience.call_seconds / 2)
+            await asyncio.wait_for(head, self._retrier.retry_policy.call_seconds / 2)
         except Exception as error:
-            return not isinstance(classify(error, key, "", self._options), PassingError)
+            return not isinstance(classify(error, key, "", self._options), TransientError)
         return True
 
     async def _connect(self) -> None:
@@ -294,9 +296,9 @@ def _require_asked_range(reply: Any, offset: int, length: int, received: int) ->
     if stated := _CONTENT_RANGE.fullmatch(reply.get("ContentRange", "")):
         start, total = map(int, stated.groups())
         if start != offset or received != min(length, total - offset):
-            raise PassingError("the reply is not the range that was asked for")
+            raise TransientError("the reply is not the range that was asked for")
     elif "ETag" not in reply:
-        raise PassingError(_NOT_S3)
+        raise TransientError(_NOT_S3)
 
 
 def _tag(reply: Any) -> str:

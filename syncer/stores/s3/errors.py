@@ -8,7 +8,7 @@ from manifests.base.errors import RunsyncError, UnavailableError, UsageError
 from manifests.base.text import command, without_secrets
 from syncer.stores.base import CreateUnsupportedError, KeyExistsError, MissingKeyError
 from syncer.stores.options import S3Options
-from syncer.stores.retrying import PassingError
+from syncer.stores.retrying import TransientError
 
 _PASSING_CODES = {
     "BadDigest",
@@ -74,7 +74,7 @@ def _from_reply(error: aws.ClientError, key: str, place: str, conditional: bool)
     if (operation, code) in (("GetObject", "NoSuchKey"), ("HeadObject", "404")):
         return MissingKeyError(key)
     if status == 404 and code in ("", "404"):
-        return PassingError("404, but not from an S3 server")
+        return TransientError("404, but not from an S3 server")
     if conditional and status == 412:
         return KeyExistsError(key)
     if conditional and (status == 501 or code == "NotImplemented"):
@@ -87,7 +87,7 @@ def _from_reply(error: aws.ClientError, key: str, place: str, conditional: bool)
     if code == "InvalidObjectState":
         return _archived(key, place)
     if code in _PASSING_CODES or status in _PASSING_STATUSES:
-        return PassingError(f"{status} {code.removeprefix(str(status))}".strip())
+        return TransientError(f"{status} {code.removeprefix(str(status))}".strip())
     remedy = _REMEDIES.get("AccessDenied" if code == "403" else code, "Check the URL and endpoint.")
     return UnavailableError(f"{place}: {code or status}: {message}".rstrip(": "), remedy)
 
@@ -113,7 +113,7 @@ def _shown(text: object) -> str:
 
 def _from_client(error: BaseException, place: str, options: S3Options) -> Exception:
     reason = _shown(error) or type(error).__name__
-    if isinstance(error, RunsyncError | PassingError):
+    if isinstance(error, RunsyncError | TransientError):
         return error
     if isinstance(error, _BAD_CONFIGURATION) or reason.startswith("Invalid endpoint"):
         return UsageError(f"{place}: {reason}", "Check the URL, --profile and --endpoint-url.")
@@ -136,5 +136,5 @@ def _from_client(error: BaseException, place: str, options: S3Options) -> Except
             "For a private CA, set AWS_CA_BUNDLE to its certificate.",
         )
     if isinstance(error, aws.EndpointConnectionError):
-        return PassingError("could not connect")
-    return PassingError("no answer in time" if isinstance(error, TimeoutError) else reason)
+        return TransientError("could not connect")
+    return TransientError("no answer in time" if isinstance(error, TimeoutError) else reason)

@@ -25,7 +25,7 @@ from syncer.stores.base import (
     MissingKeyError,
     Stored,
 )
-from syncer.stores.retrying import PassingError, Patience, Retrier
+from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
 from syncer.stores.sftp.ssh import Login
 
 Answer = TypeVar("Answer")
@@ -118,7 +118,7 @@ class _Session:
         except _ABSENT:
             # Some servers say this too when a file vanishes while they list its folder.
             if await self.stat(folder):
-                raise PassingError("the listing broke off") from None
+                raise TransientError("the listing broke off") from None
             return []
         return sorted(found)
 
@@ -182,8 +182,8 @@ class _Session:
 class SftpBackend(Backend):
     """Keys are absolute paths on the server; `/~/` stands for the folder that a login starts in."""
 
-    def __init__(self, service: str, patience: Patience) -> None:
-        self._service, self._retrier = service, Retrier(patience)
+    def __init__(self, service: str, retry_policy: RetryPolicy) -> None:
+        self._service, self._retrier = service, Retrier(retry_policy)
         self._opening: asyncio.Task[_Session] | None = None
 
     def read(self, key: str, offset: int, length: int) -> bytes:
@@ -235,7 +235,7 @@ class SftpBackend(Backend):
         self, key: str, request: Callable[[_Session, str], Awaitable[Answer]]
     ) -> Answer:
         """A small call may queue behind large ones, so only a silent connection is overdue."""
-        session, seconds = await self._session(), self._retrier.patience.call_seconds
+        session, seconds = await self._session(), self._retrier.retry_policy.call_seconds
         task = asyncio.ensure_future(request(session, _server_path(key)))
         try:
             wait = seconds
@@ -261,7 +261,7 @@ class SftpBackend(Backend):
     async def _open(self) -> _Session:
         login, connection = Login(self._service), None
         try:
-            async with asyncio.timeout(self._retrier.patience.call_seconds):
+            async with asyncio.timeout(self._retrier.retry_policy.call_seconds):
                 connection = await login.connect()
                 sftp = await connection.start_sftp_client(path_errors="surrogateescape")
                 return _Session(connection, sftp)
@@ -283,16 +283,16 @@ async def _closing(file: asyncssh.SFTPClientFile) -> AsyncIterator[None]:
     await file.close()
 
 
-def _classify(error: asyncssh.Error | OSError, place: str) -> RunsyncError | PassingError:
+def _classify(error: asyncssh.Error | OSError, place: str) -> RunsyncError | TransientError:
     if isinstance(error, TimeoutError):
-        return PassingError("no answer in time")
+        return TransientError("no answer in time")
     if isinstance(error, OSError):
-        return PassingError(f"could not connect: {error.strerror or error}")
+        return TransientError(f"could not connect: {error.strerror or error}")
     reason = error.reason[:300]
     if isinstance(error, asyncssh.ChannelOpenError) and "request failed" in reason:
         return UnavailableError(f"{place}: the server offers no SFTP", "Enable its sftp subsystem.")
     if isinstance(error, _BROKEN) or not isinstance(error, asyncssh.SFTPError):
-        return PassingError(reason)
+        return TransientError(reason)
     return UnavailableError(
         f"{place}: {reason}",
         "Check your access and the free space there. The path starts at the server's root; "
