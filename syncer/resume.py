@@ -30,9 +30,10 @@ from syncer.inspect.status import status
 from syncer.pull.pull import pull
 from syncer.pull.stages import PullRequest, PullResult
 from syncer.pull.target import REPLACED, timestamp
-from syncer.push.preflight import read_head
-from syncer.repository.log import Log
+from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
+from syncer.repository.remote import Remote
+from syncer.repository.repository import Repository
 
 # A stored name reaches the agent's command line, so it must not pass for a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
@@ -84,36 +85,36 @@ def matches(pattern: Path) -> set[Path]:
 
 
 def start(
-    place: Path, log: Log, options: RunOptions, request: StartRequest, meter: Meter
+    place: Path, remote: Remote, options: RunOptions, request: StartRequest, meter: Meter
 ) -> StartResult:
     """`place` is the run's directory, or a pattern for an agent that names its own."""
     run = Run(place, options, meter)
-    refuse_store_inside(run.directory, log.store.address)
+    refuse_store_inside(run.directory, remote.store.address)
     # Whatever would fail every checkpoint fails now, before any work is paid for.
-    read_head(run, log, [], encrypt=request.encrypt or run.state.ledger.encrypted)
-    directory = _directory_for(place, log) if is_pattern(place) else place
+    repository = open_for_push(run, remote, encrypt=request.encrypt or run.state.ledger.encrypted)
+    directory = _directory_for(place, repository) if is_pattern(place) else place
     if directory is not None and request.attach:
-        return StartResult(directory=str(directory), url=log.url, source="local")
+        return StartResult(directory=str(directory), url=repository.url, source="local")
     if directory is None:
-        return StartResult(directory=None, url=log.url, source="fresh")
+        return StartResult(directory=None, url=repository.url, source="fresh")
     run = Run(directory.resolve(), options, meter)
-    run.remembered.update(log.store.settings())
+    run.remembered.update(repository.store.settings())
     if run.directory.exists() and (writers := writers_under(run.directory)):
         raise ConflictError(
             f"{run.directory} is in use: {writers[0]} has {writers[0].path} open",
             "Stop that agent first, or checkpoint it with `runsync run DIR URL` and no command.",
         )
     try:
-        return _resume(run, log, request)
+        return _resume(run, repository, request)
     except NotResumableError as refusal:
         if not _is_damage(refusal.findings):
             raise
         if not request.or_fresh:
-            can_go_back = log.head.resumable is not None and not request.fallback
+            can_go_back = repository.head.resumable is not None and not request.fallback
             also = "--or-fresh starts anew" + "; --fallback goes back" * can_go_back
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
             raise
-        return _start_afresh(run, log, refusal, keep_name=not is_pattern(place))
+        return _start_afresh(run, repository, refusal, keep_name=not is_pattern(place))
 
 
 def _is_damage(findings: Sequence[Finding]) -> bool:
@@ -129,24 +130,26 @@ def follow_on(run: Run, url: str, follows: Position) -> None:
             run.state.update(positions={**run.state.ledger.positions, url: follows})
 
 
-def _directory_for(pattern: Path, log: Log) -> Path | None:
+def _directory_for(pattern: Path, repository: Repository) -> Path | None:
     def is_ours(directory: Path) -> bool:
         state = State(directory.resolve())
         with suppress(UnavailableError):
-            return state.settings.url == log.url or log.url in state.ledger.positions
+            return state.settings.url == repository.url or repository.url in state.ledger.positions
         return False
 
-    ours, newest = sorted(filter(is_ours, matches(pattern))), log.head.newest
+    ours, newest = sorted(filter(is_ours, matches(pattern))), repository.head.newest
     if newest and (named := [path for path in ours if path.name == newest.name]):
         return named[0]
     if len(ours) > 1:
-        raise UsageError(f"Both {ours[0]} and {ours[1]} belong to {log.url}", "Name one as DIR.")
-    if ours or not log.head.number:
+        raise UsageError(
+            f"Both {ours[0]} and {ours[1]} belong to {repository.url}", "Name one as DIR."
+        )
+    if ours or not repository.head.number:
         return ours[0] if ours else None
     name = newest.name if newest else ""
     if not (_SAFE_NAME.fullmatch(name) and Path(name).match(pattern.name)):
         raise UsageError(
-            f"The run at {log.url} is called {name}, which does not fit {pattern}",
+            f"The run at {repository.url} is called {name}, which does not fit {pattern}",
             "Name its directory as DIR.",
         )
     return pattern.with_name(name)
@@ -171,24 +174,24 @@ def _is_our_output(file: Path) -> bool:
     return False
 
 
-def _resume(run: Run, log: Log, request: StartRequest) -> StartResult:
-    is_stored, is_here = log.head.number > 0, _holds_a_run(run)
+def _resume(run: Run, repository: Repository, request: StartRequest) -> StartResult:
+    is_stored, is_here = repository.head.number > 0, _holds_a_run(run)
     if not (is_here or is_stored):
-        return StartResult(directory=str(run.directory), url=log.url, source="fresh")
-    now = status(run, log) if is_here else None
+        return StartResult(directory=str(run.directory), url=repository.url, source="fresh")
+    now = status(run, repository.remote) if is_here else None
     if now is None or now.state in ("behind", "diverged", "unfinished-pull"):
-        return _pulled(pull(run, log, PullRequest(fallback=request.fallback)))
+        return _pulled(pull(run, repository.remote, PullRequest(fallback=request.fallback)))
     report = local.check(run)
     is_only_missing_files = bool(now.changes) and all(c.change == "removed" for c in now.changes)
     may_pull = is_stored and (request.fallback or is_only_missing_files)
     if report.verdict == "not-resumable" and may_pull:
         again = PullRequest(fallback=request.fallback, force=request.fallback)
-        return _pulled(pull(run, log, again))
+        return _pulled(pull(run, repository.remote, again))
     _require_resumable(report, str(run.directory))
     newest = now.newest if now.state == "up-to-date" else None
     return StartResult(
         directory=str(run.directory),
-        url=log.url,
+        url=repository.url,
         source="local",
         snapshot=now.snapshot,
         created=newest.created if newest else None,
@@ -228,29 +231,32 @@ def _require_resumable(report: Report, directory: str) -> None:
 
 
 def _start_afresh(
-    run: Run, log: Log, refusal: NotResumableError, *, keep_name: bool
+    run: Run, repository: Repository, refusal: NotResumableError, *, keep_name: bool
 ) -> StartResult:
     codes = dict.fromkeys(found.code for found in refusal.findings if found.severity == "blocks")
     reasons = "".join(f" [{code}]" for code in codes)
-    head, lost = log.refresh(), [f"all earlier work ({refusal.message}{reasons})"]
+    repository = repository.refreshed()
+    head, lost = repository.head, [f"all earlier work ({refusal.message}{reasons})"]
     if run.directory.exists():
-        own = _agent_of(run, log).own_folder(run.directory)
+        own = _agent_of(run, repository).own_folder(run.directory)
         lost.append(f"the old files, which are now in {_set_aside(run.directory, own)}")
     follows = None
     if head.number:
         follows = Position(snapshot=0, record=head.number, id="", manifest="", skipped=head.tip)
         if run.directory.exists():
-            follow_on(Run(run.directory, run.options, run.meter), log.url, follows)
+            follow_on(Run(run.directory, run.options, run.meter), repository.url, follows)
     directory = str(run.directory) if keep_name else None
-    return StartResult(directory=directory, url=log.url, source="fresh", lost=lost, follows=follows)
+    return StartResult(
+        directory=directory, url=repository.url, source="fresh", lost=lost, follows=follows
+    )
 
 
-def _agent_of(run: Run, log: Log) -> Agent:
+def _agent_of(run: Run, repository: Repository) -> Agent:
     if agent := run.known_agent:
         return agent
     listing = Listing()
     listing.add_tree(run.directory)
-    agent, newest = table.detect(run.directory, listing.stats), log.head.newest
+    agent, newest = table.detect(run.directory, listing.stats), repository.head.newest
     return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
 
 

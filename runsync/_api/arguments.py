@@ -16,7 +16,7 @@ from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
 
 if TYPE_CHECKING:
-    from syncer.repository.log import Log
+    from syncer.repository.remote import Remote
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Expect: TypeAlias = Mapping[str, str | Sequence[str]]
@@ -72,16 +72,16 @@ def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | Non
     return run
 
 
-def open_log(url: StrPath, store: StoreOptions | None) -> "Log":
+def open_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
     from syncer.repository.keys import Keyring
-    from syncer.repository.log import Log
+    from syncer.repository.remote import Remote
     from syncer.stores.store import Store
 
     options = store or StoreOptions()
-    return Log(Store(Address.parse(url), options), Keyring(options))
+    return Remote(Store(Address.parse(url), options), Keyring(options))
 
 
-def log_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Log | None":
+def remote_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Remote | None":
     """The store named, or else the one that the directory remembers, with its endpoint."""
     store, settings = store or StoreOptions(), run.state.settings
     if url is None:
@@ -89,19 +89,21 @@ def log_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Log | 
             return None
         if not (store.profile or store.endpoint_url):
             store = replace(store, profile=settings.profile, endpoint_url=settings.endpoint_url)
-    log = open_log(url, store)
-    run.remembered.update(log.store.settings())
-    return log
+    remote = open_remote(url, store)
+    run.remembered.update(remote.store.settings())
+    return remote
 
 
-def required_log_of(run: Run, url: StrPath | None, store: StoreOptions | None, verb: str) -> "Log":
-    if (log := log_of(run, url, store)) is None:
+def required_remote_of(
+    run: Run, url: StrPath | None, store: StoreOptions | None, verb: str
+) -> "Remote":
+    if (remote := remote_of(run, url, store)) is None:
         known = next(iter(run.state.ledger.positions), "URL")
         raise UsageError(
             f"{run.directory} has no default URL on this machine",
             f"Name it once: {command('runsync', verb, run.directory, known)}",
         )
-    return log
+    return remote
 
 
 def is_stored_run(target: StrPath) -> bool:

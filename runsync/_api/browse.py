@@ -13,16 +13,17 @@ from runsync._api.arguments import (
     StrPath,
     duration,
     is_stored_run,
-    open_log,
+    open_remote,
     open_run,
-    required_log_of,
+    required_remote_of,
 )
 from runsync._process.isolation import isolated
 from syncer.inspect import browse
 from syncer.inspect.browse import CatResult, Comparand, DiffResult, RunInfo
 from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.repository.history import At, history
-from syncer.repository.log import Log
+from syncer.repository.remote import Remote
+from syncer.repository.repository import open_repository
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
@@ -42,8 +43,8 @@ def ls(
     prefix, store = Address.parse(url), store or StoreOptions()
     limit = None if max_age is None else duration(max_age, "max_age")
 
-    def describe(log: Log, _name: str) -> RunInfo:
-        return browse.run_info(log, at, limit, files=files)
+    def describe(remote: Remote, _name: str) -> RunInfo:
+        return browse.run_info(remote, at, limit, files=files)
 
     with disk_errors_explained():
         names = require_runs(prefix, store)
@@ -60,7 +61,7 @@ def cat(
     progress: OnProgress | None = None,
 ) -> CatResult:
     """One stored file, checked against its hash: written to `output`, or else in the result."""
-    return browse.cat(open_log(url, store), path, at, output, Meter(progress))
+    return browse.cat(open_remote(url, store), path, at, output, Meter(progress))
 
 
 @isolated
@@ -81,7 +82,7 @@ def diff(
     def side(place: StrPath) -> Comparand:
         if not is_stored_run(place):
             return open_run(place, RunOptions(), progress)
-        return open_log(place, store), moments.pop(0) if moments else None
+        return open_remote(place, store), moments.pop(0) if moments else None
 
     first = side(old)
     if new is not None:
@@ -90,16 +91,19 @@ def diff(
         second = side(old)
         first = first if first[1] is not None else (first[0], _previous(first[0]))
     else:
-        log = required_log_of(first, None, store, "diff")
-        first, second = (log, moments.pop(0) if moments else None), first
+        remote = required_remote_of(first, None, store, "diff")
+        first, second = (remote, moments.pop(0) if moments else None), first
     if moments:
         raise UsageError(f"--at {moments[0]} has no stored run to apply to", "Give one per URL.")
     return browse.diff(first, second, Meter(progress))
 
 
-def _previous(log: Log) -> str:
-    log.open()
-    newest = list(islice(history(log), 2))
+def _previous(remote: Remote) -> str:
+    repository = open_repository(remote)
+    repository.require_newest()
+    newest = list(islice(history(repository), 2))
     if len(newest) < 2:
-        raise NotFoundError(f"{log.url} has only one snapshot", "Name a directory to compare with.")
+        raise NotFoundError(
+            f"{remote.url} has only one snapshot", "Name a directory to compare with."
+        )
     return newest[1].id

@@ -14,7 +14,7 @@ from runsync._api.arguments import (
     Moves,
     StrPath,
     is_stored_run,
-    open_log,
+    open_remote,
     open_run,
     run_options,
 )
@@ -110,4 +110,6 @@ def verify(
     from syncer.inspect.verify import verify_stored
 
     rules = agent_from(options.agent) if options.agent else None
-    return verify_stored(open_log(target, store), at, rules, options, Meter(progress), quick=quick)
+    return verify_stored(
+        open_remote(target, store), at, rules, options, Meter(progress), quick=quick
+    )

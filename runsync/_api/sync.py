@@ -12,10 +12,10 @@ from runsync._api.arguments import (
     Moves,
     StrPath,
     local_path,
-    log_of,
-    open_log,
+    open_remote,
     open_run,
-    required_log_of,
+    remote_of,
+    required_remote_of,
     run_options,
 )
 from runsync._process.isolation import isolated
@@ -24,7 +24,8 @@ from syncer.inspect.status import LogResult, StatusResult
 from syncer.pull import pull as pulling
 from syncer.pull.stages import PullRequest, PullResult
 from syncer.push import push as pushing
-from syncer.push.push import PushRequest, PushResult
+from syncer.push.plan import PushRequest
+from syncer.push.push import PushResult
 from syncer.repository.nesting import refuse_overlap
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
@@ -67,7 +68,7 @@ def push(
     )
     run = open_run(directory, options, progress)
     request = PushRequest(force, dry_run, encrypt, only_resumable)
-    return pushing.push(run, required_log_of(run, url, store, "push"), request)
+    return pushing.push(run, required_remote_of(run, url, store, "push"), request)
 
 
 @isolated
@@ -111,7 +112,7 @@ def pull(
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
-    return pulling.pull(run, required_log_of(run, url, store, "pull"), request)
+    return pulling.pull(run, required_remote_of(run, url, store, "pull"), request)
 
 
 @isolated
@@ -125,7 +126,7 @@ def status(
 ) -> StatusResult:
     """What changed here since the last push or pull, and whether the store has moved on."""
     run = open_run(directory, run_options(jobs=jobs), progress)
-    return looking.status(run, log_of(run, url, store))
+    return looking.status(run, remote_of(run, url, store))
 
 
 def log(
@@ -140,4 +141,4 @@ def log(
         raise UsageError(f"limit is {limit}", "Give 1 or more.")
     Meter(progress).start("Reading the log")
     with disk_errors_explained():
-        return looking.read_log(open_log(url, store), limit)
+        return looking.read_log(open_remote(url, store), limit)

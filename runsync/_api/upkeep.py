@@ -13,7 +13,7 @@ from runsync._api.arguments import (
     StrPath,
     duration,
     local_path,
-    open_log,
+    open_remote,
     open_run,
     run_options,
 )
@@ -27,8 +27,9 @@ from syncer.maintain.scrub import ScrubResult
 from syncer.many import backup as backing_up
 from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.pull.stages import PullRequest, PullResult
-from syncer.push.push import PushRequest, PushResult
-from syncer.repository.log import Log
+from syncer.push.plan import PushRequest
+from syncer.push.push import PushResult
+from syncer.repository.remote import Remote
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
@@ -164,16 +165,21 @@ def rm(
 ) -> RemoveResult:
     """Delete one stored run with all its snapshots. It does not ask."""
     Meter(progress).start("Removing")
-    return remove(open_log(url, store), dry_run=dry_run)
+    return remove(open_remote(url, store), dry_run=dry_run)
 
 
 def _prune_one(
-    policy: Policy, grace: timedelta, dry_run: bool, log: Log, _name: str
+    policy: Policy, grace: timedelta, dry_run: bool, remote: Remote, _name: str
 ) -> PruneResult:
-    return pruning.prune(log, policy, grace, dry_run=dry_run)
+    return pruning.prune(remote, policy, grace, dry_run=dry_run)
 
 
 def _scrub_one(
-    sample: float, options: RunOptions, dry_run: bool, meter: Meter | None, log: Log, _name: str
+    sample: float,
+    options: RunOptions,
+    dry_run: bool,
+    meter: Meter | None,
+    remote: Remote,
+    _name: str,
 ) -> ScrubResult:
-    return scrubbing.scrub(log, sample, options.threads, meter or Meter(), dry_run=dry_run)
+    return scrubbing.scrub(remote, sample, options.threads, meter or Meter(), dry_run=dry_run)

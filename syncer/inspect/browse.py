@@ -28,8 +28,8 @@ from syncer.format.stored_manifest import DamagedSnapshotError, read_manifest
 from syncer.inspect.status import PathChange, SnapshotInfo, TableChange, describe, path_changes
 from syncer.repository.assembly import Assembly
 from syncer.repository.history import At, with_snapshot
-from syncer.repository.log import Log
-from syncer.repository.pack_reader import PackReader
+from syncer.repository.remote import Remote
+from syncer.repository.repository import Repository
 
 
 class FileInfo(Model):
@@ -91,35 +91,37 @@ def is_stale(head: Head, max_age: timedelta, now: datetime) -> bool:
     return not is_finished and now - resumable.created > max_age
 
 
-def run_info(log: Log, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
-    def info(snapshot: Snapshot) -> RunInfo:
-        resumable = log.head.resumable
-        entries = _open(log, snapshot, Meter())[0].entries.values() if files else None
+def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
+    def info(repository: Repository, snapshot: Snapshot) -> RunInfo:
+        resumable = repository.head.resumable
+        entries = _open(repository, snapshot, Meter())[0].entries.values() if files else None
         return RunInfo(
-            url=log.url,
-            encrypted=log.cipher.key is not None,
+            url=repository.url,
+            encrypted=repository.is_encrypted,
             snapshot=snapshot.number,
-            details=describe(log, snapshot),
+            details=describe(repository, snapshot),
             last_resumable_at=resumable.created if resumable else None,
-            stale=max_age is not None and is_stale(log.head, max_age, datetime.now(UTC)),
-            damaged=log.head.is_damaged(snapshot) or bool(log.head.unreadable),
-            findings=log.damage(),
+            stale=max_age is not None and is_stale(repository.head, max_age, datetime.now(UTC)),
+            damaged=repository.head.is_damaged(snapshot) or bool(repository.head.unreadable),
+            findings=repository.record_damage(),
             entries=None
             if entries is None
             else sorted(map(_file_info, entries), key=lambda f: f.path),
         )
 
-    return with_snapshot(log, at, info)
+    return with_snapshot(remote, at, info)
 
 
-def cat(log: Log, path: str, at: At | None, output: BinaryIO | None, meter: Meter) -> CatResult:
-    def read(snapshot: Snapshot) -> CatResult:
-        manifest, assembly = _open(log, snapshot, meter)
+def cat(
+    remote: Remote, path: str, at: At | None, output: BinaryIO | None, meter: Meter
+) -> CatResult:
+    def read(repository: Repository, snapshot: Snapshot) -> CatResult:
+        manifest, assembly = _open(repository, snapshot, meter)
         entry = manifest.entries.get(path.removeprefix("./").rstrip("/"))
         if entry is None:
             raise NotFoundError(
-                f"Snapshot {snapshot.number} of {log.url} has no {path}",
-                f"List its files with {command('runsync', 'ls', log.url, '--files')}",
+                f"Snapshot {snapshot.number} of {repository.url} has no {path}",
+                f"List its files with {command('runsync', 'ls', repository.url, '--files')}",
             )
         if not entry.has_bytes:
             what = f"a link to {entry.target}" if entry.kind == "link" else "a folder"
@@ -130,11 +132,14 @@ def cat(log: Log, path: str, at: At | None, output: BinaryIO | None, meter: Mete
         else:
             output.writelines(_bytes_of(entry, assembly))
         return CatResult(
-            url=log.url, snapshot=snapshot.number, file=_file_info(entry), content_base64=content
+            url=repository.url,
+            snapshot=snapshot.number,
+            file=_file_info(entry),
+            content_base64=content,
         )
 
     # Bytes that were written cannot be taken back, so no second snapshot is tried.
-    return with_snapshot(log, at, read, retry=output is None)
+    return with_snapshot(remote, at, read, retry=output is None)
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,7 @@ class _Opened:
     source: Callable[[Entry], Path]
 
 
-Comparand = Run | tuple[Log, At | None]
+Comparand = Run | tuple[Remote, At | None]
 
 
 def diff(old: Comparand, new: Comparand, meter: Meter) -> DiffResult:
@@ -166,8 +171,8 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
                 Side(place=str(side.directory), snapshot=None), got.manifest, got.view.source
             )
         return
-    log, at = side
-    snapshot, (manifest, assembly) = with_snapshot(log, at, lambda s: (s, _open(log, s, meter)))
+    remote, at = side
+    snapshot, (manifest, assembly) = with_snapshot(remote, at, lambda r, s: (s, _open(r, s, meter)))
     with Scratch() as scratch:
 
         def download(entry: Entry) -> Path:
@@ -176,7 +181,7 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
                 opened.writelines(_bytes_of(entry, assembly))
             return file
 
-        yield _Opened(Side(place=log.url, snapshot=snapshot.number), manifest, download)
+        yield _Opened(Side(place=remote.url, snapshot=snapshot.number), manifest, download)
 
 
 def _with_tables(change: PathChange, before: _Opened, after: _Opened) -> PathChange:
@@ -205,8 +210,8 @@ def _row_counts(side: _Opened, path: str) -> dict[str, int]:
         return {}
 
 
-def _open(log: Log, snapshot: Snapshot, meter: Meter) -> tuple[Manifest, Assembly]:
-    reader = PackReader(log.store, log.cipher, usable_cores())
+def _open(repository: Repository, snapshot: Snapshot, meter: Meter) -> tuple[Manifest, Assembly]:
+    reader = repository.pack_reader(usable_cores())
     manifest, index = read_manifest(snapshot, reader.read)
     return manifest, Assembly(index.contents, reader, meter)
 

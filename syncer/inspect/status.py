@@ -15,8 +15,9 @@ from manifests.model.report import Result
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
 from syncer.repository.history import history
-from syncer.repository.log import Log, damage_mark
-from syncer.tracking.relation import Ancestry, find_ancestry
+from syncer.repository.remote import Remote
+from syncer.repository.repository import Repository, open_repository
+from syncer.tracking.relation import Ancestry, find_ancestry, relate
 
 SyncState = Literal["up-to-date", "ahead", "behind", "diverged", "not-pushed", "unfinished-pull"]
 
@@ -80,12 +81,12 @@ class LogResult(Result):
         return ExitCode.NOT_RESUMABLE if is_damaged else ExitCode.OK
 
 
-def describe(log: Log, snapshot: Snapshot) -> SnapshotInfo:
+def describe(repository: Repository, snapshot: Snapshot) -> SnapshotInfo:
     same = SnapshotInfo.model_fields.keys() - {"verdict", "findings"}
     return SnapshotInfo(
         **{name: getattr(snapshot, name) for name in same},
-        verdict=log.head.verdict_of(snapshot),
-        findings=[*damage_mark(log, snapshot), *snapshot.reasons],
+        verdict=repository.head.verdict_of(snapshot),
+        findings=[*repository.scrub_damage(snapshot), *snapshot.reasons],
     )
 
 
@@ -101,20 +102,12 @@ def path_changes(found: Iterable[Difference]) -> list[PathChange]:
     ]
 
 
-def sync_state(head: Head, ancestry: Ancestry, *, changed: bool) -> SyncState:
-    if head.number == 0:
-        return "not-pushed"
-    if ancestry.relation == "current":
-        return "ahead" if changed else "up-to-date"
-    is_behind = ancestry.relation == "behind" and not changed and len(head.rivals) == 1
-    return "behind" if is_behind else "diverged"
-
-
-def status(run: Run, log: Log | None) -> StatusResult:
+def status(run: Run, remote: Remote | None) -> StatusResult:
     state = run.state
     with state.locked(run.meter, writing=False):
-        head = log.refresh() if log else Head()
-        ancestry = find_ancestry(state, log) if log else Ancestry("unrelated")
+        repository = open_repository(remote) if remote else None
+        head = repository.head if repository else Head()
+        ancestry = find_ancestry(state.ledger, repository) if repository else Ancestry("unrelated")
         position = ancestry.position
         before = state.kept_manifest(position.manifest) if position else state.intact_manifest()
         with capture(run, CaptureRequest(verdict=False, cache=state.stat_cache())) as now:
@@ -122,28 +115,29 @@ def status(run: Run, log: Log | None) -> StatusResult:
             live = now.view.live
         # A file that is merely missing is no work of ours: a pull restores it.
         has_work = before is None or any(change.change != "removed" for change in changes)
-        changed = has_work or (bool(changes) and ancestry.relation == "current")
-        found = (
-            "unfinished-pull" if state.journal() else sync_state(head, ancestry, changed=changed)
-        )
+        changed = has_work or (bool(changes) and ancestry.status == "current")
+        found = "unfinished-pull" if state.journal() else relate(head, ancestry, changed=changed)
     return StatusResult(
         directory=str(run.directory),
-        url=log.url if log else None,
+        url=repository.url if repository else None,
         state=found,
         snapshot=position.snapshot if position else None,
-        newest=describe(log, head.newest) if log and head.newest else None,
+        newest=describe(repository, head.newest) if repository and head.newest else None,
         changes=changes,
         live=live,
     )
 
 
-def read_log(log: Log, limit: int | None) -> LogResult:
-    log.open()
-    damaged = list(log.head.unreadable)
-    snapshots = [describe(log, snapshot) for snapshot in islice(history(log, damaged), limit)]
+def read_log(remote: Remote, limit: int | None) -> LogResult:
+    repository = open_repository(remote)
+    repository.require_newest()
+    damaged = list(repository.head.unreadable)
+    snapshots = [
+        describe(repository, snapshot) for snapshot in islice(history(repository, damaged), limit)
+    ]
     return LogResult(
-        url=log.url,
-        encrypted=log.cipher.key is not None,
+        url=repository.url,
+        encrypted=repository.is_encrypted,
         snapshots=snapshots,
         damaged_records=damaged,
     )

@@ -22,25 +22,31 @@ from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import Index, read_manifest
 from syncer.repository.assembly import Assembly
 from syncer.repository.confirm import find_packs
-from syncer.repository.history import At, was_pruned, with_snapshot
-from syncer.repository.log import Log, damage_mark
-from syncer.repository.pack_reader import PackReader
+from syncer.repository.history import At, with_snapshot
+from syncer.repository.remote import Remote
+from syncer.repository.repository import Repository
 
 
 def verify_stored(
-    log: Log, at: At | None, agent: Agent | None, options: RunOptions, meter: Meter, *, quick: bool
+    remote: Remote,
+    at: At | None,
+    agent: Agent | None,
+    options: RunOptions,
+    meter: Meter,
+    *,
+    quick: bool,
 ) -> VerifyResult:
-    def verify(snapshot: Snapshot) -> VerifyResult:
-        result = _verify(log, snapshot, agent, options, meter, quick, is_newest=at is None)
-        if not result.resumable and was_pruned(log, snapshot):
+    def verify(repository: Repository, snapshot: Snapshot) -> VerifyResult:
+        result = _verify(repository, snapshot, agent, options, meter, quick, is_newest=at is None)
+        if not result.resumable and repository.refreshed().has_pruned(snapshot):
             raise NotResumableError("pruned meanwhile")
         return result
 
-    return with_snapshot(log, at, verify)
+    return with_snapshot(remote, at, verify)
 
 
 def _verify(
-    log: Log,
+    repository: Repository,
     snapshot: Snapshot,
     agent: Agent | None,
     options: RunOptions,
@@ -49,31 +55,34 @@ def _verify(
     *,
     is_newest: bool,
 ) -> VerifyResult:
-    reader = PackReader(log.store, log.cipher, options.threads)
+    reader = repository.pack_reader(options.threads)
     manifest, index = read_manifest(snapshot, reader.read)
     header = manifest.header
     if quick:
-        damage = _absent_packs(log, manifest, index)
+        damage = _absent_packs(repository, manifest, index)
     else:
         assembly = Assembly(index.contents, reader, meter)
         meter.start("Verifying", manifest.size)
         header = _read_and_judge(manifest, assembly, agent or table.recorded(header.agent), options)
         damage = list(assembly.damaged.values())
-    more = [*(damage or damage_mark(log, snapshot)), *unmet_expectations(header, options.expect)]
-    more += log.unencrypted_warning()
+    more = [
+        *(damage or repository.scrub_damage(snapshot)),
+        *unmet_expectations(header, options.expect),
+    ]
+    more += repository.unencrypted_warning()
     if is_newest:
-        more += log.damage()
+        more += repository.record_damage()
     report = report_fields(
         Manifest(header, manifest.entries), more, accept=options.accept, session=options.session
     )
     return VerifyResult(
-        **report, url=log.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
+        **report, url=repository.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
     )
 
 
-def _absent_packs(log: Log, manifest: Manifest, index: Index) -> list[Finding]:
+def _absent_packs(repository: Repository, manifest: Manifest, index: Index) -> list[Finding]:
     packs = index.contents.packs
-    found = find_packs(log.store, packs.keys(), log.head.number)
+    found = find_packs(repository.store, packs.keys(), repository.head.number)
     bad = {
         name: "of the wrong size" if name in found else "missing"
         for name in packs

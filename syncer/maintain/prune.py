@@ -14,8 +14,8 @@ from syncer.format.records import Snapshot, numbers_in, to_ranges, within
 from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
 from syncer.maintain.retention import Policy, to_keep
 from syncer.repository.history import history
-from syncer.repository.log import COMMIT_ROUNDS, Log
-from syncer.repository.pack_reader import PackReader
+from syncer.repository.remote import COMMIT_ROUNDS, Remote
+from syncer.repository.repository import Repository, open_repository
 from syncer.stores.base import Stored
 
 DEFAULT_GRACE = timedelta(hours=24)
@@ -55,30 +55,32 @@ def packs_to_condemn(
     }
 
 
-def prune(log: Log, policy: Policy, grace: timedelta, *, dry_run: bool) -> PruneResult:
+def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) -> PruneResult:
     for _ in range(COMMIT_ROUNDS):
-        log.open()
-        log.refuse_fork()
-        before = log.head
+        repository = open_repository(remote)
+        repository.require_newest()
+        repository.refuse_fork()
+        before = repository.head
         try:
-            plan = _plan(log, policy, grace)
+            plan = _plan(repository, policy, grace)
         except NotResumableError:
-            if log.refresh().number == before.number:
+            if repository.refreshed().head.number == before.number:
                 raise
             continue  # another prune may have deleted what we were reading
         kept = {snapshot.record for snapshot in plan.kept}
         is_news = to_ranges(kept) != before.kept or not plan.condemned.keys() <= before.condemned
-        if not dry_run and is_news and not _commit(log, kept, plan.condemned):
+        after = _commit(repository, kept, plan.condemned) if is_news and not dry_run else repository
+        if after is None:
             continue
         # Where writes cannot be conditional, a push may not have seen this record yet.
-        at_once = dry_run or not plan.condemned or log.is_exclusive
+        at_once = dry_run or not plan.condemned or remote.has_create_only_writes()
         doomed = [name for name in plan.condemned if at_once or name in before.condemned]
         if not dry_run:
-            log.store.delete([pack_key(name) for name in doomed])
+            repository.store.delete([pack_key(name) for name in doomed])
             if len(doomed) > _CONDEMNED_WORTH_CARRYING:
-                _commit(log, kept, plan.condemned.keys() - doomed)
+                _commit(after, kept, plan.condemned.keys() - doomed)
         return PruneResult(
-            url=log.url,
+            url=repository.url,
             kept=[snapshot.number for snapshot in plan.kept],
             dropped=[snapshot.number for snapshot in plan.dropped],
             packs_deleted=len(doomed),
@@ -86,12 +88,12 @@ def prune(log: Log, policy: Policy, grace: timedelta, *, dry_run: bool) -> Prune
             bytes_freed=sum(plan.condemned[name].size for name in doomed),
             dry_run=dry_run,
         )
-    raise log.too_busy()
+    raise remote.too_busy()
 
 
-def _commit(log: Log, kept: set[int], condemned: Iterable[str]) -> bool:
-    head, condemned = log.head, sorted(condemned)
-    return log.append(
+def _commit(repository: Repository, kept: set[int], condemned: Iterable[str]) -> Repository | None:
+    head, condemned = repository.head, sorted(condemned)
+    return repository.append(
         head.next_record(
             "prune",
             kept=to_ranges(kept),
@@ -102,16 +104,16 @@ def _commit(log: Log, kept: set[int], condemned: Iterable[str]) -> bool:
     )
 
 
-def _plan(log: Log, policy: Policy, grace: timedelta) -> _Plan:
-    head, now, unreadable = log.head, datetime.now(UTC), list[int]()
-    snapshots = list(history(log, unreadable))
+def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
+    head, now, unreadable = repository.head, datetime.now(UTC), list[int]()
+    snapshots = list(history(repository, unreadable))
     # What a scrub has recorded as lost can no longer be harmed.
     if unknown := [*head.unreadable, *(n for n in unreadable if not within(head.damaged, n))]:
-        raise _stopped(log, f"record {unknown[0]} is damaged")
+        raise _stopped(repository.url, f"record {unknown[0]} is damaged")
     keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now)
     if head.resumable is not None:
         keep.add(head.resumable.record)
-    reader = PackReader(log.store, log.cipher, 1)
+    reader = repository.pack_reader(1)
 
     def packs_used(snapshot: Snapshot) -> Collection[str]:
         try:
@@ -119,15 +121,17 @@ def _plan(log: Log, policy: Policy, grace: timedelta) -> _Plan:
         except DamagedSnapshotError:
             if head.is_damaged(snapshot) and snapshot.record != snapshots[0].record:
                 return snapshot.packs
-            raise _stopped(log, f"snapshot {snapshot.number} cannot be read") from None
+            raise _stopped(repository.url, f"snapshot {snapshot.number} cannot be read") from None
 
     needed, released = set[str](), head.condemned
     used = in_order(packs_used, snapshots, _READS_AT_ONCE)
     for snapshot, packs in zip(snapshots, used, strict=True):
         (needed if snapshot.record in keep else released).update(packs)
-    listed = {found.name: found for found in log.store.objects(PACKS) if is_pack_name(found.name)}
+    listed = {
+        found.name: found for found in repository.store.objects(PACKS) if is_pack_name(found.name)
+    }
     if absent := needed - listed.keys() - head.damaged_packs:
-        raise _stopped(log, f"pack {min(absent)} is missing")
+        raise _stopped(repository.url, f"pack {min(absent)} is missing")
     return _Plan(
         kept=[snapshot for snapshot in snapshots if snapshot.record in keep],
         dropped=[snapshot for snapshot in snapshots if snapshot.record not in keep],
@@ -135,8 +139,8 @@ def _plan(log: Log, policy: Policy, grace: timedelta) -> _Plan:
     )
 
 
-def _stopped(log: Log, cause: str) -> NotResumableError:
+def _stopped(url: str, cause: str) -> NotResumableError:
     return NotResumableError(
-        f"Nothing was pruned from {log.url}: {cause}",
-        f"Run {command('runsync', 'scrub', log.url)}, push from a good copy, and prune again.",
+        f"Nothing was pruned from {url}: {cause}",
+        f"Run {command('runsync', 'scrub', url)}, push from a good copy, and prune again.",
     )

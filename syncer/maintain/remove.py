@@ -4,7 +4,8 @@ from manifests.base.documents import Text
 from manifests.base.errors import NotFoundError, UnavailableError
 from manifests.model.report import Result
 from syncer.format.frames import PACKS, is_pack_name, pack_key
-from syncer.repository.log import LOG, PROBE, Log, is_record_name
+from syncer.repository.log import LOG, is_record_name
+from syncer.repository.remote import PROBE, Remote
 
 _ROUNDS = 5
 
@@ -17,9 +18,9 @@ class RemoveResult(Result):
     dry_run: bool
 
 
-def remove(log: Log, *, dry_run: bool) -> RemoveResult:
+def remove(remote: Remote, *, dry_run: bool) -> RemoveResult:
     """Needs no password, and deletes only keys of our own shape."""
-    store = log.store
+    store = remote.store
     records = packs = freed = 0
     # Until nothing is left: a push that commits meanwhile must not outlive its packs.
     for _ in range(_ROUNDS):
@@ -36,16 +37,16 @@ def remove(log: Log, *, dry_run: bool) -> RemoveResult:
             store.delete(batch)
     else:
         raise UnavailableError(
-            f"{log.url} keeps filling up", "Stop what pushes to it, and try again."
+            f"{remote.url} keeps filling up", "Stop what pushes to it, and try again."
         )
     if not (records or packs or store.stat(PROBE)):
         raise NotFoundError(
-            f"There is no run at {log.url}", "rm takes one run's URL, not a prefix."
+            f"There is no run at {remote.url}", "rm takes one run's URL, not a prefix."
         )
     if not dry_run:
         store.delete([PROBE])
         for folder in (LOG, PACKS, ""):
             store.remove_empty_folder(folder)
     return RemoveResult(
-        url=log.url, records=records, packs=packs, bytes_freed=freed, dry_run=dry_run
+        url=remote.url, records=records, packs=packs, bytes_freed=freed, dry_run=dry_run
     )

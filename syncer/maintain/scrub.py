@@ -16,8 +16,9 @@ from syncer.format.frames import PACKS, Chunk
 from syncer.format.records import Snapshot, to_ranges, within
 from syncer.format.stored_manifest import DamagedSnapshotError, read_index, read_manifest
 from syncer.repository.history import history
-from syncer.repository.log import COMMIT_ROUNDS, Log, has_old_packs
-from syncer.repository.pack_reader import PackReader
+from syncer.repository.log import has_old_packs
+from syncer.repository.remote import COMMIT_ROUNDS, Remote
+from syncer.repository.repository import Repository, open_repository
 
 _HEAL = "Push from a good copy to heal the run; or pull with --fallback or --salvage."
 _UNTIL_PRUNED = "It stays unusable until a prune drops it."
@@ -45,29 +46,32 @@ class ScrubResult(Result):
         return ExitCode.NOT_RESUMABLE if is_damaged else ExitCode.OK
 
 
-def scrub(log: Log, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -> ScrubResult:
+def scrub(remote: Remote, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -> ScrubResult:
+    repository = open_repository(remote)
     try:
-        log.open()
+        repository.require_newest()
     except NotFoundError:
-        if not has_old_packs(log.store):
+        if not has_old_packs(repository.store):
             raise
         raise NotResumableError(
-            f"{log.url} has packs but no record: its log is lost, or its first push never ended",
-            f"Push it again from a good copy, or remove it: {command('runsync', 'rm', log.url)}",
+            f"{remote.url} has packs but no record: its log is lost, or its first push never ended",
+            f"Push it again from a good copy, or remove it: {command('runsync', 'rm', remote.url)}",
         ) from None
-    reading = _Reading(log, percent, jobs, meter)
+    reading = _Reading(repository, percent, jobs, meter)
     for _ in range(COMMIT_ROUNDS):
-        head, unreadable = log.head, list[int]()
-        snapshots = list(history(log, unreadable))
-        reading.take_in(snapshots)
+        head, unreadable = repository.head, list[int]()
+        snapshots = list(history(repository, unreadable))
+        reading.take_in(snapshots, head.damaged_packs)
         damaged = [snapshot for snapshot in snapshots if reading.is_damaged(snapshot)]
         packs = sorted({p for s in damaged for p in reading.packs_of[s.id] if p in reading.bad})
         # A prune commits before it deletes, so an unmoved head rules one out.
-        if (damaged or unreadable) and log.refresh().number != head.number:
-            continue
+        if damaged or unreadable:
+            repository = repository.refreshed()
+            if repository.head.number != head.number:
+                continue
         ranges = to_ranges([*(snapshot.record for snapshot in damaged), *unreadable])
         is_news = (ranges, packs) != (head.damaged, sorted(head.damaged_packs))
-        findings = _findings(log, reading, damaged, unreadable)
+        findings = _findings(repository, reading, damaged, unreadable)
         recorded = not is_news
         # A record on top of a damaged or forked head would hide that.
         if is_news and not (dry_run or head.unreadable or len(head.rivals) > 1):
@@ -76,11 +80,12 @@ def scrub(log: Log, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -
                 "scrub", damaged=ranges, damaged_packs=packs, resumable=next(sound, None)
             )
             with suppress(UnavailableError):  # a key that may only read still gets its answer
-                if not (recorded := log.append(record)):
-                    log.open()
+                if not (recorded := repository.append(record) is not None):
+                    repository = repository.refreshed()
+                    repository.require_newest()
                     continue
         return ScrubResult(
-            url=log.url,
+            url=repository.url,
             snapshots=len(snapshots),
             packs=len(set[str]().union(*(reading.packs_of[s.id] for s in snapshots))),
             packs_read=len(reading.sampled),
@@ -91,15 +96,15 @@ def scrub(log: Log, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -
             recorded=recorded,
             dry_run=dry_run,
         )
-    raise log.too_busy()
+    raise remote.too_busy()
 
 
 class _Reading:
     """Reads each chunk once, however many snapshots use it and however often the head moves."""
 
-    def __init__(self, log: Log, percent: float, jobs: int, meter: Meter) -> None:
-        self._log, self._percent, self._meter = log, percent, meter
-        self.reader = PackReader(log.store, log.cipher, jobs)
+    def __init__(self, repository: Repository, percent: float, jobs: int, meter: Meter) -> None:
+        self._store, self._percent, self._meter = repository.store, percent, meter
+        self.reader = repository.pack_reader(jobs)
         self.bad = self.reader.damaged
         self.packs_of: dict[str, set[str]] = {}
         self.sampled: set[str] = set()
@@ -111,7 +116,7 @@ class _Reading:
     def is_damaged(self, snapshot: Snapshot) -> bool:
         return snapshot.id in self._unusable or not self.packs_of[snapshot.id].isdisjoint(self.bad)
 
-    def take_in(self, snapshots: Iterable[Snapshot]) -> None:
+    def take_in(self, snapshots: Iterable[Snapshot], known_bad: set[str]) -> None:
         new: set[Chunk] = set()
         for snapshot in (s for s in snapshots if s.id not in self.packs_of):
             self._pieces, self._earlier = {}, self._pieces
@@ -126,7 +131,7 @@ class _Reading:
         new -= self._seen
         self._seen |= new
         if new:
-            self._read(new)
+            self._read(new, known_bad)
 
     def _fetch(self, chunks: Sequence[Chunk]) -> list[bytes | None]:
         """Neighbouring snapshots share most of their manifests."""
@@ -135,13 +140,13 @@ class _Reading:
         self._pieces.update((chunk, found[chunk]) for chunk in chunks)
         return [found[chunk] for chunk in chunks]
 
-    def _read(self, chunks: set[Chunk]) -> None:
+    def _read(self, chunks: set[Chunk], known_bad: set[str]) -> None:
         ends: dict[str, int] = {}
         for chunk in chunks:
             ends[chunk.pack] = max(ends.get(chunk.pack, 0), chunk.offset + chunk.length)
-        sizes = {found.name: found.size for found in self._log.store.objects(PACKS)}
+        sizes = {found.name: found.size for found in self._store.objects(PACKS)}
         doubtful = {pack for pack, end in ends.items() if sizes.get(pack, 0) < end}
-        doubtful |= self._log.head.damaged_packs & ends.keys()
+        doubtful |= known_bad & ends.keys()
         share = math.ceil(len(ends) * self._percent / 100)
         self.sampled |= {*random.sample(sorted(ends), share), *doubtful}
         wanted = sorted((c for c in chunks if c.pack in self.sampled), key=lambda chunk: chunk[1:])
@@ -151,9 +156,9 @@ class _Reading:
 
 
 def _findings(
-    log: Log, reading: _Reading, damaged: list[Snapshot], unreadable: list[int]
+    repository: Repository, reading: _Reading, damaged: list[Snapshot], unreadable: list[int]
 ) -> list[Finding]:
-    head, findings = log.head, log.damage()
+    head, findings = repository.head, repository.record_damage()
     for number in unreadable:
         lost = finding("record-damaged", f"record {number} is damaged", remedy=_UNTIL_PRUNED)
         findings.append(lost.as_warning() if within(head.damaged, number) else lost)

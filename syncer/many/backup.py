@@ -4,7 +4,6 @@ import glob
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,14 +14,17 @@ from manifests.base.text import command
 from manifests.directory.run import Run, RunOptions
 from manifests.model.paths import is_plain_relative, parents_of
 from manifests.system.claims import refuse_if_claimed
-from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, log_at, require_runs
+from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, remote_at, require_runs
 from syncer.pull.pull import pull
 from syncer.pull.stages import PullRequest, PullResult
-from syncer.push.push import PushRequest, PushResult, push
+from syncer.push.plan import PushRequest
+from syncer.push.push import PushResult, push
 from syncer.repository.keys import Keyring, WrongPasswordError
-from syncer.repository.log import Log, is_run
+from syncer.repository.log import is_run
 from syncer.repository.nesting import refuse_overlap
 from syncer.repository.pack_writer import Budget
+from syncer.repository.remote import Remote
+from syncer.repository.repository import open_repository
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
@@ -90,9 +92,9 @@ def backup(
         keyring.require_password(str(prefix))
         _try_password(prefix, store, keyring)
 
-    request = replace(request, budget=Budget(options.threads))
+    request = request._replace(budget=Budget(options.threads))
 
-    def push_one(log: Log, name: str) -> PushResult:
+    def push_one(remote: Remote, name: str) -> PushResult:
         if name in closed:
             raise UnavailableError(
                 f"{root / name} cannot be read, and may hold a run",
@@ -104,11 +106,13 @@ def backup(
                 "Give a ROOT that is nearer to it.",
             )
         run = Run.existing(root / name, options, meter.notices_only())
-        run.remembered.update(log.store.settings())
+        run.remembered.update(remote.store.settings())
         # A new run beside encrypted ones must not go in clear for want of a flag.
-        if keyring.is_given and not request.encrypt and not is_run(log.store):
-            return push(run, log, replace(request, encrypt=_try_password(prefix, store, keyring)))
-        return push(run, log, request)
+        if keyring.is_given and not request.encrypt and not is_run(remote.store):
+            return push(
+                run, remote, request._replace(encrypt=_try_password(prefix, store, keyring))
+            )
+        return push(run, remote, request)
 
     at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
     return for_each(push_one, prefix, names, store, meter, at_once=at_once, keyring=keyring)
@@ -122,16 +126,16 @@ def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> boo
         if not level:
             break
         with suppress(UsageError):
-            log = log_at(prefix, name := level.pop(), store, keyring)
+            remote = remote_at(prefix, name := level.pop(), store, keyring)
             try:
-                if not log.refresh().number:
-                    level += [
-                        f"{name}/{c}".strip("/") for c in log.store.children() if c[-1] == "/"
-                    ]
+                repository = open_repository(remote)
             except WrongPasswordError as error:
                 wrong = error
-            if log.cipher.key is not None:
+                continue
+            if repository.is_encrypted:
                 return True
+            if not repository.head.number:
+                level += [f"{name}/{c}".strip("/") for c in remote.store.children() if c[-1] == "/"]
     if wrong is not None:
         raise wrong
     return False
@@ -158,16 +162,16 @@ def restore_all(
     if not names:
         raise NotFoundError(f"No run under {prefix} matches {pattern}", "Check --glob.")
 
-    def pull_one(log: Log, name: str) -> PullResult:
+    def pull_one(remote: Remote, name: str) -> PullResult:
         if not is_plain_relative(name) or any((root / p).is_symlink() for p in parents_of(name)):
             raise NotResumableError(
                 f"The name {name} would lead out of {root}", "Pull it by itself."
             )
         run = Run((root / name).resolve(), options, meter.notices_only())
-        refuse_overlap(run.directory, log.store.address)
+        refuse_overlap(run.directory, remote.store.address)
         refuse_if_claimed(run.directory)
-        run.remembered.update(log.store.settings())
-        return pull(run, log, request)
+        run.remembered.update(remote.store.settings())
+        return pull(run, remote, request)
 
     at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
     return for_each(pull_one, prefix, names, store, meter, at_once=at_once)

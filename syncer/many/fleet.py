@@ -13,13 +13,14 @@ from manifests.base.workers import Pool, in_order
 from manifests.model.report import ErrorInfo, Result
 from syncer.format.frames import PACKS
 from syncer.repository.keys import Keyring
-from syncer.repository.log import LOG, OWN_NAMES, Log, has_old_packs, is_run
+from syncer.repository.log import LOG, OWN_NAMES, has_old_packs, is_run
+from syncer.repository.remote import Remote
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
 
 Outcome = TypeVar("Outcome", bound=Result)
-Job = Callable[[Log, str], Outcome]
+Job = Callable[[Remote, str], Outcome]
 
 _LISTINGS_AT_ONCE = 16
 DEEPEST_NAME = 8
@@ -47,11 +48,11 @@ class RunsResult(Result, Generic[Outcome]):
         return worst([run.exit_code for run in self.runs])
 
 
-def log_at(
+def remote_at(
     prefix: Address, name: str, options: StoreOptions, keyring: Keyring | None = None
-) -> Log:
+) -> Remote:
     address = prefix.child(name) if name else prefix
-    return Log(Store(address, options), keyring or Keyring(options))
+    return Remote(Store(address, options), keyring or Keyring(options))
 
 
 def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
@@ -60,7 +61,7 @@ def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
     def look(name: str) -> tuple[str, list[str] | None]:
         """The folders in `name`, or None for a run."""
         try:
-            store = log_at(prefix, name, options).store
+            store = remote_at(prefix, name, options).store
         except UsageError:  # a name that no push could have made
             return name, []
         children = store.children()
@@ -92,7 +93,7 @@ def work_on(
 ) -> Outcome | ErrorInfo:
     """One run's job, in a thread here or on a Dask worker."""
     try:
-        return job(log_at(prefix, name, options, keyring), name)
+        return job(remote_at(prefix, name, options, keyring), name)
     except Exception as error:
         return ErrorInfo.of(explained(error))
 
@@ -112,7 +113,7 @@ def for_each(
     keyring = keyring or Keyring(options)
     outcomes: dict[str, Outcome | ErrorInfo] = {}
     if list(names) == [""] and scheduler is None:
-        outcomes[""] = job(log_at(prefix, "", options, keyring), "")
+        outcomes[""] = job(remote_at(prefix, "", options, keyring), "")
     else:
         task = partial(work_on, job, prefix, options, keyring)
         if scheduler is not None:

@@ -15,25 +15,27 @@ from syncer.format.stored_manifest import DamagedSnapshotError, read_index
 from syncer.pull.placement import Placement
 from syncer.repository.confirm import confirm_packs
 from syncer.repository.history import snapshots_at
-from syncer.repository.log import Log
 from syncer.repository.pack_reader import PackReader
+from syncer.repository.repository import Repository
 
 _STOP_IT = "Stop the agent and pull again, or pull to another directory."
 
 
-def is_still_stored(log: Log, position: Position, wanted: Snapshot, reader: PackReader) -> bool:
+def is_still_stored(
+    repository: Repository, position: Position, wanted: Snapshot, reader: PackReader
+) -> bool:
     """Whether the store still has the files that a pull of `wanted` would replace."""
-    head = log.head
+    head = repository.head
     if position.record in head.unreadable or within(head.damaged, position.record):
         return False
     if position.record <= wanted.record:  # going forwards, they are history like any other
         return True
-    own = [s for s in snapshots_at(log, position.record) or () if s.id == position.id]
+    own = [s for s in snapshots_at(repository, position.record) or () if s.id == position.id]
     if not (own and within(head.kept, position.record)):
         return False
     with suppress(DamagedSnapshotError):
         contents = read_index(own[0], reader.read).contents
-        return len(confirm_packs(log, contents.packs, contents.chunks.values)) == len(
+        return len(confirm_packs(repository, contents.packs, contents.chunks.values)) == len(
             contents.packs
         )
     return False

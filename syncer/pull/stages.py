@@ -34,8 +34,8 @@ from syncer.pull.plan import PullPlan, journal_states, plan_pull, to_write
 from syncer.pull.target import REPLACED, PullTarget, publish, replaced_folder, target_for
 from syncer.repository.assembly import Assembly
 from syncer.repository.history import At
-from syncer.repository.log import Log
 from syncer.repository.pack_reader import PackReader
+from syncer.repository.repository import Repository
 from syncer.tracking.cache import StoreCache
 from syncer.tracking.relation import Ancestry, find_ancestry
 
@@ -77,7 +77,7 @@ class PullResult(Report):
 
 @dataclass(frozen=True)
 class Source:
-    log: Log
+    repository: Repository
     reader: PackReader
     index: Index
     manifest: Manifest
@@ -106,7 +106,7 @@ class _Restoration:
 
     def run_at(self, site: PullTarget) -> PullResult:
         self._site, state = site, site.state
-        ancestry = find_ancestry(state, self._source.log)
+        ancestry = find_ancestry(state.ledger, self._source.repository)
         earlier = self._recoverable(ancestry)
         journal = state.journal()
         self._journal = journal.states if journal else {}
@@ -139,10 +139,10 @@ class _Restoration:
         position, source = ancestry.position, self._source
         if position is None:
             return {}
-        newest = source.log.head.newest
+        newest = source.repository.head.newest
         if source.instead_of == position.snapshot and newest and newest.verdict == "resumable":
             return {}  # it was passed over for damage in the store
-        if not is_still_stored(source.log, position, source.index.snapshot, source.reader):
+        if not is_still_stored(source.repository, position, source.index.snapshot, source.reader):
             return {}
         manifest = self._site.state.kept_manifest(position.manifest)
         return manifest.entries if manifest else {}
@@ -152,7 +152,7 @@ class _Restoration:
         return root not in self._agent.own_roots if root else self._agent.shares_directory
 
     def _plan(self, local: Captured, ancestry: Ancestry, earlier: Mapping[str, Entry]) -> PullPlan:
-        run, url = self._run, self._source.log.url
+        run, url = self._run, self._source.repository.url
         refuse_live_agent(local.view, self._placement)
         plan = plan_pull(self._target, local.manifest, earlier, self._journal, self._is_shared)
         plan.remove = [path for path in plan.remove if not self._agent.is_login(path)]
@@ -160,10 +160,10 @@ class _Restoration:
             p for p in plan.conflicts if self._agent.is_login(p) and p not in self._target
         ]:
             del plan.conflicts[path]
-        if self._request.force or not (plan.conflicts or ancestry.relation == "lost"):
+        if self._request.force or not (plan.conflicts or ancestry.status == "lost"):
             return plan
         force = f"{command('runsync', 'pull', url, run.directory)} --force"
-        if ancestry.relation == "lost":
+        if ancestry.status == "lost":
             raise ConflictError(
                 f"{url} no longer holds the snapshot that {run.directory} descends from",
                 f"It was rolled back or recreated. Push with --force to keep yours, or {force}",
@@ -214,7 +214,7 @@ class _Restoration:
     def _refuse_if(self, findings: list[Finding], problem: str) -> None:
         if findings and not self._request.salvage:
             source = self._source
-            subject = f"Snapshot {source.index.snapshot.number} of {source.log.url}"
+            subject = f"Snapshot {source.index.snapshot.number} of {source.repository.url}"
             raise NotResumableError(f"{subject} {problem}", "", findings)
 
     def _view(
@@ -270,7 +270,9 @@ class _Restoration:
             ]
             states = journal_states(self._journal, written, plan.remove, here, plan.conflicts)
             state.begin_pull(
-                Journal(url=self._source.log.url, states=states, replaced=self._replaced.name)
+                Journal(
+                    url=self._source.repository.url, states=states, replaced=self._replaced.name
+                )
             )
         # Attached roots first: the run's own files point to them.
         for attached in (True, False):
@@ -298,7 +300,7 @@ class _Restoration:
 
     def _record(self, header: Header, cache: StatCache) -> None:
         state, source = self._site.state, self._source
-        snapshot, url = source.index.snapshot, source.log.url
+        snapshot, url = source.index.snapshot, source.repository.url
         here = {
             "host": host_name(),
             "directory": str(self._run.directory),
@@ -308,7 +310,7 @@ class _Restoration:
             "excludes": merged_excludes(header.excludes, self._site.here.excludes, self._target),
         }
         self._run.remember_choices(state)
-        state.update(encrypted=state.ledger.encrypted or source.log.cipher.key is not None)
+        state.update(encrypted=state.ledger.encrypted or source.repository.is_encrypted)
         if lost := self._assembly.damaged:
             # No position, and the manifest of the whole: `verify` goes on naming what is missing.
             whole = place(
@@ -339,7 +341,7 @@ class _Restoration:
             more += rejudged(header, self._agent, view, run.options.accept).findings
         known = {found.identity for found in header.findings}
         more += judge_machine(self._agent, view, header, run.options.expect)
-        more += self._source.log.unencrypted_warning()
+        more += self._source.repository.unencrypted_warning()
         return [found for found in more if found.identity not in known]
 
     def _result(
@@ -353,7 +355,7 @@ class _Restoration:
         return PullResult(
             **{**report, "live": False},
             directory=str(run.directory),
-            url=source.log.url,
+            url=source.repository.url,
             snapshot=snapshot.number,
             snapshot_id=snapshot.id,
             created=snapshot.created,

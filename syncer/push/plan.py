@@ -1,6 +1,6 @@
-"""What a push should do, given how the run and the store stand."""
+"""Decide what a push should do. No I/O."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from manifests.base.errors import ConflictError
 from manifests.base.text import command
@@ -8,9 +8,40 @@ from manifests.model.compare import local_changes
 from manifests.model.manifest import Manifest
 from manifests.model.report import stored_verdict
 from syncer.format.head import Head
-from syncer.tracking.relation import Ancestry
+from syncer.push.assumed import Assumed
+from syncer.push.preflight import Preflight
+from syncer.repository.pack_writer import Budget
+from syncer.tracking.relation import Ancestry, relate
 
-Action = Literal["commit", "heal", "unchanged", "behind", "diverged"]
+Action = Literal["commit", "heal", "unchanged", "behind", "diverged", "capture-again"]
+
+
+class PushRequest(NamedTuple):
+    force: bool = False
+    dry_run: bool = False
+    encrypt: bool = False
+    only_resumable: bool = False  # store nothing unless the snapshot would be resumable
+    budget: Budget | None = None  # shared with the other pushes of a backup
+
+
+def plan_push(
+    assumed: Assumed, found: Preflight, before: Manifest | None, now: Manifest, *, force: bool
+) -> Action:
+    """`before` is the manifest at the directory's position."""
+    head, ancestry, parent = found.repository.head, found.ancestry, assumed.parent
+    newest, is_current = head.newest, ancestry.status == "current"
+    # If our pending commit is one side of a fork, commit again to end the fork.
+    changed = has_changed(before, now) or (ancestry.is_pending and len(head.records) > 1)
+    if newest and is_current:
+        changed |= newest.verdict != stored_verdict(now.header)
+    if parent and newest and parent.snapshot.id == newest.id:
+        intact = parent.contents.packs.keys() <= found.usable.keys() and not head.is_damaged(newest)
+    elif assumed.from_cache and is_current and not changed:
+        # The preflight confirmed another snapshot's packs, so the newest may need healing.
+        return "capture-again"
+    else:
+        intact = False
+    return decide(head, ancestry, changed=changed, intact=intact, force=force)
 
 
 def has_changed(position: Manifest | None, now: Manifest) -> bool:
@@ -24,24 +55,21 @@ def has_changed(position: Manifest | None, now: Manifest) -> bool:
 
 
 def decide(head: Head, ancestry: Ancestry, *, changed: bool, intact: bool, force: bool) -> Action:
-    """`intact`: every pack of the newest snapshot is confirmed."""
-    if head.number == 0:
-        return "commit"
-    if ancestry.relation == "current" and ancestry.position is not None:
-        if changed or ancestry.position.id != head.tip:
-            return "commit"
+    """`intact`: every pack of the newest snapshot was confirmed."""
+    relation = relate(head, ancestry, changed=changed)
+    # After `pull --fallback` the position is below the tip, and must be committed on top of it.
+    if relation == "up-to-date" and ancestry.position and ancestry.position.id == head.tip:
         return "unchanged" if intact else "heal"
-    if force:
+    if force or relation not in ("behind", "diverged"):
         return "commit"
-    is_healthy = len(head.rivals) == 1 and not head.unreadable
-    return "behind" if ancestry.relation == "behind" and not changed and is_healthy else "diverged"
+    return "behind" if relation == "behind" and not head.unreadable else "diverged"
 
 
 def diverged_error(head: Head, ancestry: Ancestry, url: str, directory: object) -> ConflictError:
     newest, position = head.newest, ancestry.position
     if head.unreadable or newest is None:
         cause = f"its record {head.number} is damaged, and may be somebody's newer work"
-    elif ancestry.relation == "lost":
+    elif ancestry.status == "lost":
         cause = "it no longer holds the snapshot that this directory descends from"
     elif position is None:
         cause = f"it holds snapshot {newest.number} from {newest.host}, and this directory "

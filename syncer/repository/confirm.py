@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from manifests.base.workers import in_order
 from syncer.format.frames import MAX_PACK_SIZE, PACKS, Chunk, PackInfo, pack_key
-from syncer.repository.log import Log
 from syncer.repository.pack_writer import holds
+from syncer.repository.repository import Repository
 from syncer.stores.base import MissingKeyError, Stored
 from syncer.stores.store import Store
 
@@ -27,16 +27,16 @@ def find_packs(store: Store, names: Collection[str], expected_total: int) -> dic
 
 
 def confirm_packs(
-    log: Log, packs: dict[str, PackInfo], chunks_in: Callable[[], Collection[Chunk]]
+    repository: Repository, packs: dict[str, PackInfo], chunks_in: Callable[[], Collection[Chunk]]
 ) -> dict[str, PackInfo]:
     """The usable ones, with today's tags. Call it after reading the head, never before:
     a prune commits first and deletes second.
     """
-    head = log.head
+    head = repository.head
     if head.unreadable:  # the damaged record may have condemned any of them
         return {}
     candidates = packs.keys() - head.condemned - head.damaged_packs
-    found = find_packs(log.store, candidates, head.number)
+    found = find_packs(repository.store, candidates, head.number)
     usable = {name: packs[name] for name, now in found.items() if now[1:3] == packs[name][:2]}
     doubtful: dict[str, list[Chunk]] = {name: [] for name in found.keys() - usable.keys()}
     for chunk in chunks_in() if doubtful else ():
@@ -45,10 +45,12 @@ def confirm_packs(
 
     def read_again(name: str) -> tuple[str, PackInfo | None]:
         with suppress(MissingKeyError):
-            data, tag = log.store.read_back(
+            data, tag = repository.store.read_back(
                 pack_key(name), min(found[name].size, MAX_PACK_SIZE) or 1
             )
-            if holds(data, sorted(doubtful[name], key=lambda chunk: chunk.offset), log.cipher):
+            if holds(
+                data, sorted(doubtful[name], key=lambda chunk: chunk.offset), repository.cipher
+            ):
                 return name, PackInfo(len(data), tag, packs[name].content)
         return name, None
 

@@ -10,8 +10,9 @@ from typing import TypeVar
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError, UsageError
 from manifests.base.text import command
 from manifests.base.workers import in_order
-from syncer.format.records import Snapshot, within
-from syncer.repository.log import COMMIT_ROUNDS, Log
+from syncer.format.records import Snapshot
+from syncer.repository.remote import COMMIT_ROUNDS, Remote
+from syncer.repository.repository import Repository, open_repository
 
 At = int | str | datetime
 Answer = TypeVar("Answer")
@@ -20,94 +21,102 @@ _READS_AT_ONCE = 16
 _MOST_UNREADABLE = 200
 
 
-def snapshots_at(log: Log, number: int) -> list[Snapshot] | None:
+def snapshots_at(repository: Repository, number: int) -> list[Snapshot] | None:
     """Those that one record number committed; None if it cannot be read."""
-    records = log.records(number)
+    records = repository.records(number)
     if not records:
         return None
-    if len(records) > 1 and records is not log.head.records:
+    if len(records) > 1 and records is not repository.head.records:
         # A racer that came too late was never acknowledged, and nothing descends from it.
-        parents = {digest for child in log.records(number + 1).values() for digest in child.parents}
+        parents = {
+            digest for child in repository.records(number + 1).values() for digest in child.parents
+        }
         records = {digest: r for digest, r in records.items() if digest in parents}
     return [record.newest for record in records.values() if record.kind == "snapshot"]
 
 
-def history(log: Log, unreadable: list[int] | None = None) -> Iterator[Snapshot]:
+def history(repository: Repository, unreadable: list[int] | None = None) -> Iterator[Snapshot]:
     """Newest first. The numbers of damaged records are added to `unreadable`."""
     unreadable = [] if unreadable is None else unreadable
-    numbers = (n for first, last in reversed(log.head.kept) for n in range(last, first - 1, -1))
-    for number, found in in_order(lambda n: (n, snapshots_at(log, n)), numbers, _READS_AT_ONCE):
+    numbers = (
+        n for first, last in reversed(repository.head.kept) for n in range(last, first - 1, -1)
+    )
+    for number, found in in_order(
+        lambda n: (n, snapshots_at(repository, n)), numbers, _READS_AT_ONCE
+    ):
         if found is None:
             unreadable.append(number)
         if len(unreadable) > _MOST_UNREADABLE:
             raise NotResumableError(
-                f"Over {_MOST_UNREADABLE} records of {log.url} are missing or damaged",
+                f"Over {_MOST_UNREADABLE} records of {repository.url} are missing or damaged",
                 "Pull the newest snapshot and push it to a new URL.",
             )
         yield from sorted(found or (), key=lambda snapshot: snapshot.created, reverse=True)
 
 
-def resumable_history(log: Log) -> Iterator[Snapshot]:
-    return (s for s in history(log) if log.head.verdict_of(s) == "resumable")
+def resumable_history(repository: Repository) -> Iterator[Snapshot]:
+    return (s for s in history(repository) if repository.head.verdict_of(s) == "resumable")
 
 
-def choose(log: Log, at: At | None) -> Snapshot:
-    """Opens the log. A time means the newest snapshot made by then."""
-    newest = log.open()
+def choose(repository: Repository, at: At | None) -> Snapshot:
+    """A time means the newest snapshot made by then."""
+    newest = repository.require_newest()
     if isinstance(at, str) and not re.fullmatch(r"[0-9a-f]{8,32}", at):
         raise UsageError(
             f"{at!r} is not a snapshot's id", "Give 8 or more of its digits, or a number as an int."
         )
     if at is None:
-        log.refuse_fork()
+        repository.refuse_fork()
         return newest
     if isinstance(at, datetime):
-        found = [next((s for s in history(log) if s.created <= at.astimezone()), None)]
+        found = [next((s for s in history(repository) if s.created <= at.astimezone()), None)]
     elif isinstance(at, int):
-        found = list(_numbered(log, at))
+        found = list(_numbered(repository, at))
     else:
-        found = [s for s in history(log) if s.id.startswith(at)]
+        found = [s for s in history(repository) if s.id.startswith(at)]
     if len(found) > 1:
         ids = ", ".join(s.id[:8] for s in found if s)
-        raise ConflictError(f"{log.url} has several snapshots {at}", f"Name one by its id: {ids}")
+        raise ConflictError(
+            f"{repository.url} has several snapshots {at}", f"Name one by its id: {ids}"
+        )
     if not found or found[0] is None:
         wanted = f"from {at:%Y-%m-%d %H:%M:%S} or before" if isinstance(at, datetime) else at
         raise NotFoundError(
-            f"{log.url} has no snapshot {wanted}",
-            f"List them with {command('runsync', 'log', log.url)}",
+            f"{repository.url} has no snapshot {wanted}",
+            f"List them with {command('runsync', 'log', repository.url)}",
         )
     return found[0]
 
 
 def with_snapshot(
-    log: Log, at: At | None, use: Callable[[Snapshot], Answer], *, retry: bool = True
+    remote: Remote,
+    at: At | None,
+    use: Callable[[Repository, Snapshot], Answer],
+    *,
+    retry: bool = True,
 ) -> Answer:
-    """Choose a snapshot and use it. What a prune deletes meanwhile must not look like damage."""
+    """Choose a snapshot and use it. If a prune deletes it meanwhile, choose again."""
     for _ in range(COMMIT_ROUNDS):
-        snapshot = choose(log, at)
+        repository = open_repository(remote)
+        snapshot = choose(repository, at)
         try:
-            return use(snapshot)
+            return use(repository, snapshot)
         except NotResumableError:
-            if not was_pruned(log, snapshot):
+            if not repository.refreshed().has_pruned(snapshot):
                 raise
         if not retry:
             raise NotFoundError(f"Snapshot {snapshot.number} was pruned meanwhile", "Try again.")
-    raise log.too_busy()
+    raise remote.too_busy()
 
 
-def was_pruned(log: Log, snapshot: Snapshot) -> bool:
-    head = log.refresh()
-    return not head.unreadable and not within(head.kept, snapshot.record)
-
-
-def _numbered(log: Log, wanted: int) -> list[Snapshot]:
+def _numbered(repository: Repository, wanted: int) -> list[Snapshot]:
     """Prunes and scrubs take record numbers too, so a snapshot's number must be searched for."""
-    kept = log.head.kept
+    kept = repository.head.kept
     starts = [0, *accumulate(last - first + 1 for first, last in kept)]
 
     def snapshots(index: int) -> list[Snapshot]:
         which = bisect_right(starts, index) - 1
-        if not (found := snapshots_at(log, kept[which][0] + index - starts[which])):
+        if not (found := snapshots_at(repository, kept[which][0] + index - starts[which])):
             raise LookupError
         return found
 
@@ -115,5 +124,5 @@ def _numbered(log: Log, wanted: int) -> list[Snapshot]:
         index = bisect_left(range(starts[-1]), wanted, key=lambda at: snapshots(at)[0].number)
         found: Iterable[Snapshot] = snapshots(index) if index < starts[-1] else ()
     except LookupError:
-        found = history(log)
+        found = history(repository)
     return [snapshot for snapshot in found if snapshot.number == wanted]

@@ -12,7 +12,7 @@ from manifests.base.workers import Pool
 from manifests.capture.reading import Piece
 from manifests.model.manifest import CHUNK_SIZE
 from syncer.format.chunk_map import ChunkMap
-from syncer.format.cipher import NONCE_SIZE, TAG_SIZE, Cipher
+from syncer.format.cipher import NONCE_SIZE, TAG_SIZE, Cipher, WrappedKey
 from syncer.format.frames import Chunk, PackInfo, compress, extract, frame_place, pack_key
 from syncer.stores.base import MissingKeyError
 from syncer.stores.store import Store
@@ -60,7 +60,7 @@ class PackWriter:
         budget: Budget,
         encrypted: bool,
         admit: Callable[[], Cipher | None],
-        on_stored: Callable[[str, PackInfo, list[Chunk]], None],
+        on_stored: Callable[[WrappedKey | None, str, PackInfo, list[Chunk]], None],
     ) -> None:
         self.contents, self._store, self._uploads = contents, store, uploads
         self._admit, self._on_stored = admit, on_stored
@@ -167,7 +167,7 @@ class PackWriter:
                 info = PackInfo(pack.size, tag, sum(chunk.size for chunk in pack.chunks))
                 self.contents.packs[pack.name] = info
                 self.stored.add(pack.name)
-                self._on_stored(pack.name, info, pack.chunks)
+                self._on_stored(cipher.key, pack.name, info, pack.chunks)
                 return
             self.failed.add(pack.name)
         if len(self.failed) > _BAD_PACKS_FORGIVEN + len(self.stored):

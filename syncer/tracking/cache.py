@@ -9,7 +9,6 @@ from blake3 import blake3
 from manifests.base.documents import Model
 from manifests.directory.state import State
 from manifests.system import disk
-from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import WrappedKey
 from syncer.format.frames import Chunk, PackInfo, PackName
 from syncer.format.records import Snapshot
@@ -29,7 +28,7 @@ class StoreCache:
     def __init__(self, state: State, url: str) -> None:
         self._state = state
         name = blake3(os.fsencode(url)).hexdigest(8)
-        self._index_file, self._sent_file = f"index-{name}", f"sent-{name}"
+        self._index_file, self._uploaded_file = f"index-{name}", f"sent-{name}"
 
     def index(self) -> Index | None:
         """Of the snapshot last pushed or pulled. Every piece is checked against its hash."""
@@ -50,32 +49,24 @@ class StoreCache:
             parts += [len(piece).to_bytes(4), piece]
         disk.replace_file(self._state.local_file(self._index_file), parts, durable=False)
 
-    def sent(self) -> list[UploadedPack]:
+    def uploaded(self) -> list[UploadedPack]:
         with suppress(ValueError):
-            lines = _checked_lines(self._state.read_local(self._sent_file))
+            lines = _checked_lines(self._state.read_local(self._uploaded_file))
             return [UploadedPack.model_validate_json(line) for line in lines]
         return []
 
-    def add_sent(
+    def add_uploaded(
         self, key: WrappedKey | None, pack: str, info: PackInfo, chunks: list[Chunk]
     ) -> None:
         line = _checked_line(
             UploadedPack.model_construct(key=key, pack=pack, info=info, chunks=chunks)
         )
-        file = self._state.local_file(self._sent_file)
+        file = self._state.local_file(self._uploaded_file)
         with open(disk.open_private(file, os.O_WRONLY | os.O_APPEND), "wb") as journal:
             journal.write(b"\n" + line)  # after a crash, the last line may have no end
 
-    def clear_sent(self) -> None:
-        self._state.local_file(self._sent_file).unlink(missing_ok=True)
-
-
-def with_sent(contents: ChunkMap, sent: Iterable[UploadedPack], key: WrappedKey | None) -> ChunkMap:
-    for pack in sent:
-        if pack.key == key:
-            contents.packs[pack.pack] = pack.info
-            contents.chunks.update((chunk.blake3, chunk) for chunk in pack.chunks)
-    return contents
+    def clear_uploaded(self) -> None:
+        self._state.local_file(self._uploaded_file).unlink(missing_ok=True)
 
 
 def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:

@@ -10,7 +10,6 @@ import pytest
 import zstandard
 
 import runsync
-from syncer.format import cipher as crypto
 from syncer.format.records import _with_hash
 from syncer.repository import keys
 from tests.scenarios.test_round_trip import add_oddities
@@ -124,7 +123,7 @@ def test_a_record_that_was_edited_and_rehashed_fails_authentication(run, store):
 
 def test_backups_share_one_derivation_and_catch_a_typo(tmp_path, store, in_process, monkeypatch):
     for name in "abc":
-        monkeypatch.setattr(crypto, "_derived", {})
+        monkeypatch.setattr(keys, "_derived", {})
         small_run(tmp_path / "root" / name)
         small_run(tmp_path / "root" / f"{name}2")
         assert runsync.backup(tmp_path / "root", store, encrypt=True).exit_code == 0

@@ -16,13 +16,14 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 import runsync
 from manifests.base.progress import Meter
 from manifests.directory.run import Run, RunOptions
-from runsync._api.arguments import open_log
+from runsync._api.arguments import open_remote as open_log
 from syncer.maintain.prune import prune
 from syncer.maintain.retention import Policy
 from syncer.maintain.scrub import scrub
 from syncer.pull.pull import pull
 from syncer.pull.stages import PullRequest
-from syncer.push.push import PushRequest, push
+from syncer.push.plan import PushRequest
+from syncer.push.push import push
 from syncer.stores.base import CreateUnsupportedError
 from tests.support.faults import Watched
 from tests.support.runs import tree

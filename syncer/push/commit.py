@@ -1,0 +1,118 @@
+"""Make a capture the store's newest snapshot, and record that in the directory."""
+
+import os
+import time
+from enum import Enum, auto
+
+from manifests.base.findings import weigh
+from manifests.capture.capture import Captured
+from manifests.directory.run import Run
+from manifests.directory.state import Position
+from manifests.model.manifest import Manifest
+from manifests.model.report import stored_verdict
+from syncer.format.chunk_map import live_bytes
+from syncer.format.frames import Chunk
+from syncer.format.head import Head
+from syncer.format.records import Snapshot
+from syncer.format.stored_manifest import write_manifest
+from syncer.push.preflight import Preflight
+from syncer.push.repack import packs_to_retire, resend
+from syncer.push.upload import Upload
+from syncer.repository.pack_writer import SMALLEST_FULL_PACK
+from syncer.repository.repository import Repository
+
+# A reused pack that was confirmed longer ago than this is confirmed again before the commit.
+_CONFIRMATION_SECONDS = 30
+_MOST_REASONS = 5
+
+
+class Retry(Enum):
+    ASK_AGAIN = auto()  # the store may have changed since the preflight
+    CAPTURE_AGAIN = auto()  # an assumption was wrong, and this capture's packs are of no use
+
+
+def commit(run: Run, found: Preflight, upload: Upload, got: Captured) -> Position | Retry:
+    repository, writer, state = found.repository, upload.writer, run.state
+    if (cipher := upload.cipher()) is None or cipher.key != repository.cipher.key:
+        return Retry.CAPTURE_AGAIN
+    run.meter.start("Verifying")
+    probe = upload.pool.submit(repository.remote.has_create_only_writes)
+    if not _resend_unfit_packs(found, upload, got, run.options.threads):
+        return Retry.CAPTURE_AGAIN
+
+    if writer.unsent >= SMALLEST_FULL_PACK:
+        writer.flush()
+    pieces: list[bytes] = []
+    root_chunks, root, used = write_manifest(
+        got.manifest, writer.contents, writer.add_chunks, pieces.append
+    )
+    writer.flush()
+
+    # Note the commit as pending first, so that after a crash the next push knows it as its own.
+    snapshot = _next_snapshot(repository.head, got.manifest, run.directory.name, root_chunks)
+    position = position_at(snapshot, state.keep(got.manifest))
+    if found.ancestry.is_pending:
+        state.update(positions={**state.ledger.positions, repository.url: found.ancestry.position})
+    state.expect_commit(repository.url, position)
+
+    writer.wait()
+    probe.result()
+    is_stale = time.monotonic() - found.confirmed_at > _CONFIRMATION_SECONDS
+    if used & writer.failed or (used & upload.reused and is_stale):
+        return Retry.ASK_AGAIN
+    late = {pack: writer.contents.packs[pack] for pack in sorted(used - root.packs.keys())}
+    snapshot = snapshot.model_copy(update={"packs": late})
+    if repository.append(repository.head.with_snapshot(snapshot)) is None:
+        return Retry.ASK_AGAIN
+
+    record_position(run, repository, got, position.manifest, position)
+    upload.cache.save_index(snapshot, pieces)
+    upload.cache.clear_uploaded()
+    return position
+
+
+def position_at(snapshot: Snapshot, manifest_id: str) -> Position:
+    return Position(
+        snapshot=snapshot.number, record=snapshot.record, id=snapshot.id, manifest=manifest_id
+    )
+
+
+def record_position(
+    run: Run, repository: Repository, got: Captured, manifest_id: str, position: Position
+) -> None:
+    run.state.update(encrypted=repository.is_encrypted)
+    run.state.adopt(manifest_id, got.manifest, got.cache, (repository.url, position))
+    run.remember_choices()
+
+
+def _resend_unfit_packs(found: Preflight, upload: Upload, got: Captured, jobs: int) -> bool:
+    """Replace the packs that are lost, or not worth keeping. False if the files lack the bytes."""
+    writer, parent = upload.writer, upload.assumed.parent
+    # The parent's manifest counts as live, because most of its pieces will be in this one.
+    reusable = parent.own_chunks if parent else ()
+    live = live_bytes([*writer.contents.used_by(got.manifest.entries.values()), *reusable])
+    lost = (upload.reused - found.usable.keys()) | writer.failed
+    older = {name: found.usable[name] for name in found.usable.keys() - writer.stored}
+    return resend(got.view, writer, lost, packs_to_retire(live, older), jobs)
+
+
+def _next_snapshot(head: Head, manifest: Manifest, name: str, root: list[Chunk]) -> Snapshot:
+    header = manifest.header
+    reasons = [f for f in weigh(header.findings, header.sessions, None) if f.severity != "warns"]
+    return Snapshot(
+        number=head.next_snapshot_number,
+        record=head.number + 1,
+        id=os.urandom(16).hex(),
+        created=header.created,
+        host=header.host,
+        name=name,
+        agent=header.agent,
+        verdict=stored_verdict(header),
+        reasons=reasons[:_MOST_REASONS],
+        finished=header.finished,
+        facts=header.facts,
+        files=manifest.files,
+        size=manifest.size,
+        root=root,
+        packs={},
+    )
