@@ -4,10 +4,9 @@ import base64
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from manifests.base.documents import Model, Text
 from manifests.base.errors import ExitCode, NotFoundError, UsageError
@@ -86,7 +85,7 @@ class DiffResult(Result):
 def is_stale(head: Head, max_age: timedelta, now: datetime) -> bool:
     if (resumable := head.resumable) is None:
         return True
-    # A run that was taken up again is not finished, whatever its last good snapshot says.
+    # A finished run may have been resumed since, so the newest snapshot must be finished too.
     is_finished = resumable.finished and (head.newest or resumable).finished
     return not is_finished and now - resumable.created > max_age
 
@@ -94,7 +93,7 @@ def is_stale(head: Head, max_age: timedelta, now: datetime) -> bool:
 def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
     def info(repository: Repository, snapshot: Snapshot) -> RunInfo:
         resumable = repository.head.resumable
-        entries = _open(repository, snapshot, Meter())[0].entries.values() if files else None
+        entries = _open(repository, snapshot, Meter())[0].entries if files else {}
         return RunInfo(
             url=repository.url,
             encrypted=repository.is_encrypted,
@@ -104,9 +103,7 @@ def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files:
             stale=max_age is not None and is_stale(repository.head, max_age, datetime.now(UTC)),
             damaged=repository.head.is_damaged(snapshot) or bool(repository.head.unreadable),
             findings=repository.record_damage(),
-            entries=None
-            if entries is None
-            else sorted(map(_file_info, entries), key=lambda f: f.path),
+            entries=[_file_info(entries[path]) for path in sorted(entries)] if files else None,
         )
 
     return with_snapshot(remote, at, info)
@@ -132,18 +129,14 @@ def cat(
         else:
             output.writelines(_bytes_of(entry, assembly))
         return CatResult(
-            url=repository.url,
-            snapshot=snapshot.number,
-            file=_file_info(entry),
-            content_base64=content,
+            url=remote.url, snapshot=snapshot.number, file=_file_info(entry), content_base64=content
         )
 
     # Bytes that were written cannot be taken back, so no second snapshot is tried.
     return with_snapshot(remote, at, read, retry=output is None)
 
 
-@dataclass(frozen=True)
-class _Opened:
+class _Opened(NamedTuple):
     side: Side
     manifest: Manifest
     source: Callable[[Entry], Path]
@@ -167,9 +160,8 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
             side.state.locked(meter, writing=False),
             capture(side, CaptureRequest(verdict=False, cache=side.state.stat_cache())) as got,
         ):
-            yield _Opened(
-                Side(place=str(side.directory), snapshot=None), got.manifest, got.view.source
-            )
+            here = Side(place=str(side.directory), snapshot=None)
+            yield _Opened(here, got.manifest, got.view.source)
         return
     remote, at = side
     snapshot, (manifest, assembly) = with_snapshot(remote, at, lambda r, s: (s, _open(r, s, meter)))

@@ -1,4 +1,4 @@
-"""How a directory stands against its store, and what the store has kept."""
+"""status and log: how a directory relates to its store, and which snapshots the store keeps."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -38,7 +38,7 @@ class SnapshotInfo(Model):
 
 
 class TableChange(Model):
-    """None where the table does not exist."""
+    """A count is None on the side where the table does not exist."""
 
     table: Text
     old_rows: int | None
@@ -113,7 +113,7 @@ def status(run: Run, remote: Remote | None) -> StatusResult:
         with capture(run, CaptureRequest(verdict=False, cache=state.stat_cache())) as now:
             changes = path_changes(local_changes(before, now.manifest)) if before else []
             live = now.view.live
-        # A file that is merely missing is no work of ours: a pull restores it.
+        # A missing file is not local work, so it does not turn "behind" into "diverged".
         has_work = before is None or any(change.change != "removed" for change in changes)
         changed = has_work or (bool(changes) and ancestry.status == "current")
         found = "unfinished-pull" if state.journal() else relate(head, ancestry, changed=changed)

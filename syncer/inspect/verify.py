@@ -37,47 +37,29 @@ def verify_stored(
     quick: bool,
 ) -> VerifyResult:
     def verify(repository: Repository, snapshot: Snapshot) -> VerifyResult:
-        result = _verify(repository, snapshot, agent, options, meter, quick, is_newest=at is None)
-        if not result.resumable and repository.refreshed().has_pruned(snapshot):
-            raise NotResumableError("pruned meanwhile")
-        return result
+        reader = repository.pack_reader(options.threads)
+        manifest, index = read_manifest(snapshot, reader.read)
+        header = manifest.header
+        if quick:
+            damage = _absent_packs(repository, manifest, index)
+        else:
+            assembly = Assembly(index.contents, reader, meter)
+            meter.start("Verifying", manifest.size)
+            rules = agent or table.recorded(header.agent)
+            header = _read_and_judge(manifest, assembly, rules, options)
+            damage = list(assembly.damaged.values())
+        more = damage or repository.scrub_damage(snapshot)
+        more += [*unmet_expectations(header, options.expect), *repository.unencrypted_warning()]
+        more += repository.record_damage() if at is None else []
+        judged = Manifest(header, manifest.entries)
+        report = report_fields(judged, more, accept=options.accept, session=options.session)
+        if report["verdict"] != "resumable" and repository.refreshed().has_pruned(snapshot):
+            raise NotResumableError("pruned meanwhile")  # `with_snapshot` then chooses again
+        return VerifyResult(
+            **report, url=remote.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
+        )
 
     return with_snapshot(remote, at, verify)
-
-
-def _verify(
-    repository: Repository,
-    snapshot: Snapshot,
-    agent: Agent | None,
-    options: RunOptions,
-    meter: Meter,
-    quick: bool,
-    *,
-    is_newest: bool,
-) -> VerifyResult:
-    reader = repository.pack_reader(options.threads)
-    manifest, index = read_manifest(snapshot, reader.read)
-    header = manifest.header
-    if quick:
-        damage = _absent_packs(repository, manifest, index)
-    else:
-        assembly = Assembly(index.contents, reader, meter)
-        meter.start("Verifying", manifest.size)
-        header = _read_and_judge(manifest, assembly, agent or table.recorded(header.agent), options)
-        damage = list(assembly.damaged.values())
-    more = [
-        *(damage or repository.scrub_damage(snapshot)),
-        *unmet_expectations(header, options.expect),
-    ]
-    more += repository.unencrypted_warning()
-    if is_newest:
-        more += repository.record_damage()
-    report = report_fields(
-        Manifest(header, manifest.entries), more, accept=options.accept, session=options.session
-    )
-    return VerifyResult(
-        **report, url=repository.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
-    )
 
 
 def _absent_packs(repository: Repository, manifest: Manifest, index: Index) -> list[Finding]:
@@ -94,7 +76,7 @@ def _absent_packs(repository: Repository, manifest: Manifest, index: Index) -> l
 def _read_and_judge(
     manifest: Manifest, assembly: Assembly, agent: Agent, options: RunOptions
 ) -> Header:
-    """Only what rules are likely to read is kept on disk; anything else is fetched if they do."""
+    """Keeps on disk only the files that rules usually read, and fetches others on demand."""
     header, entries = manifest.header, manifest.entries
     with Scratch() as scratch:
         kept: dict[str, Path] = {}

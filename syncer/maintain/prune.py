@@ -1,19 +1,20 @@
-"""Prune: commit a record that names what is to go, and only then delete it."""
+"""Prune: commit a record that condemns the unused packs, and only then delete them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from manifests.base.documents import Text
 from manifests.base.errors import NotResumableError
 from manifests.base.text import command
 from manifests.base.workers import in_order
 from manifests.model.report import Result
-from syncer.format.frames import PACKS, is_pack_name, pack_key
+from syncer.format.frames import pack_key
 from syncer.format.records import Snapshot, numbers_in, to_ranges, within
 from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
 from syncer.maintain.retention import Policy, to_keep
 from syncer.repository.history import history
+from syncer.repository.log import list_packs
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository, open_repository
 from syncer.stores.base import Stored
@@ -21,12 +22,12 @@ from syncer.stores.base import Stored
 DEFAULT_GRACE = timedelta(hours=24)
 
 _READS_AT_ONCE = 8
-# Every later record would repeat a longer list, so one more record clears it.
+# Each record repeats the list of condemned packs, so a longer list is cleared by an extra record.
 _CONDEMNED_WORTH_CARRYING = 32
 
 
 class PruneResult(Result):
-    """`packs_waiting` are condemned, and go with the next prune."""
+    """`packs_waiting` are condemned, and the next prune deletes them."""
 
     url: Text
     kept: list[int]
@@ -37,8 +38,7 @@ class PruneResult(Result):
     dry_run: bool
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     kept: list[Snapshot]
     dropped: list[Snapshot]
     condemned: dict[str, Stored]
@@ -47,7 +47,7 @@ class _Plan:
 def packs_to_condemn(
     listed: Mapping[str, Stored], needed: Collection[str], released: Collection[str], cutoff: float
 ) -> dict[str, Stored]:
-    """A pack that no snapshot ever used may belong to a push under way, until it is old."""
+    """A pack that no snapshot has used is spared until `cutoff`: a push may be about to use it."""
     return {
         name: stored
         for name, stored in listed.items()
@@ -68,11 +68,13 @@ def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) ->
                 raise
             continue  # another prune may have deleted what we were reading
         kept = {snapshot.record for snapshot in plan.kept}
-        is_news = to_ranges(kept) != before.kept or not plan.condemned.keys() <= before.condemned
-        after = _commit(repository, kept, plan.condemned) if is_news and not dry_run else repository
+        is_change = to_ranges(kept) != before.kept or not plan.condemned.keys() <= before.condemned
+        after = (
+            _commit(repository, kept, plan.condemned) if is_change and not dry_run else repository
+        )
         if after is None:
             continue
-        # Where writes cannot be conditional, a push may not have seen this record yet.
+        # Without create-only writes a push may have missed this record, so the next prune deletes.
         at_once = dry_run or not plan.condemned or remote.has_create_only_writes()
         doomed = [name for name in plan.condemned if at_once or name in before.condemned]
         if not dry_run:
@@ -107,7 +109,7 @@ def _commit(repository: Repository, kept: set[int], condemned: Iterable[str]) ->
 def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
     head, now, unreadable = repository.head, datetime.now(UTC), list[int]()
     snapshots = list(history(repository, unreadable))
-    # What a scrub has recorded as lost can no longer be harmed.
+    # A damaged record may need any pack, unless a scrub has already recorded its snapshot as lost.
     if unknown := [*head.unreadable, *(n for n in unreadable if not within(head.damaged, n))]:
         raise _stopped(repository.url, f"record {unknown[0]} is damaged")
     keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now)
@@ -127,9 +129,7 @@ def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
     used = in_order(packs_used, snapshots, _READS_AT_ONCE)
     for snapshot, packs in zip(snapshots, used, strict=True):
         (needed if snapshot.record in keep else released).update(packs)
-    listed = {
-        found.name: found for found in repository.store.objects(PACKS) if is_pack_name(found.name)
-    }
+    listed = list_packs(repository.store)
     if absent := needed - listed.keys() - head.damaged_packs:
         raise _stopped(repository.url, f"pack {min(absent)} is missing")
     return _Plan(

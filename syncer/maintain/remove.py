@@ -3,8 +3,8 @@
 from manifests.base.documents import Text
 from manifests.base.errors import NotFoundError, UnavailableError
 from manifests.model.report import Result
-from syncer.format.frames import PACKS, is_pack_name, pack_key
-from syncer.repository.log import LOG, is_record_name
+from syncer.format.frames import PACKS, pack_key
+from syncer.repository.log import LOG, is_record_name, list_packs
 from syncer.repository.remote import PROBE, Remote
 
 _ROUNDS = 5
@@ -19,19 +19,19 @@ class RemoveResult(Result):
 
 
 def remove(remote: Remote, *, dry_run: bool) -> RemoveResult:
-    """Needs no password, and deletes only keys of our own shape."""
+    """Needs no password, and deletes only objects that are named like records and packs."""
     store = remote.store
     records = packs = freed = 0
-    # Until nothing is left: a push that commits meanwhile must not outlive its packs.
+    # Repeat until nothing is left, or a concurrent push could leave a record without its packs.
     for _ in range(_ROUNDS):
         old_records = [found for found in store.objects(LOG) if is_record_name(found.name)]
-        old_packs = [found for found in store.objects(PACKS) if is_pack_name(found.name)]
+        old_packs = list_packs(store).values()
         records, packs = records + len(old_records), packs + len(old_packs)
         freed += sum(found.size for found in (*old_records, *old_packs))
         if dry_run or not (old_records or old_packs):
             break
         # The newest record goes after the others and before the packs, so that a crash
-        # leaves neither a rolled-back run nor a mark without its bytes.
+        # leaves neither a rolled-back run nor a snapshot without its packs.
         keys = [f"{LOG}/{found.name}" for found in old_records]
         for batch in (keys[1:], keys[:1], [pack_key(found.name) for found in old_packs]):
             store.delete(batch)

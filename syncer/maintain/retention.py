@@ -39,7 +39,7 @@ def to_keep(
 ) -> set[int]:
     """The record numbers to keep, of `snapshots` given newest first.
 
-    A bad snapshot never takes a good one's place: not among the last N, nor in its period.
+    One that is not resumable never displaces one that is, among the last N or within a period.
     """
     resumable = list(filter(is_resumable, snapshots))
     last = policy.last or 1

@@ -57,29 +57,29 @@ def scrub(remote: Remote, percent: float, jobs: int, meter: Meter, *, dry_run: b
             f"{remote.url} has packs but no record: its log is lost, or its first push never ended",
             f"Push it again from a good copy, or remove it: {command('runsync', 'rm', remote.url)}",
         ) from None
-    reading = _Reading(repository, percent, jobs, meter)
+    checked = _PackCheck(repository, percent, jobs, meter)
     for _ in range(COMMIT_ROUNDS):
         head, unreadable = repository.head, list[int]()
         snapshots = list(history(repository, unreadable))
-        reading.take_in(snapshots, head.damaged_packs)
-        damaged = [snapshot for snapshot in snapshots if reading.is_damaged(snapshot)]
-        packs = sorted({p for s in damaged for p in reading.packs_of[s.id] if p in reading.bad})
-        # A prune commits before it deletes, so an unmoved head rules one out.
+        checked.add(snapshots, head.damaged_packs)
+        damaged = [snapshot for snapshot in snapshots if checked.is_damaged(snapshot)]
+        packs = sorted({p for s in damaged for p in checked.packs_of[s.id] if p in checked.bad})
+        # A prune commits before it deletes, so if the head has not moved, the damage is real.
         if damaged or unreadable:
             repository = repository.refreshed()
             if repository.head.number != head.number:
                 continue
         ranges = to_ranges([*(snapshot.record for snapshot in damaged), *unreadable])
-        is_news = (ranges, packs) != (head.damaged, sorted(head.damaged_packs))
-        findings = _findings(repository, reading, damaged, unreadable)
-        recorded = not is_news
-        # A record on top of a damaged or forked head would hide that.
-        if is_news and not (dry_run or head.unreadable or len(head.rivals) > 1):
+        is_change = (ranges, packs) != (head.damaged, sorted(head.damaged_packs))
+        findings = _findings(repository, checked, damaged, unreadable)
+        recorded = not is_change
+        # A new record would hide that the head is damaged or forked.
+        if is_change and not (dry_run or head.unreadable or len(head.rivals) > 1):
             sound = (s for s in snapshots if s.verdict == "resumable" and s not in damaged)
             record = head.next_record(
                 "scrub", damaged=ranges, damaged_packs=packs, resumable=next(sound, None)
             )
-            with suppress(UnavailableError):  # a key that may only read still gets its answer
+            with suppress(UnavailableError):  # read-only credentials still get the report
                 if not (recorded := repository.append(record) is not None):
                     repository = repository.refreshed()
                     repository.require_newest()
@@ -87,9 +87,9 @@ def scrub(remote: Remote, percent: float, jobs: int, meter: Meter, *, dry_run: b
         return ScrubResult(
             url=repository.url,
             snapshots=len(snapshots),
-            packs=len(set[str]().union(*(reading.packs_of[s.id] for s in snapshots))),
-            packs_read=len(reading.sampled),
-            bytes_received=reading.reader.received,
+            packs=len(set[str]().union(*(checked.packs_of[s.id] for s in snapshots))),
+            packs_read=len(checked.sampled),
+            bytes_received=checked.reader.received,
             damaged_packs=packs,
             damaged_snapshots=[snapshot.number for snapshot in damaged],
             findings=findings,
@@ -99,7 +99,7 @@ def scrub(remote: Remote, percent: float, jobs: int, meter: Meter, *, dry_run: b
     raise remote.too_busy()
 
 
-class _Reading:
+class _PackCheck:
     """Reads each chunk once, however many snapshots use it and however often the head moves."""
 
     def __init__(self, repository: Repository, percent: float, jobs: int, meter: Meter) -> None:
@@ -116,7 +116,7 @@ class _Reading:
     def is_damaged(self, snapshot: Snapshot) -> bool:
         return snapshot.id in self._unusable or not self.packs_of[snapshot.id].isdisjoint(self.bad)
 
-    def take_in(self, snapshots: Iterable[Snapshot], known_bad: set[str]) -> None:
+    def add(self, snapshots: Iterable[Snapshot], known_bad: set[str]) -> None:
         new: set[Chunk] = set()
         for snapshot in (s for s in snapshots if s.id not in self.packs_of):
             self._pieces, self._earlier = {}, self._pieces
@@ -134,7 +134,7 @@ class _Reading:
             self._read(new, known_bad)
 
     def _fetch(self, chunks: Sequence[Chunk]) -> list[bytes | None]:
-        """Neighbouring snapshots share most of their manifests."""
+        """Reuses the previous snapshot's pieces, as neighbours share most of their manifests."""
         missing = [chunk for chunk in chunks if chunk not in self._earlier]
         found = {**self._earlier, **dict(zip(missing, self.reader.read(missing), strict=True))}
         self._pieces.update((chunk, found[chunk]) for chunk in chunks)
@@ -145,10 +145,10 @@ class _Reading:
         for chunk in chunks:
             ends[chunk.pack] = max(ends.get(chunk.pack, 0), chunk.offset + chunk.length)
         sizes = {found.name: found.size for found in self._store.objects(PACKS)}
-        doubtful = {pack for pack, end in ends.items() if sizes.get(pack, 0) < end}
-        doubtful |= known_bad & ends.keys()
+        suspect = {pack for pack, end in ends.items() if sizes.get(pack, 0) < end}
+        suspect |= known_bad & ends.keys()
         share = math.ceil(len(ends) * self._percent / 100)
-        self.sampled |= {*random.sample(sorted(ends), share), *doubtful}
+        self.sampled |= {*random.sample(sorted(ends), share), *suspect}
         wanted = sorted((c for c in chunks if c.pack in self.sampled), key=lambda chunk: chunk[1:])
         self._meter.start("Scrubbing", sum(chunk.size for chunk in wanted))
         for chunk, _ in zip(wanted, self.reader.read(wanted), strict=True):
@@ -156,7 +156,7 @@ class _Reading:
 
 
 def _findings(
-    repository: Repository, reading: _Reading, damaged: list[Snapshot], unreadable: list[int]
+    repository: Repository, checked: _PackCheck, damaged: list[Snapshot], unreadable: list[int]
 ) -> list[Finding]:
     head, findings = repository.head, repository.record_damage()
     for number in unreadable:
@@ -164,20 +164,15 @@ def _findings(
         findings.append(lost.as_warning() if within(head.damaged, number) else lost)
     for snapshot in damaged:
         if snapshot not in head.rivals:
-            lost = finding(
-                "stored-bytes-damaged",
-                f"snapshot {snapshot.number} is damaged",
-                remedy=_UNTIL_PRUNED,
-            )
+            message = f"snapshot {snapshot.number} is damaged"
+            lost = finding("stored-bytes-damaged", message, remedy=_UNTIL_PRUNED)
             findings.append(lost.as_warning() if head.is_damaged(snapshot) else lost)
             continue
         try:
-            manifest, index = read_manifest(snapshot, reading.reader.read)
-            affected = files_in_packs(manifest, index.contents, reading.bad)
+            manifest, index = read_manifest(snapshot, checked.reader.read)
+            affected = files_in_packs(manifest, index.contents, checked.bad)
         except DamagedSnapshotError as error:
             affected = error.findings
-        affected = affected or [
-            finding("stored-bytes-damaged", "a pack of the manifest is damaged")
-        ]
-        findings += [found.model_copy(update={"remedy": _HEAL}) for found in affected]
+        only_manifest = [finding("stored-bytes-damaged", "a pack of the manifest is damaged")]
+        findings += [f.model_copy(update={"remedy": _HEAL}) for f in affected or only_manifest]
     return findings

@@ -35,7 +35,7 @@ _SIGNS_OF_ONE_RUN = (signs.STRIX_DATABASE, signs.CRUSH_DATABASE, signs.ARCHON_DA
 
 
 def local_runs(root: Path, pattern: str, store: Address) -> tuple[list[str], set[str]]:
-    """The names to report on, and those of them that are closed folders which may hide a run."""
+    """The names of the runs, and which of them are unreadable folders that may hide runs."""
     if not is_plain_relative(pattern := pattern.removeprefix("./").rstrip("/")):
         raise UsageError(f"The pattern {pattern} is not below ROOT", "Give one such as '*/.crush'.")
     if pattern == "*" and any(os.path.exists(root / sign) for sign in _SIGNS_OF_ONE_RUN):
@@ -45,18 +45,18 @@ def local_runs(root: Path, pattern: str, store: Address) -> tuple[list[str], set
         )
     os.listdir(root)  # glob would take an unreadable folder for an empty one
     names = {name for name in _folders(root, pattern) if not _is_only_store(root / name, store)}
-    closed, parts = set(), pattern.split("/")
+    unreadable, parts = set(), pattern.split("/")
     for depth, part in enumerate(parts):
-        # glob passes over what it may not look into, without a word.
+        # glob silently skips the folders that it has no permission to enter.
         needed = os.X_OK | (os.R_OK if glob.escape(part) != part else 0)
         above = _folders(root, "/".join(parts[: depth + (part == "**")]))
-        closed |= {name for name in above if not os.access(root / name, needed)} - names
-    if not (found := names | closed):
+        unreadable |= {name for name in above if not os.access(root / name, needed)} - names
+    if not (found := names | unreadable):
         raise NotFoundError(
             f"No folder in {root} matches {pattern}",
             "Check ROOT and --glob, and that it is mounted.",
         )
-    return sorted(name for name in found if found.isdisjoint(parents_of(name))), closed
+    return sorted(name for name in found if found.isdisjoint(parents_of(name))), unreadable
 
 
 def _folders(root: Path, pattern: str) -> set[str]:
@@ -65,7 +65,7 @@ def _folders(root: Path, pattern: str) -> set[str]:
 
 
 def _is_only_store(folder: Path, store: Address) -> bool:
-    """A folder with files beside the store is a run, which must not be dropped in silence."""
+    """If the folder has files of its own beside the store, it is a run and must be reported."""
     folder, place = folder.resolve(), Path(store.path)
     if store.service or not place.is_relative_to(folder):
         return False
@@ -81,8 +81,8 @@ def backup(
     request: PushRequest,
     meter: Meter,
 ) -> RunsResult[PushResult]:
-    (names, closed), keyring = local_runs(root, pattern, prefix), Keyring(store)
-    # Also the one place where an unreachable store fails, rather than once per run.
+    (names, unreadable), keyring = local_runs(root, pattern, prefix), Keyring(store)
+    # This first request also makes an unreachable store fail once, rather than once per run.
     if is_run(Store(prefix, store)):
         raise UsageError(
             f"{prefix} is one run, and a backup needs a prefix",
@@ -95,10 +95,10 @@ def backup(
     request = request._replace(budget=Budget(options.threads))
 
     def push_one(remote: Remote, name: str) -> PushResult:
-        if name in closed:
+        if name in unreadable:
             raise UnavailableError(
                 f"{root / name} cannot be read, and may hold a run",
-                "Mend its permissions, or narrow --glob.",
+                "Fix its permissions, or narrow --glob.",
             )
         if name.count("/") >= DEEPEST_NAME:
             raise UsageError(
@@ -107,7 +107,7 @@ def backup(
             )
         run = Run.existing(root / name, options, meter.notices_only())
         run.remembered.update(remote.store.settings())
-        # A new run beside encrypted ones must not go in clear for want of a flag.
+        # Beside encrypted runs, a new run is encrypted even if --encrypt was forgotten.
         if keyring.is_given and not request.encrypt and not is_run(remote.store):
             return push(
                 run, remote, request._replace(encrypt=_try_password(prefix, store, keyring))
@@ -119,7 +119,7 @@ def backup(
 
 
 def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> bool:
-    """Whether it opens a stored run. New ones then share its salt, and a typo starts no new key."""
+    """Whether the password opens a stored run. Raises if it is wrong for all that were tried."""
     wrong = None
     level = [""]
     for _ in range(_RUNS_TRIED_FOR_A_KEY):
@@ -178,7 +178,7 @@ def restore_all(
 
 
 def _fits(name: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Part by part from the top, as `backup` matches folders."""
+    """Matches one path component at a time, as the glob of `backup` does."""
     if pattern and pattern[0] == "**":
         return any(_fits(name[skip:], pattern[1:]) for skip in range(len(name) + 1))
     if not (name and pattern):

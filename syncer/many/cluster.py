@@ -26,7 +26,7 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
         client = connect(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (ValueError, RuntimeError) as error:
         raise UsageError(
-            f"{scheduler} is no scheduler's address: {error}", "Give tcp://HOST:PORT"
+            f"{scheduler} is not a scheduler's address: {error}", "Give tcp://HOST:PORT"
         ) from None
     except OSError:
         raise UnavailableError(
@@ -48,10 +48,10 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
 
 
 def _watch(client: Any, executor: Executor, done: threading.Event) -> None:
-    """Dask would wait for ever for a worker, and a cron job that hangs tells nobody."""
+    """Cancel the jobs once no worker is left: Dask would wait forever, and hang a cron job."""
     last_seen = time.monotonic()
     while not done.wait(_SECONDS_WITHOUT_WORKERS / 12):
-        with suppress(Exception):  # a lost scheduler cancels the jobs by itself
+        with suppress(Exception):  # if the scheduler is lost, Dask cancels the jobs itself
             if client.nthreads():
                 last_seen = time.monotonic()
             elif time.monotonic() - last_seen > _SECONDS_WITHOUT_WORKERS:

@@ -1,4 +1,4 @@
-"""Many runs under one prefix: find them, and do one job on each, whatever befalls the others."""
+"""Many runs under one prefix: find them, and run a job on each, even if others fail."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, as_completed
@@ -56,7 +56,7 @@ def remote_at(
 
 
 def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
-    """The names of the runs below `prefix`; just "" if it is a run itself. Needs no password."""
+    """The names of the runs below `prefix`; [""] if it is a run itself. Needs no password."""
 
     def look(name: str) -> tuple[str, list[str] | None]:
         """The folders in `name`, or None for a run."""
@@ -109,7 +109,7 @@ def for_each(
     keyring: Keyring | None = None,
     scheduler: str | None = None,
 ) -> RunsResult[Outcome]:
-    """A URL that is one run raises its error, as the commands for one run do."""
+    """Errors are collected per run, except that a URL which is a single run raises its error."""
     keyring = keyring or Keyring(options)
     outcomes: dict[str, Outcome | ErrorInfo] = {}
     if list(names) == [""] and scheduler is None:

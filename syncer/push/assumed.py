@@ -40,7 +40,3 @@ class Assumed(NamedTuple):
                 parent = read_index(newest, repository.pack_reader(jobs).read) if newest else None
         key = repository.cipher.key
         return Assumed(parent, self.uploaded, key, encrypted=key is not None, from_cache=False)
-
-
-def assume(parent: Index | None, uploaded: list[UploadedPack], *, encrypted: bool) -> Assumed:
-    return Assumed(parent, uploaded, uploaded[-1].key if uploaded else None, encrypted, True)

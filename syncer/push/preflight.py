@@ -54,13 +54,13 @@ def open_for_push(
     if repository.head.records:
         if encrypt and not repository.is_encrypted:
             raise UsageError(
-                f"{remote.url} is stored in clear, and this run must be encrypted",
+                f"{remote.url} is stored unencrypted, and this run must be encrypted",
                 "Encryption is fixed by the first push: push to a new URL.",
             )
         return repository
     if not encrypt and (store.options.password or store.options.password_file):
         raise UsageError(
-            f"A password was given, but the new run at {remote.url} would be stored in clear",
+            f"A password was given, but the new run at {remote.url} would be stored unencrypted",
             "Add --encrypt, or drop the password.",
         )
     if encrypt and repository.is_encrypted:

@@ -1,4 +1,4 @@
-"""Send chunks anew from the run's own files: to heal, and to keep pulls fast."""
+"""Upload chunks again from the run's files, to replace lost packs and to keep pulls fast."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -16,23 +16,23 @@ from syncer.format.frames import PackInfo
 from syncer.repository.pack_writer import SMALLEST_FULL_PACK, PackWriter
 
 _MOST_TINY_PACKS = 8
-# Below this share of live bytes, a pack holds more for prune to free than it costs to resend.
+# Below this share of bytes in use, replacing a pack lets prune free more than the upload costs.
 _MOSTLY_DEAD = 0.5
 
 
 def packs_to_retire(live: Mapping[str, int], packs: Mapping[str, PackInfo]) -> set[str]:
-    """Of the reused `packs`, those that are mostly dead, or tiny and many."""
+    """The reused `packs` to replace: those mostly unused, and the tiny ones if there are many."""
     used = {name: info for name, info in packs.items() if live.get(name)}
     tiny = {name for name, info in used.items() if info.size < SMALLEST_FULL_PACK}
     dead = {name for name, info in used.items() if live[name] < info.content * _MOSTLY_DEAD}
-    # A tiny pack is mostly its manifest, so it always looks dead; wait until there are many.
+    # A tiny pack is mostly an old manifest, so it always looks unused and is judged by count.
     return (dead - tiny) | (tiny if len(tiny) > _MOST_TINY_PACKS else set())
 
 
 def resend(
     view: RunView, writer: PackWriter, lost: Collection[str], retired: Collection[str], jobs: int
 ) -> bool:
-    """Returns whether every file is whole again. It is not if a lost part has changed here."""
+    """Returns False if a chunk of a lost pack is no longer in the local file either."""
     contents = writer.contents
     moved = contents.forget({*lost, *retired})
     if not moved:

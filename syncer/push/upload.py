@@ -6,7 +6,7 @@ from manifests.base.workers import Pool
 from manifests.directory.run import Run
 from syncer.format.cipher import Cipher, WrappedKey
 from syncer.format.frames import Chunk, PackInfo
-from syncer.push.assumed import assume
+from syncer.push.assumed import Assumed
 from syncer.push.plan import PushRequest
 from syncer.push.preflight import Preflight, open_for_push
 from syncer.repository.confirm import confirm_packs
@@ -28,9 +28,10 @@ class Upload:
     ) -> None:
         self._run, self._request, self.remote, self.pool = run, request, remote, pool
         self.cache, ledger = StoreCache(run.state, remote.url), run.state.ledger
-        encrypt = request.encrypt or ledger.encrypted
-        assumed = assume(self.cache.index(), self.cache.uploaded(), encrypted=encrypt)
-        opening = pool.submit(open_for_push, run, remote, encrypt=encrypt, key=assumed.key)
+        encrypt, uploaded = request.encrypt or ledger.encrypted, self.cache.uploaded()
+        key = uploaded[-1].key if uploaded else None
+        assumed = Assumed(self.cache.index(), uploaded, key, encrypt, from_cache=True)
+        opening = pool.submit(open_for_push, run, remote, encrypt=encrypt, key=key)
         # A directory that has lost its cache would compress every file again for nothing.
         if not head_start or (ledger.positions and assumed.parent is None):
             assumed = assumed.corrected(opening.result(), run.options.threads)

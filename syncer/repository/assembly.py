@@ -1,10 +1,10 @@
-"""Put files together from stored chunks and from bytes that are already here."""
+"""Assemble files from stored chunks, reusing the chunks that local files already hold."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -19,9 +19,8 @@ from syncer.format.frames import Chunk
 from syncer.repository.pack_reader import PackReader
 
 
-@dataclass(frozen=True)
-class _Local:
-    """A file here that has the wanted bytes of these chunks, at the same offsets."""
+class _Local(NamedTuple):
+    """A local file, and the numbers of the wanted chunks that it holds at the same offsets."""
 
     file: Path
     chunks: frozenset[int]
@@ -52,7 +51,7 @@ class Assembly:
         self, entry: Entry, fetched: Iterator[bytes | None], local: _Local | None
     ) -> Iterator[bytes]:
         chunks = self._contents.chunks_of(entry)
-        # A file of one chunk has that chunk's hash, which is checked already.
+        # A file of one chunk has the same hash as that chunk, which the reader has checked.
         hasher = None if len(chunks) == 1 and chunks[0].blake3 == entry.blake3 else blake3()
         lost: list[Chunk] = []
         for number, chunk in enumerate(chunks):
@@ -69,7 +68,7 @@ class Assembly:
             state = self._reader.damaged.get(lost[0].pack, "damaged")
             self._note_damage(entry, f"has bytes in pack {lost[0].pack}, which is {state}")
         elif hasher and hasher.hexdigest() != entry.blake3:
-            self._note_damage(entry, "has chunks that do not add up to its hash")
+            self._note_damage(entry, "does not match its hash, although each of its chunks does")
 
     def _note_damage(self, entry: Entry, message: str) -> None:
         self.damaged[entry.path] = finding("stored-bytes-damaged", message, entry.path)

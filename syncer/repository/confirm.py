@@ -1,4 +1,4 @@
-"""Make sure that the packs which a push would reuse are still what was read back."""
+"""Confirm that the packs which a push would reuse have not changed since their read-back."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -17,7 +17,7 @@ _LINES_PER_REQUEST = 10
 
 
 def find_packs(store: Store, names: Collection[str], expected_total: int) -> dict[str, Stored]:
-    """A listing grows with the history, so for few packs among many, ask for each."""
+    """A listing grows with the history, so a few packs among many are looked up one by one."""
     if not names:
         return {}
     if len(names) * _LINES_PER_REQUEST < expected_total:
@@ -29,8 +29,9 @@ def find_packs(store: Store, names: Collection[str], expected_total: int) -> dic
 def confirm_packs(
     repository: Repository, packs: dict[str, PackInfo], chunks_in: Callable[[], Collection[Chunk]]
 ) -> dict[str, PackInfo]:
-    """The usable ones, with today's tags. Call it after reading the head, never before:
-    a prune commits first and deletes second.
+    """The packs that are intact, with their current tags. One whose tag changed is read again.
+
+    This must follow the reading of the head, because a prune commits first and deletes second.
     """
     head = repository.head
     if head.unreadable:  # the damaged record may have condemned any of them
@@ -38,10 +39,10 @@ def confirm_packs(
     candidates = packs.keys() - head.condemned - head.damaged_packs
     found = find_packs(repository.store, candidates, head.number)
     usable = {name: packs[name] for name, now in found.items() if now[1:3] == packs[name][:2]}
-    doubtful: dict[str, list[Chunk]] = {name: [] for name in found.keys() - usable.keys()}
-    for chunk in chunks_in() if doubtful else ():
-        if chunk.pack in doubtful:
-            doubtful[chunk.pack].append(chunk)
+    retagged: dict[str, list[Chunk]] = {name: [] for name in found.keys() - usable.keys()}
+    for chunk in chunks_in() if retagged else ():
+        if chunk.pack in retagged:
+            retagged[chunk.pack].append(chunk)
 
     def read_again(name: str) -> tuple[str, PackInfo | None]:
         with suppress(MissingKeyError):
@@ -49,10 +50,10 @@ def confirm_packs(
                 pack_key(name), min(found[name].size, MAX_PACK_SIZE) or 1
             )
             if holds(
-                data, sorted(doubtful[name], key=lambda chunk: chunk.offset), repository.cipher
+                data, sorted(retagged[name], key=lambda chunk: chunk.offset), repository.cipher
             ):
                 return name, PackInfo(len(data), tag, packs[name].content)
         return name, None
 
-    usable.update((name, info) for name, info in in_order(read_again, doubtful, _READS) if info)
+    usable.update((name, info) for name, info in in_order(read_again, retagged, _READS) if info)
     return usable

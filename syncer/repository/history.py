@@ -22,12 +22,12 @@ _MOST_UNREADABLE = 200
 
 
 def snapshots_at(repository: Repository, number: int) -> list[Snapshot] | None:
-    """Those that one record number committed; None if it cannot be read."""
+    """The snapshots that records with this number committed. None if no such record is readable."""
     records = repository.records(number)
     if not records:
         return None
     if len(records) > 1 and records is not repository.head.records:
-        # A racer that came too late was never acknowledged, and nothing descends from it.
+        # A record without a child lost a race, and its push never reported success.
         parents = {
             digest for child in repository.records(number + 1).values() for digest in child.parents
         }
@@ -110,7 +110,7 @@ def with_snapshot(
 
 
 def _numbered(repository: Repository, wanted: int) -> list[Snapshot]:
-    """Prunes and scrubs take record numbers too, so a snapshot's number must be searched for."""
+    """A binary search: prunes and scrubs use up record numbers, so those are not the snapshots'."""
     kept = repository.head.kept
     starts = [0, *accumulate(last - first + 1 for first, last in kept)]
 
@@ -123,6 +123,6 @@ def _numbered(repository: Repository, wanted: int) -> list[Snapshot]:
     try:
         index = bisect_left(range(starts[-1]), wanted, key=lambda at: snapshots(at)[0].number)
         found: Iterable[Snapshot] = snapshots(index) if index < starts[-1] else ()
-    except LookupError:
+    except LookupError:  # the search met a damaged record
         found = history(repository)
     return [snapshot for snapshot in found if snapshot.number == wanted]

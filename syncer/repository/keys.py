@@ -17,7 +17,7 @@ class PasswordRequiredError(UsageError):
 
 
 class NewPasswordRequiredError(PasswordRequiredError):
-    """No stored key would reveal a typo in this one."""
+    """The password is for a new key, so the prompt must ask twice."""
 
 
 class WrongPasswordError(UsageError):
@@ -29,7 +29,7 @@ _deriving = threading.Lock()
 
 
 class Keyring:
-    """New runs share the salt of one that was opened before, so a backup derives once."""
+    """A new run reuses the salt of a run that was opened before, so a backup runs Argon2 once."""
 
     def __init__(self, options: StoreOptions) -> None:
         self._options = options

@@ -123,7 +123,8 @@ def write_record(remote: Remote, record: Record, data: bytes) -> bool:
         )
     # Without create-only writes, the commit counts only if no other record has this number or
     # a higher one.
-    return create_only or _top_names(store) == [name]
+    by_number = groupby(_names_newest_first(store), _number_of)
+    return create_only or next((list(names) for _, names in by_number), []) == [name]
 
 
 def record_key(number: int) -> str:
@@ -138,9 +139,13 @@ def is_run(store: Store) -> bool:
     return any(is_record_name(found.name) for found in store.objects(LOG, limit=20))
 
 
+def list_packs(store: Store) -> dict[str, Stored]:
+    return {found.name: found for found in store.objects(PACKS) if is_pack_name(found.name)}
+
+
 def has_old_packs(store: Store) -> bool:
     """Old packs without a record mean that the log is lost, or that a first push never ended."""
-    times = [found.modified for found in store.objects(PACKS) if is_pack_name(found.name)]
+    times = [found.modified for found in list_packs(store).values()]
     return bool(times) and max(times) < time.time() - _SECONDS_FOR_A_FIRST_PUSH
 
 
@@ -152,16 +157,11 @@ def _reads_back(store: Store, key: str, data: bytes) -> bool:
     return False
 
 
-def _top_names(store: Store) -> list[str]:
-    """The names of the records that have the highest number."""
-    return next((list(names) for _, names in groupby(_names_newest_first(store), _number_of)), [])
-
-
 def _names_newest_first(store: Store) -> Iterator[str]:
     """Lists the whole log only if the caller reads past the first page."""
     page = store.objects(LOG, limit=_FIRST_PAGE)
-    names = _record_names(page)
-    if len(names) < len(page):
+    names = [found.name for found in page if is_record_name(found.name)]
+    if len(names) < len(page):  # other objects share the folder, so the page proves nothing
         names = []
     elif len(page) < _FIRST_PAGE:
         yield from names
@@ -170,11 +170,7 @@ def _names_newest_first(store: Store) -> Iterator[str]:
     names = [name for name in names if _number_of(name) != _number_of(names[-1])]
     yield from names
     last = names[-1] if names else ""
-    yield from (name for name in _record_names(store.objects(LOG)) if name > last)
-
-
-def _record_names(listed: list[Stored]) -> list[str]:
-    return [found.name for found in listed if is_record_name(found.name)]
+    yield from (s.name for s in store.objects(LOG) if is_record_name(s.name) and s.name > last)
 
 
 def _stem(number: int) -> str:

@@ -32,11 +32,11 @@ def refuse_overlap(directory: Path, store: Address) -> None:
 
 
 def refuse_run_above(store: Store) -> None:
-    """`ls`, `restore` and `scrub` stop at a run, and would never find one below it."""
+    """`ls`, `restore` and `scrub` do not search inside a run, and would miss one there."""
 
     def run_at(path: str) -> Address | None:
         address = Address(store.address.service, path)
-        with suppress(RunsyncError, OSError):  # a key may be confined to its prefix
+        with suppress(RunsyncError, OSError):  # the credentials may cover only our prefix
             return address if is_run(Store(address, store.options)) else None
         return None
 

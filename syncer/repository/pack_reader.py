@@ -12,7 +12,7 @@ from syncer.format.frames import Chunk, extract, pack_key
 from syncer.stores.base import MissingKeyError
 from syncer.stores.store import Store
 
-# Bytes can flip on the way, so only what is wrong each time counts as damaged.
+# The network can corrupt a read, so data counts as damaged only if every read is wrong.
 READS_BEFORE_DAMAGE = 3
 
 _BATCH_CONTENT = 6 * 2**20
@@ -91,7 +91,7 @@ def _batches(chunks: Iterable[Chunk], most_stored: int) -> Iterator[list[Chunk]]
 
 
 def _spans(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-    """Runs of sorted chunks that one request can fetch."""
+    """Group sorted chunks that lie close enough together for one range request."""
     span: list[Chunk] = []
     for chunk in chunks:
         last = span[-1] if span else chunk

@@ -21,11 +21,11 @@ SMALLEST_FULL_PACK = 2**20
 PACK_SIZE = 4 * 2**20
 PACKS_IN_FLIGHT = 7
 
-# Uploads that share a link all finish late together, and only then can read-back begin.
+# More uploads would share the bandwidth and all finish late, which delays their read-back.
 _UPLOADS_AT_ONCE = 4
 _READ_BACKS = 2
-_BAD_PACKS_FORGIVEN = 3
-_LEVEL = 2  # as fast as level 1 on history, and smaller
+_BAD_PACKS_TOLERATED = 3
+_LEVEL = 2  # as fast as zstd level 1 on transcripts, and smaller
 
 
 class Budget:
@@ -47,8 +47,8 @@ class _Pack:
 class PackWriter:
     """A Sink that adds what it stores to `contents`.
 
-    `admit` is asked before each upload, and may wait: work can begin before the store has
-    answered. It returns the cipher, or None to have the pack thrown away.
+    `admit` is called before each upload and may block, so that compression can begin before the
+    store has answered. It returns the cipher, or None to discard the pack.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class PackWriter:
                 pack.size += length
                 if pack.size >= self._full_at:
                     full.append(pack)
-                    # Small packs first, so that the line is busy early.
+                    # The first packs are small, so that uploading starts early.
                     self._open = _Pack()
                     self._full_at = min(self._full_at + SMALLEST_FULL_PACK // 2, self._largest)
         return full
@@ -170,8 +170,12 @@ class PackWriter:
                 self._on_stored(cipher.key, pack.name, info, pack.chunks)
                 return
             self.failed.add(pack.name)
-        if len(self.failed) > _BAD_PACKS_FORGIVEN + len(self.stored):
-            raise _wrong_bytes_error(self._store.url)
+        if len(self.failed) > _BAD_PACKS_TOLERATED + len(self.stored):
+            raise NotResumableError(
+                f"{self._store.url} does not return the bytes that were sent, so nothing was "
+                "marked resumable",
+                "Check the store and any proxy in front of it, or push somewhere else.",
+            )
 
     def _read_back(self, pack: _Pack, cipher: Cipher) -> str | None:
         """The pack's tag, if the store returns every chunk intact."""
@@ -186,13 +190,6 @@ class PackWriter:
 
 def holds(data: bytes, chunks: list[Chunk], cipher: Cipher) -> bool:
     return all(content is not None for _, content in extract(data, 0, chunks, cipher))
-
-
-def _wrong_bytes_error(url: str) -> NotResumableError:
-    return NotResumableError(
-        f"{url} does not return the bytes that were sent, so nothing was marked resumable",
-        "Check the store and any proxy before it, or push somewhere else.",
-    )
 
 
 def _sealed(pack: _Pack, cipher: Cipher) -> bytes:

@@ -1,4 +1,4 @@
-"""What a directory remembers of a store, to spare the next push. All of it can be lost."""
+"""What a directory caches about a store, to speed up the next push. Losing it costs only time."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ from syncer.format.stored_manifest import DamagedSnapshotError, Fetch, Index, re
 
 
 class UploadedPack(Model):
-    """A pack that was read back since the last commit: sent by a push, or confirmed anew."""
+    """A pack that was read back since the last commit: a new one, or one whose tag changed."""
 
     key: WrappedKey | None
     pack: PackName
@@ -31,7 +31,7 @@ class StoreCache:
         self._index_file, self._uploaded_file = f"index-{name}", f"sent-{name}"
 
     def index(self) -> Index | None:
-        """Of the snapshot last pushed or pulled. Every piece is checked against its hash."""
+        """The index of the snapshot last pushed or pulled, checked against its hashes."""
         lines = _checked_lines(data := self._state.read_local(self._index_file))
         with suppress(ValueError, StopIteration, DamagedSnapshotError):
             snapshot = Snapshot.model_validate_json(next(lines))
@@ -40,7 +40,7 @@ class StoreCache:
         return None
 
     def pieces(self) -> dict[str, bytes]:
-        """What is kept of that snapshot's manifest, by hash."""
+        """The cached pieces of that snapshot's manifest, by hash."""
         return dict(_split_pieces(self._state.read_local(self._index_file)))
 
     def save_index(self, snapshot: Snapshot, pieces: Iterable[bytes]) -> None:
@@ -63,14 +63,14 @@ class StoreCache:
         )
         file = self._state.local_file(self._uploaded_file)
         with open(disk.open_private(file, os.O_WRONLY | os.O_APPEND), "wb") as journal:
-            journal.write(b"\n" + line)  # after a crash, the last line may have no end
+            journal.write(b"\n" + line)  # a crash may have left the last line unterminated
 
     def clear_uploaded(self) -> None:
         self._state.local_file(self._uploaded_file).unlink(missing_ok=True)
 
 
 def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
-    """`fetch` for what `pieces` lacks, keeping what it gets there."""
+    """Wrap `fetch` so that it fetches only what `pieces` lacks, and adds that to `pieces`."""
 
     def fetch_and_keep(chunks: Sequence[Chunk]) -> Iterator[bytes | None]:
         is_here = [len(pieces.get(chunk.blake3, b"")) == chunk.size for chunk in chunks]

@@ -13,7 +13,7 @@ PASSWORD = runsync.StoreOptions(password="a few plain words")
 
 
 def test_a_password_without_encrypt_stores_nothing_in_clear(run, store):
-    with pytest.raises(runsync.UsageError, match="would be stored in clear"):
+    with pytest.raises(runsync.UsageError, match="would be stored unencrypted"):
         runsync.push(run, store, store=PASSWORD)
     assert not list(store.glob("packs/*"))
 

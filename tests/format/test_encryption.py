@@ -85,7 +85,7 @@ def test_a_directory_that_knows_a_run_as_encrypted_never_pushes_it_in_clear(run,
     runsync.pull(store, tmp_path / "copy")
     for directory in (run, tmp_path / "copy"):
         assert runsync.push(directory, tmp_path / f"new-{directory.name}").encrypted
-        with pytest.raises(runsync.UsageError, match="in clear"):
+        with pytest.raises(runsync.UsageError, match="stored unencrypted"):
             runsync.push(directory, tmp_path / "plain", force=True)
 
 

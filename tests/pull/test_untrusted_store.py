@@ -277,7 +277,7 @@ def test_a_frame_cannot_inflate_past_its_limit(machine, forge, states):
 def test_chunks_that_are_not_the_files_are_damage(machine, forge):
     forge.files["a" * 64] = [0, 1]
     forge.add({**forge.entries[0], "path": "other", "blake3": "a" * 64}).commit()
-    assert "do not add up to its hash" in machine.pull(code=1)
+    assert "does not match its hash, although" in machine.pull(code=1)
     machine.runsync("verify", machine.store, code=1)
 
 
