@@ -7,13 +7,14 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from manifests.agents import table
 from manifests.base.errors import UnavailableError
 from manifests.base.findings import finding, waive, with_verdicts
 from manifests.base.workers import Pool
-from manifests.capture.collect import Collector, IndexMovedError
+from manifests.capture.collect import Attempts, Collector, IndexMovedError
 from manifests.capture.exclusions import leave_out_logins, refuse_needed_excludes
 from manifests.capture.reading import Reader, Sink
 from manifests.contract.agent import GENERIC, Agent, Attachment, Inspection
@@ -29,7 +30,6 @@ from manifests.system.scan import Listing, exclusion, stat_of
 from manifests.system.scratch import Scratch
 
 _ATTEMPTS = 8
-_INDEX_ATTEMPTS = 3
 _RULE_ATTEMPTS = 5
 _FIRST_PAUSE_SECONDS = 0.02
 
@@ -63,7 +63,7 @@ class Captured:
 @contextmanager
 def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
     """The view stays readable within the block."""
-    attempts = _Attempts(request.cache)
+    attempts, moving = Attempts(request.cache), "A file"
     with Pool(run.options.threads + 1) as pool:
         for number in range(1, _ATTEMPTS + 1):
             attempts.number = number
@@ -73,30 +73,19 @@ def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
                 except IndexMovedError:
                     continue
                 except FileMovedError as moved:
-                    attempts.moving = str(moved)
+                    moving = str(moved)
                 else:
                     if not _deserves_another_try(captured, request, attempts):
                         yield captured
                         return
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** min(number, 5))
     raise UnavailableError(
-        f"{attempts.moving} in {run.directory} changed during each of {_ATTEMPTS} captures",
+        f"{moving} in {run.directory} changed during each of {_ATTEMPTS} captures",
         "Try again when the agent is quieter.",
     )
 
 
-@dataclass
-class _Attempts:
-    """What one attempt passes on to the next."""
-
-    cache: StatCache
-    number: int = 0
-    failed_rules: int = 0
-    copy_databases: bool = False
-    moving: str = "A file"
-
-
-def _deserves_another_try(captured: Captured, request: CaptureRequest, attempts: _Attempts) -> bool:
+def _deserves_another_try(captured: Captured, request: CaptureRequest, attempts: Attempts) -> bool:
     """A live agent passes through states that break its rules, such as mid-compaction."""
     if not request.verdict or stored_verdict(captured.manifest.header) == "resumable":
         return False
@@ -111,66 +100,46 @@ def _deserves_another_try(captured: Captured, request: CaptureRequest, attempts:
 
 
 def _attempt(
-    run: Run, request: CaptureRequest, attempts: _Attempts, pool: Pool, cleanup: ExitStack
+    run: Run, request: CaptureRequest, attempts: Attempts, pool: Pool, cleanup: ExitStack
 ) -> Captured:
-    options = run.options
     excludes = run.excludes if request.excludes is None else list(request.excludes)
-    listing = _scan(run.directory, excludes, request.wanted)
-    known = request.agent or run.known_agent
+    scan = partial(_scan, run.directory, excludes, request.wanted)
+
+    # List the files and detect the agent first, so that logins and excluded files are never read.
+    listing, known = scan(), request.agent or run.known_agent
     agent = known or table.detect(run.directory, listing.stats)
-    if not options.include_logins:
+    if not run.options.include_logins:
         leave_out_logins(listing, agent)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
-    reader = Reader(pool, options.threads, request.sink, run.meter) if request.hashes else None
-    collector = Collector(
-        run.directory,
-        agent,
-        listing,
-        cleanup.enter_context(Scratch(request.scratch_parent)),
-        pool,
-        run.meter,
-        reader,
-        request.sink,
-        attempts.cache,
-        deep=options.deep,
-        copy_databases=attempts.copy_databases,
-        tolerate_moving_index=attempts.number >= _INDEX_ATTEMPTS,
-    )
-    view = RunView(
-        run.directory,
-        collector.entries,
-        collector.source,
-        options.path_map,
-        collector.roots,
-        collector.databases,
-        listing.left_out,
-        collector.lock_holders,
-    )
-    cleanup.enter_context(closing(view))
-    if reader:
-        files = (file_stat for file_stat in listing.stats.values() if stat.S_ISREG(file_stat.mode))
-        run.meter.start("Reading", sum(file_stat.size for file_stat in files))
+
+    # Read the directory, then the attached files that its databases name.
+    reader = _start_reader(run, request.sink, listing, pool) if request.hashes else None
+    scratch = cleanup.enter_context(Scratch(request.scratch_parent))
+    collector = Collector(run, agent, listing, scratch, pool, reader, attempts)
+    view = cleanup.enter_context(closing(collector.view()))
     try:
-        _collect_directory(collector, lambda: _scan(run.directory, excludes, request.wanted))
+        _collect_directory(collector, scan)
         if known is None and agent.name == GENERIC:
             agent = run_rule(lambda: table.detect_by_tables(view), []) or agent
-        _collect_attached(collector, view, agent, request.attachments, options.include_logins)
+        _collect_attached(collector, view, agent, request.attachments, run.options.include_logins)
     finally:
-        if reader:
-            attempts.cache = _merged(attempts.cache, collector.next_cache)
+        # A retry reuses these hashes, unless this attempt ended too early to have learnt much.
+        if reader and len(collector.next_cache.keys) >= len(attempts.cache.keys) // 2:
+            attempts.cache = collector.next_cache
     if reader:
         reader.finish()
     view.entries = {p: collector.entries[p] for p in listing.stats if p in collector.entries}
     view.change_seen = collector.change_seen or attempts.number > 1
+
+    # Judge what was read. The rules also read the images, so those are confirmed afterwards.
     baseline = (request.baseline or run.state.baseline()) if request.verdict else None
     inspection = judge_bytes(agent, view, baseline) if request.verdict else Inspection()
-    if collector.database_changed_under_us():
+    if not all(image.is_still_valid() for image in view.images.values()):
         attempts.copy_databases = True
         raise FileMovedError("A database")
     if request.verdict:
-        seen_here = run_rule(lambda: agent.inspect_origin(view), listing.findings)
-        inspection.findings += seen_here or []
+        inspection.findings += run_rule(lambda: agent.inspect_origin(view), listing.findings) or []
         if loss := run.state.ledger.salvaged:
             inspection.findings.append(finding("run-salvaged", loss))
     inspection.findings += listing.findings
@@ -178,9 +147,10 @@ def _attempt(
     return Captured(Manifest(header, view.entries), view, agent, collector.next_cache, listing)
 
 
-def _merged(older: StatCache, newer: StatCache) -> StatCache:
-    """An attempt that was cut short knows less than the cache that it started from."""
-    return newer if len(newer.keys) >= len(older.keys) // 2 else older
+def _start_reader(run: Run, sink: Sink | None, listing: Listing, pool: Pool) -> Reader:
+    sizes = (found.size for found in listing.stats.values() if stat.S_ISREG(found.mode))
+    run.meter.start("Reading", sum(sizes))
+    return Reader(pool, run.options.threads, sink, run.meter)
 
 
 def _scan(directory: Path, excludes: Sequence[str], wanted: Container[str]) -> Listing:

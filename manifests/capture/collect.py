@@ -1,7 +1,7 @@
 """One pass over a run: turn listed paths into entries, in the order that keeps them consistent.
 
-Whatever points is taken before what it points to: plain files, then indexes, then at once
-the databases, then the files that those name.
+Each index is read before the data that it refers to, so the copy has no dangling reference.
+The order is: plain files, then indexes, then the databases, then the files that those name.
 """
 
 import errno
@@ -9,32 +9,34 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-from manifests.base.findings import finding
-from manifests.base.progress import Meter
+from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
-from manifests.capture.reading import Digests, Reader, Sink, file_entry
+from manifests.capture.reading import Digests, Reader, file_entry
 from manifests.contract.agent import Agent, is_named_like_database
-from manifests.contract.view import FileMovedError
+from manifests.contract.view import FileMovedError, RunView
+from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import SIDECARS, is_near_top, sidecar_owner, split_root
 from manifests.sqlite.header import MAGIC, is_journal, read_head
-from manifests.sqlite.health import examine
+from manifests.sqlite.image import DatabaseImage, Unusable
 from manifests.sqlite.locks import lock_holder
-from manifests.sqlite.pin import Pinned, pin
-from manifests.sqlite.recovery import missing_wal, recover
+from manifests.sqlite.take import pin, take
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.processes import Writer
 from manifests.system.scan import FileStat, Listing, stat_of
 from manifests.system.scratch import Scratch
 
+_INDEX_ATTEMPTS = 3  # from this attempt on, an index that keeps changing is only a finding
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.EIO, errno.ENAMETOOLONG)
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR)
+
+_Database = tuple[Entry, DatabaseState]
 
 
 class IndexMovedError(Exception):
@@ -42,30 +44,53 @@ class IndexMovedError(Exception):
 
 
 @dataclass
+class Attempts:
+    """What one attempt at a capture passes on to the next."""
+
+    cache: StatCache
+    number: int = 0
+    failed_rules: int = 0
+    copy_databases: bool = False  # set once a database has changed while it was read in place
+
+
 class Collector:
     """Without a `reader` nothing is hashed, and only databases and indexes are opened."""
 
-    directory: Path
-    agent: Agent
-    listing: Listing
-    scratch: Scratch
-    pool: Pool
-    meter: Meter
-    reader: Reader | None
-    sink: Sink | None
-    cache: StatCache
-    deep: bool
-    copy_databases: bool
-    tolerate_moving_index: bool
-    roots: dict[str, Path] = field(default_factory=dict)
-    entries: dict[str, Entry] = field(default_factory=dict)
-    databases: dict[str, DatabaseState] = field(default_factory=dict)
-    copies: dict[str, Path] = field(default_factory=dict)
-    next_cache: StatCache = field(default_factory=StatCache)
-    lock_holders: list[Writer] = field(default_factory=list)
-    change_seen: bool = False
-    _indexes: dict[str, FileStat] = field(default_factory=dict)
-    _read_in_place: dict[str, FileStat] = field(default_factory=dict)
+    def __init__(
+        self,
+        run: Run,
+        agent: Agent,
+        listing: Listing,
+        scratch: Scratch,
+        pool: Pool,
+        reader: Reader | None,
+        attempts: Attempts,
+    ) -> None:
+        self._run, self.agent, self.listing, self._attempts = run, agent, listing, attempts
+        self._scratch, self._pool, self._reader = scratch, pool, reader
+        self.roots: dict[str, Path] = {}
+        self.entries: dict[str, Entry] = {}
+        self.next_cache = StatCache()
+        self.change_seen = False
+        self._databases: dict[str, DatabaseState] = {}
+        self._images: dict[str, DatabaseImage] = {}
+        self._lock_holders: list[Writer] = []
+        self._index_copies: dict[str, Path] = {}
+        self._watched_indexes: dict[str, FileStat] = {}
+
+    def view(self) -> RunView:
+        """The view shares the collector's state, so it also shows what is collected later."""
+        return RunView(
+            self._run.directory,
+            self.entries,
+            self._source,
+            self._run.options.path_map,
+            self.roots,
+            self._databases,
+            self.listing.left_out,
+            self._lock_holders,
+            images=self._images,
+        )
 
     def collect(self, paths: Iterable[str]) -> None:
         databases, indexes, sidecars = [], [], []
@@ -77,80 +102,34 @@ class Collector:
                 sidecars.append(path)
             elif self.agent.is_index(path):
                 indexes.append(path)
-            elif not self._add_file(path, sniff=True):
+            elif not self._add_file(path):
                 databases.append(path)
         self._add_databases(databases, indexes)
+        # An image includes its sidecars' commits. Any other file so named is stored as it is.
         loose = [path for path in sidecars if not self._belongs_to_database(path)]
-        self._add_databases([path for path in loose if not self._add_file(path, sniff=True)], [])
-
-    def source(self, entry: Entry) -> Path:
-        return self.copies.get(entry.path) or Path(self._full(entry.path))
-
-    def database_changed_under_us(self) -> bool:
-        return any(stat_of(self._full(p)) != was for p, was in self._read_in_place.items())
-
-    def _full(self, path: str) -> str:
-        root, below = split_root(path)
-        return f"{self.roots[root] if root else self.directory}/{below}"
-
-    def _belongs_to_database(self, path: str) -> bool:
-        owner = self.entries.get(sidecar_owner(path) or "")
-        return owner is not None and owner.kind == "database"
-
-    def _leave_out(self, path: str, error: OSError) -> None:
-        if error.errno in _VANISHED:
-            self.change_seen = True
-            self.listing.left_out.append(LeftOut(path=path, reason="vanished"))
-        elif error.errno in _UNREADABLE:
-            self.listing.unreadable(path, error)
-        else:
-            raise error
-
-    @contextmanager
-    def _left_out_on_error(self, path: str, *, database: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            # It may be only a sidecar that went, or the database may be back already.
-            matters = database and (
-                self.agent.is_session_database(path) or stat_of(self._full(path))
-            )
-            if matters and error.errno in _VANISHED:
-                raise FileMovedError(path) from None
-            self._leave_out(path, error)
+        self._add_databases([path for path in loose if not self._add_file(path)], [])
 
     def _add_folder_or_link(self, path: str, file_stat: FileStat) -> None:
         if stat.S_ISDIR(file_stat.mode):
-            self.entries[path] = Entry(
-                path, "directory", stat.S_IMODE(file_stat.mode), file_stat.mtime_ns
-            )
+            mode = stat.S_IMODE(file_stat.mode)
+            self.entries[path] = Entry(path, "directory", mode, file_stat.mtime_ns)
             return
         with self._left_out_on_error(path):
             target = os.readlink(self._full(path))
             self.entries[path] = Entry(path, "link", 0o777, file_stat.mtime_ns, target=target)
 
-    def _cached(self, path: str, file_stat: FileStat) -> Entry | None:
-        entry = self.cache.lookup(path, file_stat)
-        if entry is None or (self.sink and entry.size and not self.sink.has_file(entry.blake3)):
-            return None
-        return entry
-
-    def _record(self, entry: Entry, file_stat: FileStat) -> None:
-        self.entries[entry.path] = entry
-        self.next_cache.remember(entry, file_stat, self.listing.started_ns)
-
-    def _add_file(self, path: str, *, sniff: bool) -> bool:
-        """Returns False for a database."""
+    def _add_file(self, path: str, *, sniff: bool = True) -> bool:
+        """Returns False, and adds nothing, if `sniff` finds SQLite's header in the file."""
         file_stat = self.listing.stats[path]
         try:
-            if self.reader is None:
+            if self._reader is None:
                 return self._add_unread_file(path, file_stat, sniff)
             cached = self._cached(path, file_stat)
-            if cached and cached.kind == "file" and path not in self.cache.databases:
+            if cached and cached.kind == "file" and path not in self._attempts.cache.databases:
                 self._record(cached, file_stat)
-                self.meter.advance(cached.size)
+                self._run.meter.advance(cached.size)
                 return True
-            read = self.reader.read_file(path, self._full(path), file_stat, sniff=sniff)
+            read = self._reader.read_file(path, self._full(path), file_stat, sniff=sniff)
         except OSError as error:
             self._leave_out(path, error)
             return True
@@ -168,7 +147,7 @@ class Collector:
     def _add_unread_file(self, path: str, file_stat: FileStat, sniff: bool) -> bool:
         full = self._full(path)
         if not os.access(full, os.R_OK):
-            os.close(os.open(full, OPEN_FLAGS))  # for its error
+            os.close(os.open(full, OPEN_FLAGS))  # raises the error that says why
         could_be_database = (
             is_near_top(path) or file_stat.size % 512 == 0 or is_named_like_database(path)
         )
@@ -178,32 +157,54 @@ class Collector:
         return True
 
     def _add_databases(self, databases: list[str], indexes: list[str]) -> None:
-        # Copy and pin first and hash later, so that the gap between them stays short.
+        """Copy the indexes and pin every database before hashing any, so that they agree."""
         for path in indexes:
             with self._left_out_on_error(path):
                 self._copy_index(path)
-        pins = {}
+        pins, must_copy = {}, self._attempts.copy_databases
         for path in databases:
-            if oddity := self._odd_sidecar(path):
-                problem = finding("database-unchecked", oddity, path, remedy="Rename that one.")
+            if clash := self._sidecar_name_clash(path):
+                problem = finding("database-unchecked", clash, path, remedy="Rename that one.")
                 self._keep_raw(path, DatabaseState(problem=problem))
                 continue
             with self._left_out_on_error(path, database=True):
                 source = Path(self._full(path))
-                pins[path] = pin(
-                    source, self.scratch, self._check_indexes, copy=self.copy_databases
-                )
+                pins[path] = pin(path, source, self._scratch, self._check_indexes, copy=must_copy)
         for path in indexes:
-            if copy := self.copies.get(path):
-                digests = self._digest(copy, database=False)
-                file_stat = self.listing.stats[path]
-                self.entries[path] = file_entry(path, file_stat, digests.size, digests.blake3)
+            if copy := self._index_copies.get(path):
+                digest, _, size = self._digest(copy.open("rb"), database=False)
+                self.entries[path] = file_entry(path, self.listing.stats[path], size, digest)
         for path, pinned in pins.items():
             with self._left_out_on_error(path, database=True):
-                self._add_database(path, pinned)
+                self._add_database(path, take(pinned, deep=self._run.options.deep))
 
-    def _odd_sidecar(self, path: str) -> str | None:
-        """Something with a sidecar's name that is none, and would be lost if taken for one."""
+    def _copy_index(self, path: str) -> None:
+        copy = self._scratch.new_file()
+        with open(os.open(self._full(path), OPEN_FLAGS), "rb") as source, copy.open("wb") as target:
+            before = FileStat.of(os.fstat(source.fileno()))
+            shutil.copyfileobj(source, target)
+            after = FileStat.of(os.fstat(source.fileno()))
+        self.change_seen |= before != self.listing.stats[path]
+        if (before.size, before.mtime_ns) != (after.size, after.mtime_ns):
+            self._index_moved(finding("file-unstable", "may be stored torn", path))
+        self._index_copies[path] = copy
+        self.listing.stats[path] = self._watched_indexes[path] = before
+
+    def _check_indexes(self) -> None:
+        """Called at the instant when a database is pinned: the indexes must still be as copied."""
+        for path, file_stat in list(self._watched_indexes.items()):
+            if stat_of(self._full(path)) != file_stat:
+                self._index_moved(finding("index-moving", "kept changing", path))
+                del self._watched_indexes[path]
+                self.change_seen = True
+
+    def _index_moved(self, problem: Finding) -> None:
+        if self._attempts.number < _INDEX_ATTEMPTS:
+            raise IndexMovedError
+        self.listing.findings.append(problem)
+
+    def _sidecar_name_clash(self, path: str) -> str | None:
+        """Describes something that only has a sidecar's name. An image would leave it out."""
         for name in (path + end for end in SIDECARS):
             file_stat = self.listing.stats.get(name)
             if file_stat and not stat.S_ISREG(file_stat.mode):
@@ -212,85 +213,89 @@ class Collector:
                 return f"has another file, {name}, where SQLite keeps its journal"
         return None
 
-    def _copy_index(self, path: str) -> None:
-        copy = self.scratch.new_file()
-        with open(os.open(self._full(path), OPEN_FLAGS), "rb") as source:
-            before = FileStat.of(os.fstat(source.fileno()))
-            with copy.open("wb") as target:
-                shutil.copyfileobj(source, target)
-            after = FileStat.of(os.fstat(source.fileno()))
-        self.change_seen |= before != self.listing.stats[path]
-        if (before.size, before.mtime_ns) != (after.size, after.mtime_ns):
-            if not self.tolerate_moving_index:
-                raise IndexMovedError
-            self.listing.findings.append(finding("file-unstable", "may be stored torn", path))
-        self.copies[path] = copy
-        self.listing.stats[path] = self._indexes[path] = before
-
-    def _check_indexes(self) -> None:
-        for path, file_stat in list(self._indexes.items()):
-            if stat_of(self._full(path)) != file_stat:
-                if not self.tolerate_moving_index:
-                    raise IndexMovedError
-                del self._indexes[path]
-                self.change_seen = True
-                self.listing.findings.append(finding("index-moving", "kept changing", path))
-
-    def _digest(self, file: Path, *, database: bool) -> Digests:
-        if self.reader is None:
-            return Digests("", "", file.stat().st_size)
-        return self.reader.read_still(file, database=database)
-
-    def _add_database(self, path: str, pinned: Pinned) -> None:
-        self.change_seen |= pinned.live or pinned.file_stat != self.listing.stats[path]
-        if pinned.live and (pid := lock_holder(Path(self._full(path)))) is not None:
-            self.lock_holders.append(Writer(pid, path))
-        if pinned.unreadable:
-            problem = finding("database-corrupt", f"cannot be read: {pinned.unreadable}", path)
-            self._keep_raw(path, DatabaseState(problem=problem))
-        elif pinned.needs_recovery:
-            state = recover(pinned.file, path, pinned.index, deep=self.deep)
-            if state.problem and state.problem.severity == "blocks":
-                self._keep_raw(path, state)
-            else:
-                self._add_image(path, pinned, self._digest(pinned.file, database=True), state)
-        elif not (pinned.in_place and self._reuse_database(path, pinned)):
-            examined: Future[DatabaseState] = self.pool.submit(
-                examine, pinned.file, path, deep=self.deep
-            )
-            digests = self._digest(pinned.file, database=True)
-            state = examined.result()
-            if state.problem is None:
-                lost = missing_wal(pinned.file, path, pinned.index)
-                state = state.model_copy(update={"problem": lost})
-            self._add_image(path, pinned, digests, state)
-
-    def _reuse_database(self, path: str, pinned: Pinned) -> bool:
-        """The same bytes passed the same check before."""
-        self._read_in_place[path] = file_stat = pinned.file_stat
-        if missing_wal(pinned.file, path, pinned.index):
-            return False
-        entry, state = self._cached(path, file_stat), self.cache.databases.get(path)
-        if self.deep or not entry or entry.kind != "database" or not state or state.problem:
-            return False
-        self._record(entry, file_stat)
-        self.databases[path] = self.next_cache.databases[path] = state
-        self.meter.advance(entry.size)
-        return True
-
-    def _add_image(self, path: str, pinned: Pinned, digests: Digests, state: DatabaseState) -> None:
-        mode, mtime_ns = stat.S_IMODE(pinned.file_stat.mode), pinned.file_stat.mtime_ns
-        entry = Entry(
-            path, "database", mode, mtime_ns, digests.size, digests.blake3, digests.content
-        )
-        self.entries[path], self.databases[path] = entry, state
-        if pinned.in_place:
-            self._record(entry, pinned.file_stat)
+    def _add_database(self, path: str, taken: DatabaseImage | Unusable) -> None:
+        original = taken.original
+        self.change_seen |= original.live or original.file_stat != self.listing.stats[path]
+        if original.live and (pid := lock_holder(original.file)) is not None:
+            self._lock_holders.append(Writer(pid, path))
+        if isinstance(taken, Unusable):
+            self._keep_raw(path, taken.state)
+            return
+        self._images[path], cacheable = taken, taken.is_cacheable()
+        cached = self._cached_database(path, original.file_stat) if cacheable else None
+        entry, state = cached or self._read_image(taken)
+        self.entries[path], self._databases[path] = entry, state
+        if cacheable:
+            self._record(entry, original.file_stat)
             self.next_cache.databases[path] = state
-        else:
-            self.copies[path] = pinned.file
+
+    def _cached_database(self, path: str, file_stat: FileStat) -> _Database | None:
+        """A database that passed the check before, and has not changed, is not read again."""
+        entry, state = self._cached(path, file_stat), self._attempts.cache.databases.get(path)
+        deep = self._run.options.deep
+        if deep or not entry or entry.kind != "database" or not state or state.problem:
+            return None
+        self._run.meter.advance(entry.size)
+        return entry, state
+
+    def _read_image(self, image: DatabaseImage) -> _Database:
+        examined = self._pool.submit(image.examine, deep=self._run.options.deep)
+        digest, content, size = self._digest(image.open(), database=True)
+        path, file_stat = image.original.path, image.original.file_stat
+        mode = stat.S_IMODE(file_stat.mode)
+        entry = Entry(path, "database", mode, file_stat.mtime_ns, size, digest, content)
+        return entry, examined.result()
 
     def _keep_raw(self, path: str, state: DatabaseState) -> None:
-        """Beyond recovery, the files as they lie are the best that a salvage could get."""
-        self.databases[path] = self.next_cache.databases[path] = state
+        """Store an unusable database as a plain file, so that it can be salvaged later."""
+        self._databases[path] = self.next_cache.databases[path] = state
         self._add_file(path, sniff=False)
+
+    def _belongs_to_database(self, path: str) -> bool:
+        owner = self.entries.get(sidecar_owner(path) or "")
+        return owner is not None and owner.kind == "database"
+
+    def _digest(self, stream: BinaryIO, *, database: bool) -> Digests:
+        with stream:
+            if self._reader is None:
+                return Digests("", "", stream.seek(0, os.SEEK_END))
+            return self._reader.read_stable(stream, database=database)
+
+    def _cached(self, path: str, file_stat: FileStat) -> Entry | None:
+        entry = self._attempts.cache.lookup(path, file_stat)
+        return entry if entry and (self._reader is None or self._reader.can_skip(entry)) else None
+
+    def _record(self, entry: Entry, file_stat: FileStat) -> None:
+        self.entries[entry.path] = entry
+        self.next_cache.remember(entry, file_stat, self.listing.started_ns)
+
+    def _source(self, entry: Entry) -> Path:
+        if image := self._images.get(entry.path):
+            return image.as_file()
+        return self._index_copies.get(entry.path) or Path(self._full(entry.path))
+
+    def _full(self, path: str) -> str:
+        root, below = split_root(path)
+        return f"{self.roots[root] if root else self._run.directory}/{below}"
+
+    @contextmanager
+    def _left_out_on_error(self, path: str, *, database: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Restart rather than drop a database: perhaps only a sidecar vanished, or it is back.
+            matters = database and (
+                self.agent.is_session_database(path) or stat_of(self._full(path))
+            )
+            if matters and error.errno in _VANISHED:
+                raise FileMovedError(path) from None
+            self._leave_out(path, error)
+
+    def _leave_out(self, path: str, error: OSError) -> None:
+        if error.errno in _VANISHED:
+            self.change_seen = True
+            self.listing.left_out.append(LeftOut(path=path, reason="vanished"))
+        elif error.errno in _UNREADABLE:
+            self.listing.unreadable(path, error)
+        else:
+            raise error

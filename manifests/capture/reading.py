@@ -3,11 +3,11 @@
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from blake3 import blake3
 
@@ -31,6 +31,7 @@ MOST_THREADS_FED = 12  # each holds a block, and one reader cannot keep more bus
 _LINE_IN_PROGRESS_NS = 5 * 10**9
 
 Piece = tuple[str, bytes | memoryview]
+ReadAt = Callable[[int, int], bytes]  # (length, offset)
 
 
 class Sink(Protocol):
@@ -85,11 +86,16 @@ class Reader:
         finally:
             os.close(descriptor)
 
-    def read_still(self, file: Path, *, database: bool) -> Digests:
-        with file.open("rb", buffering=0) as opened:
-            descriptor = opened.fileno()
-            header = DatabaseHeader.parse(opened.read(HEADER_SIZE)) if database else None
-            return self._stream(descriptor, os.fstat(descriptor).st_size, header)
+    def can_skip(self, entry: Entry) -> bool:
+        """Whether a file with a cached hash need not be read: the sink must already have it."""
+        return self._sink is None or not entry.size or self._sink.has_file(entry.blake3)
+
+    def read_stable(self, stream: BinaryIO, *, database: bool) -> Digests:
+        """For a private copy or a database image, which does not change while it is read."""
+        header = DatabaseHeader.parse(stream.read(HEADER_SIZE)) if database else None
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        return self._stream(lambda length, _offset: stream.read(length), size, header)
 
     def _read_moving_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
         changed = False
@@ -101,7 +107,7 @@ class Reader:
             size = before.size
             if _ends_mid_line(path, descriptor, size) and (changed or _is_in_use(full, before)):
                 size, changed = _end_of_last_line(descriptor, size), True
-            read = self._stream(descriptor, size)
+            read = self._stream(partial(read_fully, descriptor), size)
             entry = file_entry(path, before, read.size, read.blake3)
             if FileStat.of(os.fstat(descriptor)) == before:
                 return Read(entry, changed)
@@ -127,15 +133,12 @@ class Reader:
         self._meter.advance(self._small_size)
         self._small, self._small_size = [], 0
 
-    def _stream(self, descriptor: int, size: int, header: DatabaseHeader | None = None) -> Digests:
+    def _stream(self, read: ReadAt, size: int, header: DatabaseHeader | None = None) -> Digests:
         in_chunks = self._sink is not None or header is not None
         hasher = blake3() if in_chunks or size < 4 * BLOCK_SIZE else blake3(max_threads=self._jobs)
         blocks: list[Future[list[tuple[str, str]]]] = []
         offset = 0
-        while offset < size:
-            block = read_fully(descriptor, min(BLOCK_SIZE, size - offset), offset)
-            if not block:
-                break
+        while offset < size and (block := read(min(BLOCK_SIZE, size - offset), offset)):
             if in_chunks:
                 blocks.append(self._tasks.submit(partial(self._cut, block, offset, header)))
             hasher.update(block)

@@ -7,15 +7,15 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from blake3 import blake3
 
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import split_root
 from manifests.sqlite.health import connect_still
+from manifests.sqlite.image import DatabaseImage
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.machine import PathMap, relative_to
 from manifests.system.processes import Writer, writers_under
@@ -49,25 +49,27 @@ class RunView:
     lock_holders: list[Writer] = field(default_factory=list)
     change_seen: bool = False
     on_disk: bool = True  # False for a snapshot that is not in `directory`
+    images: dict[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
+    _writers: list[Writer] | None = None
     _connections: dict[str, sqlite3.Connection] = field(default_factory=dict)
 
     def close(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()
 
-    @cached_property
+    @property
     def writers(self) -> list[Writer]:
-        if not self.on_disk:
-            return []
-        ignored = [left.path for left in self.left_out]
-        return self.lock_holders + [
-            writer
-            for writer in writers_under(self.directory)
-            if all(relative_to(writer.path, path) is None for path in ignored)
-        ]
+        if self.on_disk and self._writers is None:
+            ignored = [left.path for left in self.left_out]
+            self._writers = self.lock_holders + [
+                writer
+                for writer in writers_under(self.directory)
+                if all(relative_to(writer.path, path) is None for path in ignored)
+            ]
+        return self._writers or []
 
     def look_again(self) -> None:
-        self.__dict__.pop("writers", None)
+        self._writers = None
 
     @property
     def live(self) -> bool:
@@ -108,13 +110,19 @@ class RunView:
     def blocks(self, path: str) -> Iterator[bytes]:
         return self._read(path, whole_lines=False)
 
-    def head(self, path: str, size: int) -> bytes:
-        """The first bytes, to recognise a file by."""
+    def open(self, path: str) -> BinaryIO:
+        """A seekable stream. Unlike `blocks`, it is not checked against the entry's hash."""
         try:
-            with open(os.open(self.source(self.entries[path]), OPEN_FLAGS), "rb") as file:
-                return file.read(size)
+            if image := self.images.get(path):
+                return image.open()
+            return open(os.open(self.source(self.entries[path]), OPEN_FLAGS), "rb")
         except FileNotFoundError:
             raise FileMovedError(path) from None
+
+    def head(self, path: str, size: int) -> bytes:
+        """The first bytes, to recognise a file by."""
+        with self.open(path) as file:
+            return file.read(size)
 
     def read(self, path: str) -> bytes:
         if self.entries[path].size > MAX_DOCUMENT_SIZE:
@@ -133,18 +141,16 @@ class RunView:
         if problem is not None and problem.code == "database-corrupt":
             return None
         if path not in self._connections:
-            self._connections[path] = connect_still(self.source(self.entries[path]))
+            image, entry = self.images.get(path), self.entries[path]
+            connection = image.connect() if image else connect_still(self.source(entry))
+            self._connections[path] = connection
         deadline = time.monotonic() + _QUERY_SECONDS
         self._connections[path].set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
         return self._connections[path]
 
     def _read(self, path: str, *, whole_lines: bool) -> Iterator[bytes]:
         entry, hasher = self.entries[path], blake3()
-        try:
-            descriptor = os.open(self.source(entry), OPEN_FLAGS)
-        except FileNotFoundError:
-            raise FileMovedError(path) from None
-        with open(descriptor, "rb") as file:
+        with self.open(path) as file:
             take, most = (
                 (file.readline, MAX_DOCUMENT_SIZE + 1) if whole_lines else (file.read, 2**20)
             )

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from blake3 import blake3
 
@@ -81,7 +81,12 @@ def join_content(pieces: Iterable[str]) -> str:
 
 
 def content_hash(file: Path) -> str:
-    length = DatabaseHeader.read(file).length
     with file.open("rb") as opened:
-        chunks = iter(lambda: opened.read(CHUNK_SIZE), b"")
-        return join_content(content_piece(c, n * CHUNK_SIZE, length) for n, c in enumerate(chunks))
+        return content_hash_of(opened)
+
+
+def content_hash_of(stream: BinaryIO) -> str:
+    length = DatabaseHeader.parse(stream.read(HEADER_SIZE)).length
+    stream.seek(0)
+    chunks = iter(lambda: stream.read(CHUNK_SIZE), b"")
+    return join_content(content_piece(c, n * CHUNK_SIZE, length) for n, c in enumerate(chunks))

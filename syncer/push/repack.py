@@ -1,6 +1,5 @@
 """Upload chunks again from the run's files, to replace lost packs and to keep pulls fast."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,9 +8,9 @@ from blake3 import blake3
 
 from manifests.base.workers import Pool, Window
 from manifests.capture.reading import MOST_THREADS_FED, Piece
-from manifests.contract.view import RunView
+from manifests.contract.view import FileMovedError, RunView
 from manifests.model.manifest import CHUNK_SIZE, Entry
-from manifests.system.files import BLOCK_SIZE, OPEN_FLAGS, read_fully
+from manifests.system.files import BLOCK_SIZE
 from syncer.format.frames import PackInfo
 from syncer.repository.pack_writer import SMALLEST_FULL_PACK, PackWriter
 
@@ -64,9 +63,9 @@ def _local_chunks(
     needed = [(number, digest) for number, digest in enumerate(digests) if digest in wanted]
     if not needed:
         return
-    with suppress(OSError), open(os.open(view.source(entry), OPEN_FLAGS), "rb") as file:
+    with suppress(OSError, FileMovedError), view.open(entry.path) as file:
         for number, digest in needed:
-            offset = number * CHUNK_SIZE
-            data = read_fully(file.fileno(), min(CHUNK_SIZE, entry.size - offset), offset)
+            offset = file.seek(number * CHUNK_SIZE)
+            data = file.read(min(CHUNK_SIZE, entry.size - offset))
             if blake3(data).hexdigest() == digest:
                 yield digest, data

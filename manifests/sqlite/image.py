@@ -1,0 +1,86 @@
+"""A database's committed content at one instant, and the forms in which runsync holds it."""
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from manifests.model.manifest import DatabaseState
+from manifests.sqlite.health import connect_still, examine
+from manifests.sqlite.recovery import missing_wal
+from manifests.sqlite.wal import WalIndex
+from manifests.system.files import OPEN_FLAGS
+from manifests.system.scan import FileStat, stat_of
+
+
+class Original(NamedTuple):
+    """The agent's own database file, as it was when it was pinned."""
+
+    path: str  # its name in the manifest
+    file: Path
+    file_stat: FileStat
+    live: bool  # another process held a lock on it
+
+
+class DatabaseImage:
+    """A taken database. Callers use only these methods, so a subclass need not be a file."""
+
+    def __init__(self, original: Original, file: Path, index: WalIndex | None = None) -> None:
+        self.original, self._file, self._index = original, file, index
+
+    def open(self) -> BinaryIO:
+        """A seekable stream of the bytes that are hashed and stored."""
+        return open(os.open(self._file, OPEN_FLAGS), "rb")
+
+    def connect(self) -> sqlite3.Connection:
+        return connect_still(self._file)
+
+    def examine(self, *, deep: bool) -> DatabaseState:
+        """Runs on another thread, while the image is being hashed."""
+        state = examine(self._file, self.original.path, deep=deep)
+        problem = state.problem or missing_wal(self._file, self.original.path, self._index)
+        return state.model_copy(update={"problem": problem})
+
+    def as_file(self) -> Path:
+        """For pull and diff, which work on whole local files."""
+        return self._file
+
+    def is_cacheable(self) -> bool:
+        """Whether the original's stat alone identifies the content and the result of `examine`."""
+        return False
+
+    def is_still_valid(self) -> bool:
+        """False if the content may have changed since it was pinned: the capture must restart."""
+        return True
+
+
+class BackedUp(DatabaseImage):
+    """A private copy, made by SQLite's backup API or byte for byte."""
+
+
+class InPlace(DatabaseImage):
+    """The original itself, which nobody had open. It is read without a lock or a copy."""
+
+    def is_cacheable(self) -> bool:
+        return missing_wal(self._file, self.original.path, self._index) is None
+
+    def is_still_valid(self) -> bool:
+        return stat_of(self._file) == self.original.file_stat
+
+
+class Recovered(DatabaseImage):
+    """A private copy to which its WAL or journal was applied. The recovery examined it."""
+
+    def __init__(self, original: Original, file: Path, state: DatabaseState) -> None:
+        super().__init__(original, file)
+        self._state = state
+
+    def examine(self, *, deep: bool) -> DatabaseState:
+        return self._state
+
+
+class Unusable(NamedTuple):
+    """No image can be made; `state.problem` says why."""
+
+    original: Original
+    state: DatabaseState
