@@ -13,6 +13,7 @@ from pydantic import Field
 
 from manifests import local
 from manifests.agents import table
+from manifests.base.codes import CODES
 from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UnavailableError, UsageError
 from manifests.base.findings import Fact, Finding
@@ -37,15 +38,6 @@ from syncer.repository.repository import Repository
 
 # A stored name reaches the agent's command line, so it must not pass for a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
-_ABOUT_THIS_START = {
-    "not-writable",
-    "path-missing",
-    "run-locked",
-    "run-moved",
-    "session-missing",
-    "transcript-misplaced",
-    "worktree-broken",
-}
 
 
 class StartResult(Result):
@@ -120,7 +112,8 @@ def start(
 def _is_damage(findings: Sequence[Finding]) -> bool:
     """Whether the run itself is beyond use. A good run in the wrong place must not be replaced."""
     codes = {found.code for found in findings if found.severity == "blocks"}
-    return not (codes and codes <= _ABOUT_THIS_START) and "expectation-unmet" not in codes
+    is_local = all(code in CODES and CODES[code].is_local for code in codes)
+    return not (codes and is_local) and "expectation-unmet" not in codes
 
 
 def follow_on(run: Run, url: str, follows: Position) -> None:
@@ -161,9 +154,9 @@ def _holds_a_run(run: Run) -> bool:
     files = (file for path in listing.stats if not (file := run.directory / path).is_dir())
     has_files = any(run.last_header is not None or not _is_our_output(file) for file in files)
     agent = run.chosen_agent
-    has_marks = agent is not None and type(agent).recognises is not Agent.recognises
-    if has_files and agent and has_marks and run.last_header is None:
-        return agent.recognises(run.directory, listing.stats)  # else a project, not yet a run
+    spec = dict(table.specs()).get(agent.name) if agent else None
+    if has_files and spec and spec.by_files and run.last_header is None:
+        return spec.by_files(run.directory, listing.stats)  # else a project, not yet a run
     return has_files
 
 

@@ -1,1 +1,1 @@
-"""The agents' rules: `signs` recognises an agent, and `registry` loads its `base.Agent`."""
+"""One folder per agent, the table that lists them, and the `kit` of code that they share."""

@@ -1,88 +1,82 @@
-"""The choice among the agents' rules, which are imported only once chosen."""
+"""The table of built-in agents. An agent's rules are imported only once it is chosen."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from manifests.agents import signs
 from manifests.base.errors import UsageError
 from manifests.base.findings import finding
-from manifests.contract.agent import GENERIC, Agent, Inspection
+from manifests.contract.agent import GENERIC, Agent, AgentSpec, Inspection
 from manifests.contract.view import RunView
 
-# Each one's class.
-AGENTS = {
-    "archon": "manifests.agents.archon.rules:Archon",
-    "checkpoint": "manifests.agents.checkpoint.rules:Checkpoint",
-    "claude-code": "manifests.agents.claude_code.rules:ClaudeCode",
-    "codex": "manifests.agents.codex.rules:Codex",
-    "crush": "manifests.agents.crush.rules:Crush",
-    "langgraph": "manifests.agents.langgraph.rules:LangGraph",
-    "openai-agents": "manifests.agents.openai_agents.rules:OpenAIAgents",
-    "pi": "manifests.agents.pi.rules:Pi",
-    "strix": "manifests.agents.strix.rules:Strix",
-    GENERIC: "manifests.contract.agent:Agent",
-}
-# In order: a run that holds another agent's files belongs to the outer agent.
-# A checkpoint precedes Strix, whose log and report can lie beside it.
-_BY_FILES = {
-    "checkpoint": signs.is_checkpoint,
-    "strix": signs.is_strix,
-    "archon": signs.is_archon,
-    "crush": signs.is_crush,
-    "claude-code": signs.is_claude_code,
-    "codex": signs.is_codex,
-    "pi": signs.is_pi,
-}
-_BY_TABLES = {"openai-agents": signs.has_sdk_tables, "langgraph": signs.has_langgraph_tables}
+# Each name is a folder here, with _ for -. Detection takes the first match, so an agent comes
+# before any agent whose files its runs can contain.
+AGENTS = (
+    "checkpoint",  # a Strix log and report can lie beside its file
+    "strix",
+    "archon",
+    "crush",
+    "claude-code",
+    "codex",
+    "pi",
+    "openai-agents",
+    "langgraph",
+)
 
 
 class Unavailable(Agent):
     """Stands in for rules that a manifest names and this machine lacks."""
 
     def __init__(self, name: str, logins: Collection[str] = ()) -> None:
-        self.name, self._logins = name, logins
-
-    def is_login(self, path: str) -> bool:
-        return path in self._logins or super().is_login(path)
+        self.name, self.logins = name, logins
 
     def inspect(self, view: RunView) -> Inspection:
-        return Inspection([finding("rules-unavailable", f"the rules {self.name} are not here")])
+        message = f"the rules {self.name} are not on this machine"
+        return Inspection([finding("rules-unavailable", message)])
+
+
+def specs() -> Iterator[tuple[str, AgentSpec]]:
+    """Lazy, so that detection imports no detect.py after the first match."""
+    return ((name, import_module(_module(name, "detect")).SPEC) for name in AGENTS)
 
 
 def named(name: str) -> Agent:
-    """For a name that the user typed."""
-    if name not in AGENTS:
-        raise UsageError(
-            f"There is no agent called {name}",
-            f"Use one of {', '.join(AGENTS)}, or the path of a rules file ending in .toml.",
-        )
-    return _load(name)
+    """The agent for a name that the user typed."""
+    if isinstance(agent := recorded(name), Unavailable):
+        names = ", ".join([*sorted(AGENTS), GENERIC])
+        remedy = f"Use one of {names}, or the path of a rules file ending in .toml."
+        raise UsageError(f"There is no agent called {name}", remedy)
+    return agent
 
 
 def recorded(name: str, logins: Collection[str] = ()) -> Agent:
-    """For a name from a manifest, which never supplies rules; `logins` are those it left out."""
-    return _load(name) if name in AGENTS else Unavailable(name, logins)
+    """The agent for a name in a manifest. `logins` are the paths that the manifest left out."""
+    if name in AGENTS:
+        return _load(name)
+    return Agent() if name == GENERIC else Unavailable(name, logins)
 
 
 def detect(directory: Path, paths: Collection[str]) -> Agent:
-    return _load(
-        next((name for name, fits in _BY_FILES.items() if fits(directory, paths)), GENERIC)
-    )
+    fitting = (name for name, spec in specs() if spec.by_files and spec.by_files(directory, paths))
+    return recorded(next(fitting, GENERIC))
 
 
 def detect_by_tables(view: RunView) -> Agent:
-    """For agents known only by their schema; asked once the databases are pinned."""
-    # A folder of Strix runs is no application of the SDK that Strix uses.
-    paths = (path for path in view.databases if not path.endswith(signs.STRIX_DATABASE))
-    databases = list(filter(None, map(view.database, paths)))
-    fitting = (name for name, fits in _BY_TABLES.items() if any(map(fits, databases)))
-    return _load(next(fitting, GENERIC))
+    """Detect an agent that only its schema identifies. The databases must be pinned by now."""
+    # A nested run's database is that run's, even if it has the tables of a library in the table.
+    nested = tuple(marker for _, spec in specs() for marker in spec.nested_markers)
+    databases = [db for p in view.databases if not p.endswith(nested) and (db := view.database(p))]
+    fitting = (n for n, spec in specs() if spec.by_tables and any(map(spec.by_tables, databases)))
+    return recorded(next(fitting, GENERIC))
 
 
 @cache
 def _load(name: str) -> Agent:
-    module, _, attribute = AGENTS[name].partition(":")
-    agent: Agent = getattr(import_module(module), attribute)()
+    spec: AgentSpec = import_module(_module(name, "detect")).SPEC
+    agent: Agent = getattr(import_module(_module(name, "rules")), spec.rules)()
     return agent
+
+
+def _module(agent: str, module: str) -> str:
+    return f"{__package__}.{agent.replace('-', '_')}.{module}"

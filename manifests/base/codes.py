@@ -10,6 +10,10 @@ class Code(NamedTuple):
     meaning: str
     remedy: str
     waivable: bool = True
+    # The cause is this machine or command line, so `run --or-fresh` must not discard the run.
+    is_local: bool = False
+    # Describes where the run was when pushed. A pull that adapts paths drops it and checks again.
+    is_cured_by_adapting: bool = False
 
 
 RESTORE = "Copy the run again from its source, or restore it with `runsync pull --force URL DIR`."
@@ -61,11 +65,13 @@ CODES = {
         "blocks",
         "This user cannot write what the agent must.",
         "Mend the owner or mode with chown or chmod.",
+        is_local=True,
     ),
     "path-missing": Code(
         "blocks",
         "The run needs a path outside itself that is not on this machine.",
         "Put it there, or pull again with --map OLD=NEW.",
+        is_local=True,
     ),
     # Files
     "file-missing": Code("blocks", "A file that the run needs is absent.", RESTORE),
@@ -136,6 +142,7 @@ CODES = {
         "blocks",
         "The session asked for is not in the run.",
         "List the sessions with `runsync check DIR`.",
+        is_local=True,
     ),
     # Strix
     "report-missing": Code(
@@ -189,7 +196,10 @@ CODES = {
         "Resume with the version that wrote it.",
     ),
     "run-locked": Code(
-        "blocks", "Another process holds a lock that the agent needs.", "Stop that process."
+        "blocks",
+        "Another process holds a lock that the agent needs.",
+        "Stop that process.",
+        is_local=True,
     ),
     "checkpoint-gone": Code(
         "warns",
@@ -203,6 +213,8 @@ CODES = {
         "blocks",
         "A session file is not where the provider will look for it.",
         "Move the run with `runsync push` and `runsync pull --map OLD=NEW`.",
+        is_local=True,
+        is_cured_by_adapting=True,
     ),
     "transcript-torn": Code(
         "warns",
@@ -218,11 +230,14 @@ CODES = {
         "blocks",
         "The run still records the paths of another place.",
         "Push it with --map OLD=NEW and pull it, which rewrites them.",
+        is_local=True,
+        is_cured_by_adapting=True,
     ),
     "worktree-broken": Code(
         "blocks",
         "A git worktree and its repository do not point to each other.",
         "Run `git worktree repair WORKTREE` in the repository.",
+        is_local=True,
     ),
     "source-changed": Code("blocks", "A captured workflow differs from its digest.", RESTORE),
     # Stores and syncing

@@ -161,7 +161,7 @@ def _scan(directory: Path, excludes: Sequence[str], wanted: Container[str]) -> L
 
 def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) -> None:
     agent, stats = collector.agent, collector.listing.stats
-    if type(agent).follows_databases is Agent.follows_databases:
+    if agent.follows_databases is None:
         collector.collect(list(stats))
         return
     collector.collect([path for path in stats if not agent.follows_databases(path)])

@@ -1,14 +1,13 @@
 """What runsync asks of an agent's rules. The defaults suit a run of an unknown agent."""
 
 import os
-import re
+import sqlite3
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from manifests.base.findings import Fact, Finding, Session, finding
+from manifests.base.findings import Fact, Finding, Session
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import DATABASE_SUFFIXES, is_near_top
@@ -58,43 +57,52 @@ class Destination(NamedTuple):
         return next(filter(os.path.exists, places), None)
 
 
-class Agent:
-    name = GENERIC
-    # The directory also holds other people's or programs' files, which a pull leaves alone.
-    shares_directory = False
-    # Attached roots that belong to the run alone, so that a file added there is a local change.
-    own_roots: tuple[str, ...] = ()
-    # What the agent itself would make of a missing session database, after a semicolon.
-    without_database = ""
+class AgentSpec(NamedTuple):
+    """How to detect an agent without importing its rules: `SPEC` in its folder's detect.py.
 
-    @staticmethod
-    def recognises(directory: Path, paths: Collection[str]) -> bool:
-        """One of `signs`, for an agent that can be told by its files."""
-        return False
+    Any one identifying file should be enough, because the others may be the ones that were lost.
+    """
+
+    rules: str  # the name of the `Agent` subclass in the folder's rules.py
+    by_files: Callable[[Path, Collection[str]], bool] | None = None
+    # Runs after the files are read, which is too late to leave logins out. Prefer `by_files`.
+    by_tables: Callable[[sqlite3.Connection], bool] | None = None
+    # Files that show a directory to be one run, which `backup` refuses to split into subfolders.
+    run_markers: tuple[str, ...] = ()
+    # Files that show a subfolder to be a run, so that its parent is not judged in its place.
+    nested_markers: tuple[str, ...] = ()
+
+
+class FileRules:
+    """Which files make up a run, and the order in which a capture reads them."""
+
+    # The directory also holds files of the user or of other programs, which a pull leaves alone.
+    shares_directory = False
+    # Attached roots that belong to this run alone, so a file added there is a local change.
+    own_roots: tuple[str, ...] = ()
+    # Paths of files with credentials, which stay on this machine.
+    logins: Collection[str] = ()
+    # Selects files that indexes or databases refer to. A capture lists and reads them after the
+    # databases, so that the copy has no dangling reference.
+    follows_databases: Callable[[str], bool] | None = None
 
     def own_folder(self, directory: Path) -> str | None:
-        """Where its state is, if the rest of `directory` is the user's project."""
+        """The subfolder with the agent's state, if the rest of `directory` is a user's project."""
         return None
 
-    # Capturing
-
     def is_index(self, path: str) -> bool:
-        """Rewritten as the agent works: read in one go just before the databases, pulled last."""
+        """An index is rewritten in place. It is read just before the databases, and pulled last."""
         return "/" not in path and path.endswith(".json")
 
-    def follows_databases(self, path: str) -> bool:
-        """Pointed to by the indexes or databases, so listed and read after them."""
-        return False
-
     def is_login(self, path: str) -> bool:
-        return path.rpartition("/")[2] == ".credentials.json"
+        return path in self.logins or path.rpartition("/")[2] == ".credentials.json"
 
     def needs(self, path: str) -> bool:
-        """Whether excluding this file would break a resume. Session databases are implied."""
+        """Whether excluding this file would break a resume. Session databases always would."""
         return False
 
     def is_session_database(self, path: str) -> bool:
-        """Asked of SQLite files, and of empty files named like one."""
+        """Called for SQLite files, and for empty files that are named like one."""
         return is_near_top(path)
 
     def required_databases(self, view: RunView) -> list[str]:
@@ -103,26 +111,35 @@ class Agent:
     def attachments(self, view: RunView) -> list[Attachment]:
         return []
 
-    # Judging
+
+class ContentRules:
+    """Whether a run's files hold what a resume needs. The findings are stored with a snapshot."""
+
+    # Appended to the message about a missing session database: what the agent would then do.
+    without_database = ""
 
     def inspect(self, view: RunView) -> Inspection:
-        """Judge the bytes alone: the answer must be the same on every machine."""
+        """Use only the run's bytes, so that the result is the same on every machine."""
         return Inspection()
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
-        """History that went backwards since the last resumable manifest."""
+        """Report history that was lost since `before`, the last resumable manifest."""
         return []
 
     def inspect_origin(self, view: RunView) -> list[Finding]:
-        """What only the capturing machine can see, and a snapshot must remember."""
+        """Report problems that only the capturing machine can see."""
         return []
 
     def commits(self, view: RunView, earlier: Mapping[str, str]) -> dict[str, str]:
-        """By session, the git commit that its work rests on, in a repository outside the run."""
+        """For each session, the git commit that it needs from a repository outside the run."""
         return {}
 
+
+class HostRules:
+    """Whether, and with which command, this machine can resume a run."""
+
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        """What depends on this machine: outside paths, write access, locks."""
+        """Report missing outside paths, missing write access and held locks."""
         return []
 
     def installed_version(self) -> str | None:
@@ -131,10 +148,12 @@ class Agent:
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         return None
 
-    # Pulling
+
+class MoveRules:
+    """Where a pull puts a run's files, and which recorded paths it rewrites."""
 
     def root_location(self, root: str, origin: str, to: Destination) -> Path | None:
-        """Where this machine keeps an attached root. `origin` is the store's word: distrust it."""
+        """Where this machine keeps an attached root. `origin` is from the store, so untrusted."""
         return None
 
     def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
@@ -150,58 +169,18 @@ class Agent:
         return [(key, key) for key in stored.header.workdirs]
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str] | None:
-        """New names for paths that spell out a place, such as a provider's project folder."""
+        """Rename paths that encode a location, such as a folder named after its project."""
         return None
 
     def adapt(self, adaptation: "Adaptation") -> None:
         """Edit the staged copy so that it works at its destination."""
 
 
+class Agent(FileRules, ContentRules, HostRules, MoveRules):
+    """One agent's rules. A subclass overrides only what differs from an unknown agent."""
+
+    name = GENERIC
+
+
 def is_named_like_database(path: str) -> bool:
     return path.endswith(DATABASE_SUFFIXES)
-
-
-def load_json(view: RunView, path: str, shape: type, findings: list[Finding]) -> Any:
-    """The document if it is there and a `shape`; else None, with a finding if it is bad."""
-    if not view.has_file(path):
-        return None
-    try:
-        document = view.json(path)
-    except ValueError as error:
-        findings.append(finding("json-invalid", f"is not valid JSON: {error}", path))
-        return None
-    if not isinstance(document, shape):
-        expected = "an array" if shape is list else "an object"
-        findings.append(finding("json-invalid", f"does not hold {expected}", path))
-        return None
-    return document
-
-
-def as_dict(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def dicts_in(value: object) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def as_path(value: object) -> str:
-    """An absolute path that the system calls will take, or ""."""
-    text = as_text(value)
-    with suppress(UnicodeError):
-        if os.fsencode(text).startswith(b"/") and "\0" not in text:
-            return text
-    return ""
-
-
-def as_count(value: object) -> int:
-    return value if isinstance(value, int) and 0 <= value < 2**63 else 0
-
-
-def matches_any(patterns: Iterable[str]) -> Callable[[str], bool]:
-    fullmatch = re.compile("|".join(patterns), re.DOTALL).fullmatch
-    return lambda path: fullmatch(path) is not None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from manifests.agents.signs import STRIX_DATABASE, STRIX_GRAPH
+from manifests.agents import table
 from manifests.base.errors import RunsyncError
 from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import as_fact, without_secrets
@@ -151,15 +151,15 @@ def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
 
 
 def _check_nested_runs(view: RunView) -> Iterator[Finding]:
-    """A folder of runs must not pass on rules that look at none of them."""
-    ends = (f"/{STRIX_GRAPH}", f"/{STRIX_DATABASE}")
-    if nested := next((p for p in view.entries if p.endswith(ends) and p.count("/") <= 3), None):
-        yield finding(
-            "session-unchecked",
-            "is a Strix run, and this directory only holds it",
-            nested.rsplit("/", 2)[0],
-            remedy="Name one run, or take them all with `runsync backup ROOT URL`.",
-        )
+    """The generic rules check no session, so they must not pass a folder that holds runs."""
+    remedy = "Name one run, or take them all with `runsync backup ROOT URL`."
+    for name, spec in table.specs():
+        ends = tuple(f"/{marker}" for marker in spec.nested_markers)
+        nested = (p for p in view.entries if p.endswith(ends) and p.count("/") <= 3) if ends else ()
+        if path := next(iter(nested), None):
+            folder = next(path.removesuffix(end) for end in ends if path.endswith(end))
+            message = f"is a {name.title()} run inside this directory, so it was not checked"
+            yield finding("session-unchecked", message, folder, remedy=remedy)
 
 
 def _check_links(agent: Agent, view: RunView) -> Iterator[Finding]:

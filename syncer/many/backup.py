@@ -7,7 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from manifests.agents import signs
+from manifests.agents import table
 from manifests.base.errors import NotFoundError, NotResumableError, UnavailableError, UsageError
 from manifests.base.progress import Meter
 from manifests.base.text import command
@@ -31,14 +31,14 @@ from syncer.stores.store import Store
 
 _RUNS_AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
-_SIGNS_OF_ONE_RUN = (signs.STRIX_DATABASE, signs.CRUSH_DATABASE, signs.ARCHON_DATABASE)
 
 
 def local_runs(root: Path, pattern: str, store: Address) -> tuple[list[str], set[str]]:
     """The names of the runs, and which of them are unreadable folders that may hide runs."""
     if not is_plain_relative(pattern := pattern.removeprefix("./").rstrip("/")):
         raise UsageError(f"The pattern {pattern} is not below ROOT", "Give one such as '*/.crush'.")
-    if pattern == "*" and any(os.path.exists(root / sign) for sign in _SIGNS_OF_ONE_RUN):
+    markers = (marker for _, spec in table.specs() for marker in spec.run_markers)
+    if pattern == "*" and any(os.path.exists(root / marker) for marker in markers):
         raise UsageError(
             f"{root} is one run, and a backup of its subfolders would miss its history",
             f"Name the folder that holds it, or use {command('runsync', 'push', root, 'URL')}",

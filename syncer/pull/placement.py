@@ -4,18 +4,17 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from manifests.agents.kit.json_values import as_path
 from manifests.agents.table import Unavailable
+from manifests.base.codes import CODES
 from manifests.base.errors import NotResumableError, UsageError
 from manifests.contract.adaptation import Adapted
-from manifests.contract.agent import Agent, Attachment, Destination, as_path
+from manifests.contract.agent import Agent, Attachment, Destination
 from manifests.directory.state import State
 from manifests.judge.rules import run_rule
 from manifests.model.manifest import Entry, Header, Manifest
 from manifests.model.paths import first_collision, first_unsafe, folding, split_root
 from manifests.system.machine import PathMap
-
-# These speak of where the run lay. The rules for this machine judge where it lies now.
-_CURED_BY_ADAPTING = ("run-moved", "transcript-misplaced")
 
 
 @dataclass(frozen=True)
@@ -170,7 +169,11 @@ def _refusal(reason: str) -> NotResumableError:
 def adapted_header(header: Header, placement: Placement) -> Header:
     """The stored header, once its run has been fitted to this machine."""
     here = {
-        "findings": [found for found in header.findings if found.code not in _CURED_BY_ADAPTING],
+        "findings": [
+            f
+            for f in header.findings
+            if not (f.code in CODES and CODES[f.code].is_cured_by_adapting)
+        ],
         "roots": {root: str(location) for root, location in placement.roots.items()},
         "workdirs": placement.workdirs,
         "moved": [],

@@ -7,14 +7,15 @@ import pytest
 
 from manifests.agents import table
 
-_ALWAYS = {"kit", "table", "signs"}
+_ALWAYS = {"kit", "table"}
 
 
 def agents_loaded_by(call):
     code = "import runsync, sys, runsync._process.isolation as i; i.declare_own_process(); "
     code += f"runsync.{call}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    return {m.split(".")[2] for m in modules if m.startswith("manifests.agents.")} - _ALWAYS
+    parts = [m.split(".")[2:] for m in modules if m.startswith("manifests.agents.")]
+    return {folder for folder, *module in parts if module not in ([], ["detect"])} - _ALWAYS
 
 
 def test_checking_a_strix_run_loads_only_its_rules(strix):

@@ -6,15 +6,17 @@ from functools import partial
 from typing import NamedTuple
 
 from manifests.agents.archon import worktrees
-from manifests.agents.archon.rows import DATABASE, PREFIX, Rows
+from manifests.agents.archon.detect import DATABASE
+from manifests.agents.archon.rows import PREFIX, Rows
 from manifests.agents.archon.stores import CODEX_HOME, transcripts_in
 from manifests.agents.claude_code import expiry as claude_expiry
 from manifests.agents.codex import index as codex_index
-from manifests.agents.kit.layout import CODEX
-from manifests.agents.signs import CODEX_INDEX
+from manifests.agents.codex.detect import INDEX as CODEX_INDEX
+from manifests.agents.codex.provider import CODEX
+from manifests.agents.kit.json_values import as_path
 from manifests.base.text import count
 from manifests.contract.adaptation import Adaptation, Adapted
-from manifests.contract.agent import Destination, as_path
+from manifests.contract.agent import Destination
 from manifests.model.manifest import Header
 from manifests.sqlite.health import column_names
 from manifests.system.machine import PathMap, relative_to

@@ -4,15 +4,17 @@ import os
 from collections.abc import Iterator, Mapping
 
 from manifests.agents.archon import worktrees
+from manifests.agents.archon.detect import DATABASE
 from manifests.agents.archon.place import old_home
-from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.archon.sessions import ProviderSessions
+from manifests.agents.archon.stores import PROVIDERS
 from manifests.agents.claude_code import expiry as claude_expiry
+from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.kit.home import check_writable
-from manifests.agents.kit.layout import CLAUDE, PROVIDERS
+from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
-from manifests.contract.agent import as_dict, as_text
 from manifests.system.machine import is_read_only
 
 _UNDER_WAY = ("pending", "running")

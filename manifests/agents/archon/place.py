@@ -8,10 +8,9 @@ from pathlib import Path
 
 from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.archon.sessions import ProviderSessions, about
-from manifests.agents.archon.stores import Handle, project_folder
+from manifests.agents.archon.stores import PROVIDERS, Handle, project_folder
 from manifests.agents.archon.worktrees import is_same
 from manifests.agents.kit.home import awaits_pull
-from manifests.agents.kit.layout import PROVIDERS
 from manifests.base.findings import Finding
 from manifests.base.text import command
 from manifests.contract.view import RunView

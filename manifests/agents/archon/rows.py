@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from manifests.agents.signs import ARCHON_DATABASE
+from manifests.agents.archon.detect import DATABASE
+from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text
 from manifests.base.findings import Finding, finding
-from manifests.contract.agent import as_count, as_dict, as_path, as_text
 from manifests.contract.view import RunView, parse_json
 from manifests.model.paths import parents_of
 from manifests.sqlite.health import column_names, table_names
 from manifests.system.machine import relative_to
 
-DATABASE = ARCHON_DATABASE
 PREFIX = "remote_agent_"
 FINISHED = ("completed", "cancelled")
 

@@ -8,34 +8,28 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from manifests.agents.archon.adapt import adapt_home, moved
-from manifests.agents.archon.machine import branch_tips, check_machine
-from manifests.agents.archon.place import check_place, uses_postgres
-from manifests.agents.archon.rows import DATABASE, FINISHED, Rows, WorkflowRun, schema_problem
-from manifests.agents.archon.sessions import ProviderSessions, workdir
-from manifests.agents.archon.source import Sources
-from manifests.agents.archon.stores import attachments_of
-from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.layout import PROVIDERS
-from manifests.agents.kit.project_folders import folder_renamer
-from manifests.agents.signs import (
-    ARCHON_ARTIFACTS,
-    ARCHON_DATABASE_FILES,
-    ARCHON_SOURCE,
-    is_archon,
+from manifests.agents.archon.detect import (
+    ARTIFACTS,
+    DATABASE,
+    DATABASE_FILES,
+    SOURCE,
     is_archon_source,
 )
+from manifests.agents.archon.machine import branch_tips, check_machine
+from manifests.agents.archon.place import check_place, uses_postgres
+from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, schema_problem
+from manifests.agents.archon.sessions import ProviderSessions, workdir
+from manifests.agents.archon.source import Sources
+from manifests.agents.archon.stores import PROVIDERS, attachments_of
+from manifests.agents.kit.detection import matches_any
+from manifests.agents.kit.installed import installed_version
+from manifests.agents.kit.json_values import as_path
+from manifests.agents.kit.project_folders import folder_renamer
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import command
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import (
-    Agent,
-    Attachment,
-    Destination,
-    Inspection,
-    as_path,
-    matches_any,
-)
+from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import SIDECARS, split_root, under_root
@@ -46,7 +40,7 @@ _is_login = matches_any(
 _is_needed = matches_any(
     [
         "workspaces/",
-        rf"{ARCHON_ARTIFACTS}/(?:{ARCHON_SOURCE}/.*|\.archon/(?:node-output-spills/.*)?)?",
+        rf"{ARTIFACTS}/(?:{SOURCE}/.*|\.archon/(?:node-output-spills/.*)?)?",
         r"workspaces/[^/]+/[^/]+/(?:artifacts/(?:runs/)?|worktrees/(?:(?:[^/]+/){1,2}\.git)?)",
     ]
 )
@@ -54,14 +48,11 @@ _is_needed = matches_any(
 
 class Archon(Agent):
     name = "archon"
-    recognises = staticmethod(is_archon)
+    # Otherwise a copy could hold a row that marks a node completed, but not the node's output.
+    follows_databases = staticmethod(lambda path: path not in DATABASE_FILES)
 
     def is_index(self, path: str) -> bool:
         return False
-
-    def follows_databases(self, path: str) -> bool:
-        """A node's work must never be older than the row that calls it completed."""
-        return path not in ARCHON_DATABASE_FILES
 
     def is_login(self, path: str) -> bool:
         return (_is_login(path) or super().is_login(path)) and not is_archon_source(path)
@@ -197,7 +188,7 @@ class Archon(Agent):
         names = {}
         for folder, old in header.workdirs.items():
             root, name = split_root(folder)
-            if (provider := PROVIDERS.get(root)) and provider.spellings and as_path(old):
+            if (provider := PROVIDERS.get(root)) and provider.has_project_folders and as_path(old):
                 cwd = provider.seen_as(self.moved_workdir(old, header, to))
                 if cwd != old or not provider.is_folder_for(name, cwd):
                     names[folder] = under_root(root, provider.folder_for(cwd))

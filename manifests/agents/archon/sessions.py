@@ -5,14 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon.detect import DATABASE
+from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.archon.source import Node, still_to_run
-from manifests.agents.archon.stores import Handle, handles, project_folder, transcripts_in
+from manifests.agents.archon.stores import (
+    PROVIDERS,
+    Handle,
+    handles,
+    project_folder,
+    transcripts_in,
+)
+from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.claude_code.rules import read_subagents
 from manifests.agents.kit.home import cut_short
-from manifests.agents.kit.layout import CLAUDE, PI, PROVIDERS
 from manifests.agents.kit.project_folders import UNPROVEN, UNPROVEN_REMEDY
 from manifests.agents.kit.transcripts import Transcript
+from manifests.agents.pi.provider import PI
 from manifests.base.codes import RESTORE, Severity
 from manifests.base.findings import Finding, finding
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from manifests.agents.archon.detect import SOURCE
 from manifests.agents.archon.rows import Rows, WorkflowRun
-from manifests.agents.signs import ARCHON_SOURCE
+from manifests.agents.kit.json_values import as_dict, as_text, dicts_in, load_json
 from manifests.base.findings import Finding
-from manifests.contract.agent import as_dict, as_text, dicts_in, load_json
 from manifests.contract.view import RunView
 
 _MANIFEST = "manifest.json"
@@ -40,9 +40,9 @@ class Sources:
         """Each capture's folder, with the names below it."""
         found: dict[str, list[str]] = {}
         for path, entry in self.rows.view.entries.items():
-            above, separator, name = path.partition(f"/{ARCHON_SOURCE}/")
+            above, separator, name = path.partition(f"/{SOURCE}/")
             if separator and entry.has_bytes:
-                found.setdefault(f"{above}/{ARCHON_SOURCE}", []).append(name)
+                found.setdefault(f"{above}/{SOURCE}", []).append(name)
         return found
 
     def inspect(self, run: WorkflowRun) -> tuple[list[Finding], list[Node]]:

@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from manifests.agents.archon.rows import Rows, WorkflowRun
-from manifests.agents.kit.layout import CLAUDE, CODEX, PI, PROVIDERS, Provider
-from manifests.contract.agent import Attachment, as_dict, as_text
+from manifests.agents.claude_code.provider import CLAUDE
+from manifests.agents.codex.provider import CODEX
+from manifests.agents.kit.detection import head_of
+from manifests.agents.kit.json_values import as_dict, as_text
+from manifests.agents.kit.provider import Provider
+from manifests.agents.pi.provider import PI
+from manifests.contract.agent import Attachment
 from manifests.contract.view import RunView
 from manifests.model.paths import is_plain_relative, split_root
-from manifests.sqlite.header import read_head
 
+PROVIDERS = {provider.name: provider for provider in (PI, CLAUDE, CODEX)}
 # Where Archon puts Codex's home for a run with a user's own credentials.
 CODEX_HOME = "/codex-home/"
 
@@ -110,7 +115,7 @@ class _Store:
     @cached_property
     def _by_id(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for path in self._walk("", depth=3 if self.provider is CODEX else 1):
+        for path in self._walk("", self.provider.depth):
             found.setdefault(self.provider.id_in_name(path), []).append(path)
         return found
 
@@ -122,19 +127,17 @@ class _Store:
         placed = (p for cwd in cwds for p in copies if provider.is_folder_for(p.split("/")[0], cwd))
         if (path := next(placed, copies[0] if copies else None)) is None:
             return []
-        beside = self._walk(path.removesuffix(".jsonl") + "/", 32) if provider is CLAUDE else ()
-        return [path, *beside]
+        # Claude Code keeps sub-agents and tool output in a folder named like the transcript.
+        return [path, *self._walk(path.removesuffix(".jsonl") + "/", 32)]
 
     def _renamed(self, session: str, cwds: list[str]) -> list[str]:
         """Pi reads the header of every file in the folder, whatever its name."""
-        folders = [PI.folder_for(cwd) for cwd in cwds if self.provider is PI]
-        paths = (path for folder in folders for path in self._walk(f"{folder}/", 0))
-        return [path for path in paths if PI.id_of(path, self._head) == session]
+        folders = [self.provider.folder_for(cwd) for cwd in cwds]
+        paths = (path for folder in folders if folder for path in self._walk(f"{folder}/", 0))
+        return [path for path in paths if self.provider.id_of(path, self._head) == session]
 
     def _head(self, path: str, size: int) -> bytes:
-        with suppress(OSError):
-            return read_head(self.place / path, size)
-        return b""
+        return head_of(self.place / path, size)
 
     def _walk(self, folder: str, depth: int) -> Iterator[str]:
         """Only what a pull would admit, so no links."""

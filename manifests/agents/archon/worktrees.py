@@ -10,7 +10,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.contract.agent import as_path
+from manifests.agents.kit.json_values import as_path
 from manifests.sqlite.header import read_head
 from manifests.system import disk
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from manifests.agents.signs import (
-    CHECKPOINT_HEAD_SIZE,
+from manifests.agents.checkpoint.detect import (
+    HEAD_SIZE,
     could_be_checkpoint,
-    is_checkpoint,
     is_named_like_checkpoint,
 )
+from manifests.agents.kit.json_values import as_dict, as_text, load_json
 from manifests.base.findings import Fact, Finding, finding
-from manifests.contract.agent import Agent, Inspection, as_dict, as_text, load_json
+from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
 
@@ -20,7 +20,6 @@ _AFRESH = "the agent would start afresh"
 
 class Checkpoint(Agent):
     name = "checkpoint"
-    recognises = staticmethod(is_checkpoint)
 
     def needs(self, path: str) -> bool:
         return is_named_like_checkpoint(path)
@@ -37,7 +36,7 @@ class Checkpoint(Agent):
             message = "there is no checkpoint file: the run is complete, or will start afresh"
             return Inspection([finding("checkpoint-gone", message)])
         inspection = Inspection()
-        likely = [p for p in files if could_be_checkpoint(view.head(p, CHECKPOINT_HEAD_SIZE))]
+        likely = [p for p in files if could_be_checkpoint(view.head(p, HEAD_SIZE))]
         for path in likely or files:
             if (document := load_json(view, path, dict, inspection.findings)) is None:
                 continue

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from manifests.agents.kit.json_values import as_count, as_dict
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command, count
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import as_count, as_dict
 from manifests.contract.view import RunView
 
 _DEFAULT_DAYS = 30

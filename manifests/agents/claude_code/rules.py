@@ -5,30 +5,30 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from manifests.agents.claude_code import expiry as claude_expiry
+from manifests.agents.claude_code.detect import FOLDER
+from manifests.agents.claude_code.provider import CLAUDE
+from manifests.agents.kit.detection import UUID, matches_any
 from manifests.agents.kit.home import Found, cut_short
 from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.layout import CLAUDE
 from manifests.agents.kit.project_folders import ProjectFolders
-from manifests.agents.kit.transcripts import Transcript, read_claude
-from manifests.agents.signs import CLAUDE_FOLDER, UUID, is_claude_code
+from manifests.agents.kit.transcripts import Transcript
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import Inspection, matches_any
+from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 
-_SESSION_FILE = rf"(?:{CLAUDE_FOLDER}/)?{UUID}(?:\.jsonl|/.+)"
+_SESSION_FILE = rf"(?:{FOLDER}/)?{UUID}(?:\.jsonl|/.+)"
 _SUBAGENT = re.compile(rf"(?:^|/)({UUID})/(subagents/(?:.+/)?agent-[^/]+\.jsonl)\Z", re.DOTALL)
 _is_login = matches_any([r"\.claude\.json[^/]*", r"backups/\.claude\.json[^/]*"])
-_is_subagent_folder = matches_any([rf"(?:{CLAUDE_FOLDER}/)?{UUID}/(?:subagents/)?"])
+_is_subagent_folder = matches_any([rf"(?:{FOLDER}/)?{UUID}/(?:subagents/)?"])
 
 
 class ClaudeCode(ProjectFolders):
     name = "claude-code"
-    recognises = staticmethod(is_claude_code)
     provider = CLAUDE
-    folder_pattern = CLAUDE_FOLDER
+    folder_pattern = FOLDER
     when_misplaced = "blocks"
 
     def is_transcript(self, path: str) -> bool:
@@ -90,6 +90,6 @@ def read_subagents(
     """The session, the file's name below the session's folder, and what it holds."""
     for path, entry in view.entries.items():
         if entry.has_bytes and (found := _SUBAGENT.search(path)) and found[1] in sessions:
-            transcript = read_claude(view, path)
+            transcript = CLAUDE.read(view, path)
             transcript.is_chain_broken = False  # it may start from an entry of its parent's
             yield found[1], found[2], transcript

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from manifests.agents.signs import CODEX_INDEX
+from manifests.agents.codex.detect import INDEX
+from manifests.agents.kit.json_values import as_count, as_path, as_text
 from manifests.base.text import count
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import as_count, as_path, as_text
 from manifests.contract.view import RunView
 from manifests.sqlite.health import column_names
 
@@ -21,7 +21,7 @@ class Thread(NamedTuple):
 
 def index_in(view: RunView, home: str = "") -> str | None:
     """The newest generation: an upgrade leaves the older one behind. `home` ends in a slash."""
-    return max(view.files(re.escape(home) + CODEX_INDEX), key=lambda p: (len(p), p), default=None)
+    return max(view.files(re.escape(home) + INDEX), key=lambda p: (len(p), p), default=None)
 
 
 def read_threads(view: RunView, index: str) -> dict[str, Thread] | None:

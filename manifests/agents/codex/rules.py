@@ -5,38 +5,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from manifests.agents.codex import index as codex_index
+from manifests.agents.codex.detect import INDEX, is_codex_rollout
 from manifests.agents.codex.index import Thread
+from manifests.agents.codex.provider import CODEX
+from manifests.agents.kit.detection import matches, matches_any
 from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
 from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.layout import CODEX
-from manifests.agents.signs import CODEX_INDEX, is_codex, is_codex_rollout
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import Inspection, matches_any
+from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
-
-_is_index = matches_any([CODEX_INDEX])
-_STORES = ("sessions/", "archived_sessions/")
 
 
 class Codex(ProviderHome):
     name = "codex"
-    recognises = staticmethod(is_codex)
     provider = CODEX
+    logins = ("auth.json", ".env")
+    follows_databases = staticmethod(matches_any(["(?:archived_)?sessions/.*"]))
 
     def is_transcript(self, path: str) -> bool:
         return is_codex_rollout(path)
 
-    def follows_databases(self, path: str) -> bool:
-        return path.startswith(_STORES)
-
-    def is_login(self, path: str) -> bool:
-        return path in ("auth.json", ".env") or super().is_login(path)
-
     def is_session_database(self, path: str) -> bool:
-        return _is_index(path)
+        return matches(INDEX, path)
 
     def required_databases(self, view: RunView) -> list[str]:
         """Codex does without an index, but not with a file that only has its name."""

@@ -12,11 +12,11 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from manifests.agents.crush.detect import LOCK
 from manifests.agents.crush.parts import SHELL_COMMAND, parse_parts
-from manifests.agents.signs import CRUSH_LOCK
+from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
-from manifests.contract.agent import as_count, as_text
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
 from manifests.sqlite.health import column_names
@@ -74,7 +74,7 @@ def held_locks(view: RunView, path: str) -> Iterator[Finding]:
     if (pid := _stuck_writer(view.location(path))) is not None:
         message = f'{Writer(pid, path)} keeps the write lock; Crush would say "database is locked"'
         yield finding("run-locked", message, path)
-    lock = os.path.join(os.path.dirname(path), CRUSH_LOCK)
+    lock = os.path.join(os.path.dirname(path), LOCK)
     if view.has_file(lock) and _is_flocked(view.location(lock)):
         yield finding("run-locked", "is held by a Crush server", lock)
 

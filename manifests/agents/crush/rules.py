@@ -6,8 +6,8 @@ import sqlite3
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from manifests.agents import signs
 from manifests.agents.crush import machine, schema
+from manifests.agents.crush.detect import DATABASE, FOLDER, LOCK, is_crush_folder
 from manifests.agents.crush.sessions import (
     Conversation,
     check_session,
@@ -15,34 +15,28 @@ from manifests.agents.crush.sessions import (
     owner_of,
     read_conversations,
 )
+from manifests.agents.kit.json_values import as_dict, as_text, load_json
 from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command, count
-from manifests.contract.agent import Agent, Inspection, as_dict, as_text, load_json
+from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 
-FOLDER = signs.CRUSH_FOLDER
-DATABASE = signs.CRUSH_DATABASE
 IN_PROJECT = f"{FOLDER}/{DATABASE}"
-
-# Any of these can hold API keys, and no session needs them.
-_CONFIGS = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
 
 
 class Crush(Agent):
     name = "crush"
-    recognises = staticmethod(signs.is_crush)
     shares_directory = True
+    # These configuration files can hold API keys, and no session needs them.
+    logins = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
 
     def own_folder(self, directory: Path) -> str | None:
-        return None if signs.is_crush_folder(directory, os.listdir(directory)) else FOLDER
+        return None if is_crush_folder(directory, os.listdir(directory)) else FOLDER
 
     def is_index(self, path: str) -> bool:
-        return os.path.basename(path) == signs.CRUSH_LOCK
-
-    def is_login(self, path: str) -> bool:
-        return path in _CONFIGS or super().is_login(path)
+        return os.path.basename(path) == LOCK
 
     def is_session_database(self, path: str) -> bool:
         return path in (DATABASE, IN_PROJECT)
@@ -108,7 +102,7 @@ class Crush(Agent):
 
 
 def _database_path(directory: Path, paths: Container[str]) -> str:
-    is_project = IN_PROJECT in paths or not signs.is_crush_folder(directory, paths)
+    is_project = IN_PROJECT in paths or not is_crush_folder(directory, paths)
     return IN_PROJECT if is_project else DATABASE
 
 
@@ -178,7 +172,7 @@ def _facts(listed: list[Conversation]) -> dict[str, Fact]:
 
 def _server_version(view: RunView, path: str) -> str:
     """Only a Crush server leaves its version behind."""
-    lock = os.path.join(os.path.dirname(path), signs.CRUSH_LOCK)
+    lock = os.path.join(os.path.dirname(path), LOCK)
     version = as_text(as_dict(load_json(view, lock, dict, [])).get("version"))
     found = re.search(r"\d+\.\d+\.\d+", version)
     return found[0] if found else ""

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from manifests.agents.crush.parts import UnknownPartError, parse_parts, parse_value
+from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
-from manifests.contract.agent import as_count, as_text
 
 _SESSION_NUMBERS = "message_count prompt_tokens completion_tokens cost updated_at created_at"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from manifests.agents.kit.layout import Provider
+from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import Transcript
 from manifests.base.findings import Fact, Finding, Session, finding
 from manifests.base.text import as_fact, count
@@ -94,8 +94,7 @@ class ProviderHome(Agent):
 
     def _rank(self, view: RunView, transcript: Transcript) -> Rank:
         mtime_ns = view.entries[transcript.path].mtime_ns
-        is_set_aside = transcript.is_subagent or transcript.path.startswith("archived_sessions/")
-        return not is_set_aside, transcript.time or mtime_ns / 1e9, mtime_ns
+        return not transcript.is_set_aside, transcript.time or mtime_ns / 1e9, mtime_ns
 
     def _check(self, session: str, transcript: Transcript) -> Iterator[Finding]:
         problems = list(transcript.damage())

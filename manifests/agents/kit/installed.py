@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.contract.agent import as_dict, as_text
+from manifests.agents.kit.json_values import as_dict, as_text
 
 _LEVELS = 4
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.agents.kit.json_values import as_path
 from manifests.base.codes import Severity
 from manifests.base.findings import Finding, finding, select_session
 from manifests.base.text import command
-from manifests.contract.agent import Destination, Inspection, as_path
+from manifests.contract.agent import Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import parents_of

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from manifests.agents.kit.sdk_store import SessionStore, Thread
 from manifests.agents.kit.sessions import lost_history
+from manifests.agents.langgraph.detect import LANGGRAPH_KEY, has_langgraph_tables
 from manifests.agents.langgraph.msgpack_shape import is_whole_map, is_whole_value
-from manifests.agents.signs import LANGGRAPH_KEY, has_langgraph_tables
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView

@@ -4,7 +4,11 @@ import sqlite3
 
 from manifests.agents.kit.sdk_history import MESSAGES, read_histories
 from manifests.agents.kit.sdk_store import SessionStore, Thread
-from manifests.agents.signs import SDK_SESSION_COLUMNS, has_sdk_tables, sdk_message_tables
+from manifests.agents.openai_agents.detect import (
+    SDK_SESSION_COLUMNS,
+    has_sdk_tables,
+    sdk_message_tables,
+)
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
 from manifests.sqlite.health import column_names, quoted

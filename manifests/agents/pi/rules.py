@@ -4,31 +4,27 @@ import json
 from pathlib import Path
 
 from manifests.agents.kit.home import Found
-from manifests.agents.kit.layout import PI, first_line
+from manifests.agents.kit.json_values import as_dict, as_path
 from manifests.agents.kit.project_folders import ProjectFolders
-from manifests.agents.kit.transcripts import parse_entry, pi_header_id
-from manifests.agents.signs import PI_FOLDER, is_pi
+from manifests.agents.kit.transcripts import parse_entry
+from manifests.agents.pi.detect import FOLDER
+from manifests.agents.pi.provider import PI, first_line, header_id
 from manifests.base.findings import finding
 from manifests.base.text import command
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import Inspection, as_dict, as_path
+from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
-
-_LOGINS = ("auth.json", "agent/auth.json", "oauth.json", "agent/oauth.json")
 
 
 class Pi(ProjectFolders):
     name = "pi"
-    recognises = staticmethod(is_pi)
     provider = PI
-    folder_pattern = PI_FOLDER
+    logins = ("auth.json", "agent/auth.json", "oauth.json", "agent/oauth.json")
+    folder_pattern = FOLDER
     when_misplaced = "warns"  # `pi --session FILE` opens a file anywhere
 
     def is_transcript(self, path: str) -> bool:
         return path.endswith(".jsonl") and self.is_in_project_folder(path)
-
-    def is_login(self, path: str) -> bool:
-        return path in _LOGINS or super().is_login(path)
 
     def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
         super().inspect_rest(view, inspection, found)
@@ -55,7 +51,7 @@ class Pi(ProjectFolders):
         view = adaptation.view
         for path in (path for paths in self.locate(view).values() for path in paths):
             first = first_line(view.head, path)
-            if not pi_header_id(parse_entry(first) or {}):
+            if not header_id(parse_entry(first) or {}):
                 continue
             header = as_dict(json.loads(first.decode(errors="replace")))
             old = as_path(header.get("cwd"))

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from manifests.agents.kit.json_values import load_json
 from manifests.agents.rules_file.file import PLACEHOLDER, Query, Root, Rules, mistake, read_text
 from manifests.agents.rules_file.globs import Glob, any_matches
 from manifests.agents.rules_file.read_only_sql import NotAQueryError, holds
 from manifests.base.errors import UsageError
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, command
-from manifests.contract.agent import Agent, Attachment, Destination, Inspection, load_json
+from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView, parse_json
 from manifests.model.manifest import Entry, Header, Manifest
 from manifests.model.paths import STATE_FOLDER

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from manifests.agents.kit.json_values import as_dict, as_path, as_text, dicts_in
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact
-from manifests.contract.agent import Attachment, Destination, as_dict, as_path, as_text, dicts_in
+from manifests.contract.agent import Attachment, Destination
 from manifests.contract.view import RunView
 from manifests.model.paths import is_plain_relative, under_root
 

@@ -6,22 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from manifests.agents import signs
+from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in, load_json
 from manifests.agents.kit.sdk_history import MESSAGES, History, read_histories
 from manifests.agents.strix import outside
+from manifests.agents.strix.detect import DATABASE, GRAPH, RECORD
 from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import command, count
-from manifests.contract.agent import (
-    Agent,
-    Attachment,
-    Destination,
-    Inspection,
-    as_count,
-    as_dict,
-    as_text,
-    dicts_in,
-    load_json,
-)
+from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.sqlite.health import table_names
@@ -29,9 +20,6 @@ from manifests.sqlite.health import table_names
 if TYPE_CHECKING:
     from manifests.contract.adaptation import Adaptation
 
-RECORD = signs.STRIX_RECORD
-GRAPH = signs.STRIX_GRAPH
-DATABASE = signs.STRIX_DATABASE
 FINDINGS = "vulnerabilities.json"
 SARIF = "findings.sarif"
 STORES = tuple(
@@ -47,14 +35,11 @@ _LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
 class Strix(Agent):
     name = "strix"
     without_database = '; Strix would say "missing SDK session database"'
-    recognises = staticmethod(signs.is_strix)
     own_roots = (outside.CLONES,)
+    follows_databases = staticmethod(lambda path: path.startswith("vulnerabilities/"))
 
     def is_index(self, path: str) -> bool:
         return path in _LOADED or path == SARIF
-
-    def follows_databases(self, path: str) -> bool:
-        return path.startswith("vulnerabilities/")
 
     def needs(self, path: str) -> bool:
         return path in _LOADED

@@ -1,0 +1,26 @@
+"""Detect an Archon home by its database or a captured workflow."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import matches
+from manifests.contract.agent import AgentSpec
+from manifests.model.paths import SIDECARS
+
+DATABASE = "archon.db"
+DATABASE_FILES = tuple(DATABASE + end for end in ("", *SIDECARS))
+ARTIFACTS = r"workspaces/[^/]+/[^/]+/artifacts/runs/[^/]+"
+SOURCE = "workflow-source"
+
+
+def is_archon(directory: Path, paths: Collection[str]) -> bool:
+    if any(name in paths for name in DATABASE_FILES):
+        return True
+    return "workspaces" in paths and any(map(is_archon_source, paths))
+
+
+def is_archon_source(path: str) -> bool:
+    return f"/{SOURCE}/" in path and matches(f"{ARTIFACTS}/{SOURCE}/.*", path)
+
+
+SPEC = AgentSpec("Archon", is_archon, run_markers=(DATABASE,))

@@ -1,0 +1,32 @@
+"""Detect Claude Code's home, or a folder of its transcripts."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import (
+    UUID,
+    are_in_store,
+    head_of,
+    is_session_folder,
+    provider_home,
+    transcripts_among,
+)
+from manifests.contract.agent import AgentSpec
+
+HOME = ("CLAUDE_CONFIG_DIR", ".claude")
+FOLDER = r"(?:projects/[^/]+|-[^/]*)"
+FILE_NAME = rf"(?P<id>{UUID})\.jsonl"
+_BESIDE_SESSIONS = rf".*\.jsonl|{UUID}|memory|sessions-index\.json"
+
+
+def is_claude_code(directory: Path, paths: Collection[str]) -> bool:
+    named = transcripts_among(paths, FOLDER, FILE_NAME)
+    if directory == provider_home(*HOME) or are_in_store(directory, named, "projects"):
+        return True
+    # Other programs name their logs after a UUID too.
+    return is_session_folder(named, paths, _BESIDE_SESSIONS) and any(
+        b'"parentUuid"' in head_of(directory / path) for path in named[:20]
+    )
+
+
+SPEC = AgentSpec("ClaudeCode", is_claude_code)

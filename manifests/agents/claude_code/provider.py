@@ -1,0 +1,111 @@
+"""Claude Code's folder names and transcript format."""
+
+import os
+import re
+import struct
+import unicodedata
+from typing import Any
+
+from manifests.agents.claude_code.detect import FILE_NAME, HOME
+from manifests.agents.kit.detection import UUID
+from manifests.agents.kit.json_values import as_dict, as_text
+from manifests.agents.kit.provider import Provider
+from manifests.agents.kit.transcripts import (
+    TURNS,
+    Transcript,
+    is_chain_broken,
+    parent_of,
+    read_entries,
+)
+from manifests.contract.view import RunView
+
+# Claude Code cuts a longer folder name, and appends a hash that differs between its builds.
+_LONGEST_FOLDER = 200
+
+
+class _Claude(Provider):
+    name = "claude"
+    title = "Claude Code"
+    variable, default_home = HOME
+    store_name = "projects"
+    file_name = FILE_NAME
+    folder_pattern = rf"-[A-Za-z0-9-]*(?:/{UUID}(?:/.+)?)?"
+    file_pattern = rf"-[A-Za-z0-9-]*/{UUID}(?:\.jsonl|/.+)"
+
+    def seen_as(self, cwd: str) -> str:
+        return os.path.realpath(cwd)
+
+    def folder_for(self, cwd: str) -> str:
+        return _folder_names(cwd)[0]
+
+    def is_folder_for(self, name: str, cwd: str) -> bool:
+        before_hash = _LONGEST_FOLDER + 1
+        if len(name) > _LONGEST_FOLDER:
+            return any(f"{name[:_LONGEST_FOLDER]}-" == n[:before_hash] for n in _folder_names(cwd))
+        return name in _folder_names(cwd)
+
+    def is_unproven(self, folder_name: str, transcript: Transcript) -> bool:
+        """A hashed name is known to be right only if Claude Code itself wrote the file there."""
+        is_native = any(self.is_folder_for(folder_name, cwd) for cwd in transcript.cwds)
+        return len(folder_name) > _LONGEST_FOLDER and not is_native
+
+    def read(self, view: RunView, path: str) -> Transcript:
+        transcript, parents = Transcript(path), dict[str, str | None]()
+        leaf, kept_by_compaction = None, []
+        for line, entry in read_entries(view, transcript, has_header=False):
+            kind, uuid = entry.get("type"), as_text(entry.get("uuid"))
+            if not uuid:
+                if kind in TURNS:
+                    transcript.reject(line)
+                continue
+            parents[uuid] = parent_of(entry, "parentUuid", is_first=not parents)
+            transcript.saw_cwd(entry.get("cwd"))
+            transcript.version = as_text(entry.get("version")) or transcript.version
+            if kind in TURNS and not entry.get("isSidechain"):
+                transcript.roles.add(kind)
+                leaf = uuid
+            elif entry.get("subtype") == "compact_boundary":
+                kept_by_compaction += _first_kept(as_dict(entry.get("compactMetadata")))
+        # Claude Code hangs these below the summary, whatever parent they name.
+        parents.update({uuid: None for uuid in kept_by_compaction if uuid in parents})
+        transcript.is_chain_broken = is_chain_broken(parents, leaf)
+        return transcript
+
+
+CLAUDE = _Claude()
+
+
+def _first_kept(compaction: dict[str, Any]) -> list[str]:
+    listed = as_dict(compaction.get("preservedMessages")).get("uuids")
+    head = as_dict(compaction.get("preservedSegment")).get("headUuid")
+    return [as_text(uuid) for uuid in (head, *(listed[:1] if isinstance(listed, list) else ()))]
+
+
+def _folder_names(cwd: str) -> list[str]:
+    """Every name that the folder may have, starting with the one that the CLI would choose.
+
+    The CLI replaces UTF-16 units, and composes accents only on macOS. The last name is for
+    clients in Python, which replace code points.
+    """
+    composed = unicodedata.normalize("NFC", cwd)
+    forms = [composed, cwd] if os.uname().sysname == "Darwin" else [cwd, composed]
+    return [*(_encode(_utf16_units(form)) for form in forms), _encode(composed)]
+
+
+def _utf16_units(text: str) -> str:
+    data = text.encode("utf-16-le", "surrogatepass")
+    return "".join(chr(unit) for (unit,) in struct.iter_unpack("<H", data))
+
+
+def _encode(cwd: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]", "-", cwd)
+    if len(name) <= _LONGEST_FOLDER:
+        return name
+    number, digits = 0, ""
+    for unit in cwd:
+        number = (number * 31 + ord(unit)) % 2**32
+    number = min(number, 2**32 - number)
+    while number or not digits:
+        number, digit = divmod(number, 36)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
+    return f"{name[:_LONGEST_FOLDER]}-{digits}"

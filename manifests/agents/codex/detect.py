@@ -1,0 +1,29 @@
+"""Detect Codex's home, or a folder of its rollouts."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import UUID, is_session_folder, matches, provider_home
+from manifests.contract.agent import AgentSpec
+
+HOME = ("CODEX_HOME", ".codex")
+INDEX = r"state_\d{1,9}\.sqlite"
+FILE_NAME = rf"rollout-[\dT-]+-(?P<id>{UUID})\.jsonl(?:\.zst)?"
+_BESIDE_INDEX = r"(?:thread_history|logs|goals|memories|queue)_\d+\.sqlite"
+
+
+def is_codex(directory: Path, paths: Collection[str]) -> bool:
+    if directory == provider_home(*HOME):
+        return True
+    databases = [path for path in paths if path.endswith(".sqlite")]
+    if all(any(matches(n, p) for p in databases) for n in (INDEX, _BESIDE_INDEX)):
+        return True
+    return is_session_folder(list(filter(is_codex_rollout, paths)), paths, FILE_NAME)
+
+
+def is_codex_rollout(path: str) -> bool:
+    folder = r"(?:(?:archived_)?sessions/)?(?:\d+/){0,3}"
+    return "rollout-" in path and matches(folder + FILE_NAME, path)
+
+
+SPEC = AgentSpec("Codex", is_codex)

@@ -1,0 +1,49 @@
+"""Read values from an agent's JSON or rows. A value of the wrong type becomes an empty one."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from manifests.base.findings import Finding, finding
+from manifests.contract.view import RunView
+
+
+def load_json(view: RunView, path: str, shape: type, findings: list[Finding]) -> Any:
+    """The document if it is there and a `shape`; else None, with a finding if it is bad."""
+    if not view.has_file(path):
+        return None
+    try:
+        document = view.json(path)
+    except ValueError as error:
+        findings.append(finding("json-invalid", f"is not valid JSON: {error}", path))
+        return None
+    if not isinstance(document, shape):
+        expected = "an array" if shape is list else "an object"
+        findings.append(finding("json-invalid", f"does not hold {expected}", path))
+        return None
+    return document
+
+
+def as_dict(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def dicts_in(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_path(value: object) -> str:
+    """An absolute path that the system calls will take, or ""."""
+    text = as_text(value)
+    with suppress(UnicodeError):
+        if os.fsencode(text).startswith(b"/") and "\0" not in text:
+            return text
+    return ""
+
+
+def as_count(value: object) -> int:
+    return value if isinstance(value, int) and 0 <= value < 2**63 else 0

@@ -1,0 +1,28 @@
+"""Detect Pi's home, or a folder of its transcripts."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import (
+    are_in_store,
+    is_session_folder,
+    provider_home,
+    transcripts_among,
+)
+from manifests.contract.agent import AgentSpec
+
+HOME = ("PI_CODING_AGENT_DIR", ".pi/agent")
+FOLDER = r"(?:(?:agent/)?sessions/)?--[^/]*--"
+FILE_NAME = r"\d{4}-\d\d-\d\dT[\d-]+Z_(?P<id>[^/]+)\.jsonl"
+
+
+def is_pi(directory: Path, paths: Collection[str]) -> bool:
+    if provider_home(*HOME) in (directory, directory / "agent"):
+        return True
+    named = transcripts_among(paths, FOLDER, FILE_NAME)
+    return are_in_store(directory, named, "sessions") or is_session_folder(
+        named, paths, r".*\.jsonl"
+    )
+
+
+SPEC = AgentSpec("Pi", is_pi)

@@ -1,0 +1,21 @@
+"""Detect a Strix run by its state, log or report."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import head_of
+from manifests.contract.agent import AgentSpec
+
+RECORD = "run.json"
+GRAPH = ".state/agents.json"
+DATABASE = ".state/agents.db"
+_FILES = (GRAPH, DATABASE, "strix.log", "penetration_test_report.md")
+
+
+def is_strix(directory: Path, paths: Collection[str]) -> bool:
+    if any(sign in paths for sign in _FILES):
+        return True
+    return RECORD in paths and b'"targets_info"' in head_of(directory / RECORD)
+
+
+SPEC = AgentSpec("Strix", is_strix, run_markers=(DATABASE,), nested_markers=(GRAPH, DATABASE))
