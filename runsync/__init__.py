@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "1.0.0"
 
-# Imported on first use, so that a local command never pays for the stores' imports.
+# Each name is imported on first use, so that a local command never loads the stores.
 _EXPORTS = {
     "manifests.contract.adaptation": ("Adapted",),
     "manifests.base.errors": (

@@ -10,7 +10,7 @@ _STORE_COMMANDS = "push pull verify status log diff ls cat backup restore scrub 
 
 
 def main() -> None:
-    # Start-up makes objects by the hundred thousand, and next to no garbage.
+    # Start-up creates many objects and almost no garbage, so collecting often would waste time.
     gc.set_threshold(200_000, 20, 20)
     reuse_large_buffers()
     # macOS does not allow its system libraries in a forked child.
@@ -24,7 +24,7 @@ def main() -> None:
 
 
 def _will_use_s3(words: list[str]) -> bool:
-    """A guess, which costs only time if it is wrong."""
+    """Guess from the arguments whether S3 is needed. A wrong guess only costs time."""
     if not words or words[0] not in _STORE_COMMANDS.split() or {"-h", "--help"} & set(words):
         return False
     if any(word.startswith("s3://") for word in words):

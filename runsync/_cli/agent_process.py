@@ -1,4 +1,4 @@
-"""The agent's process: it keeps the terminal, and gets each signal once."""
+"""Run the agent as a child process that keeps the terminal and gets each signal once."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ _INTERRUPTS_TO_ABANDON = 3
 
 
 class Signals:
-    """Once made, signals no longer end runsync: they queue up for `supervise` or `wait`."""
+    """Once this exists, signals no longer end runsync: they are queued for `supervise` or `wait`."""
 
     def __init__(self) -> None:
         self.events: SimpleQueue[int] = SimpleQueue()
@@ -31,7 +31,7 @@ class Signals:
                 signal.signal(number, lambda received, _frame: self.events.put(received))
 
     def next(self) -> int | None:
-        # Short waits: a signal that another thread took is handled only when this one wakes.
+        # Wake often: Python handles a signal sent to another thread only when the main one runs.
         with suppress(Empty):
             event = self.events.get(timeout=0.5)
             self.was_stopped |= event != _EXITED
@@ -43,7 +43,7 @@ class Signals:
             pass
 
     def guard_final_push(self, tell: Callable[[str], None]) -> None:
-        """People quit an agent with two Ctrl-Cs, and those must not cost them the last push."""
+        """Survive the two Ctrl-Cs that people quit an agent with, so the final push completes."""
         left = _INTERRUPTS_TO_ABANDON
 
         def interrupted(_number: int, _frame: object) -> None:
@@ -61,7 +61,7 @@ def supervise(
 ) -> int:
     """Run the agent to its end. Returns its exit code as a shell would."""
     try:
-        # In our own process group, so that the terminal is as much its as ours.
+        # The agent stays in runsync's process group, so that it can use the terminal.
         process = subprocess.Popen(words, env=environment, close_fds=False)
     except OSError as error:
         raise UsageError(
@@ -90,7 +90,7 @@ def supervise(
 
 
 def _stop_orphans(family: set[int], stop: int, deadline: float) -> None:
-    """A wrapper such as `sh -c` dies without passing the signal on to the agent behind it."""
+    """Stop processes left by a wrapper such as `sh -c`, which dies without forwarding signals."""
     told: set[int] = set()
     while parents := _descendants(family):
         family, is_late = set(parents), time.monotonic() >= deadline
@@ -105,7 +105,7 @@ def _stop_orphans(family: set[int], stop: int, deadline: float) -> None:
 
 
 def _descendants(family: set[int]) -> dict[int, int]:
-    """The living of `family` and their offspring, with their parents. Only in our process group."""
+    """Map each live process of `family`, and each descendant in our process group, to its parent."""
     group = os.getpgrp()
     parents = {
         pid: int(parent)
@@ -136,7 +136,7 @@ def _processes() -> Iterator[tuple[int, list[bytes]]]:
 
 
 def _is_in_foreground() -> bool:
-    """Then the terminal has sent Ctrl-C to the agent already."""
+    """Whether we are the terminal's foreground job. If so, the agent has had the Ctrl-C too."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

@@ -61,7 +61,7 @@ def cat(**flags: Any) -> int:
         if sys.stdout is None:
             raise UsageError("The standard output is closed", "Redirect it: ... > FILE")
         flags["output"] = _TerminalText() if sys.stdout.isatty() else sys.stdout.buffer
-        flags["quiet"] = True  # a progress bar would run through the text
+        flags["quiet"] = True  # a progress bar would be mixed into the file's text
     try:
         return invoke(runsync.cat, lambda _console, _result: None, flags)
     except BrokenPipeError:
@@ -94,7 +94,7 @@ def diff(**flags: Any) -> int:
 
 
 class _TerminalText:
-    """Shows a file on a terminal without letting the file drive it."""
+    """Prints a file to a terminal with control characters escaped, so none takes effect."""
 
     def writelines(self, pieces: Any) -> None:
         from codecs import iterdecode

@@ -1,4 +1,4 @@
-"""Printing: results to stdout, everything else to stderr, and no text that a terminal obeys."""
+"""Print results to stdout and everything else to stderr, with control characters escaped."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from manifests.model.report import ErrorInfo
 
 _COLOURS = {"blocks": "red", "unchecked": "yellow", "warns": "yellow"}
 _LABELS = {"blocks": "blocks", "unchecked": "unchecked", "warns": "warning"}
-_SHOWN_OF_A_KIND = 5
+_SHOWN_PER_GROUP = 5
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Styled:
     dim: bool = False
 
 
-def is_fancy(stream: TextIO | None) -> bool:
+def supports_styles(stream: TextIO | None) -> bool:
     is_terminal = stream is not None and stream.isatty()
     return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
@@ -42,8 +42,8 @@ class Console:
     def line(self, *parts: str | Styled) -> None:
         stream = sys.stderr if self.to_stderr else sys.stdout
         if stream is not None:
-            fancy = is_fancy(stream)
-            text = "".join(_rendered(part, fancy) for part in parts).rstrip(" ") + "\n"
+            styled = supports_styles(stream)
+            text = "".join(_rendered(part, styled) for part in parts).rstrip(" ") + "\n"
             stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
             stream.flush()
 
@@ -71,12 +71,12 @@ class Console:
             self.line(indent, *(part for pair in zip(row, gaps, strict=True) for part in pair))
 
     def findings(self, findings: Sequence[Finding]) -> None:
-        """Those with the same remedy stand together, above it."""
+        """Print the findings in groups, each followed by the remedy that it shares."""
         first_seen: dict[tuple[str, str, str], int] = {}
         ordered = sorted(findings, key=lambda f: first_seen.setdefault(_kind(f), len(first_seen)))
         for (_, _, remedy), group in groupby(ordered, _kind):
             alike = list(group)
-            self.some([_finding_line(found) for found in alike], _SHOWN_OF_A_KIND)
+            self.some([_finding_line(found) for found in alike], _SHOWN_PER_GROUP)
             if remedy and not all(found.accepted for found in alike):
                 self.line(Styled(f"      {remedy}", dim=True))
 
@@ -118,11 +118,11 @@ def _finding_line(found: Finding) -> list[str | Styled]:
     ]
 
 
-def _rendered(part: str | Styled, fancy: bool) -> str:
+def _rendered(part: str | Styled, styled: bool) -> str:
     if isinstance(part, str):
         return printable(part)
     text = printable(part.text)
-    if fancy and text:
+    if styled and text:
         return click.style(text, fg=part.colour, bold=part.bold or None, dim=part.dim or None)
     return text
 

@@ -33,7 +33,7 @@ def invoke(
 
 
 def present(console: Console, result: Outcome, show: Callable[[Console, Outcome], None]) -> None:
-    with suppress(BrokenPipeError):  # a reader that left, such as `head`, changes no verdict
+    with suppress(BrokenPipeError):  # a closed pipe, as with `head`, must not change the exit code
         if console.as_json:
             console.json(result.model_dump(mode="json"))
         elif result.exit_code or not console.quiet:
@@ -45,7 +45,7 @@ def take_console(flags: dict[str, Any]) -> Console:
 
 
 def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
-    """Flags have the API's names, but for the store's options and the exclude file."""
+    """Flags map to API arguments by name, except the store's options and --exclude-from."""
     arguments = dict(flags)
     if str(arguments.get("url")).lower().startswith("memory://"):
         raise UsageError("A memory:// store would end with this command", "Give a path or s3://")
@@ -63,7 +63,7 @@ def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def call(function: Callable[..., Outcome], console: Console, arguments: dict[str, Any]) -> Outcome:
-    """Asks for a password if one turns out to be needed and somebody is there to type it."""
+    """Call the function. If it needs a password and there is a terminal, prompt and call again."""
     declare_own_process()
     try:
         result = _with_progress(function, console, arguments)

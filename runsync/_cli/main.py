@@ -13,7 +13,7 @@ import click
 import runsync
 from manifests.base.errors import RunsyncError, UsageError, explained
 
-# In the order of the help. Each is imported only when it is used.
+# Each command's module, in the order of --help. A module is imported only when it is used.
 _COMMANDS = {
     "push": "sync",
     "pull": "sync",
@@ -68,7 +68,7 @@ class _InterruptedError(RunsyncError):
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM cleans up as Ctrl-C does."""
+    """Raised on SIGTERM, so that it runs the same cleanup as Ctrl-C."""
 
     number = signal.SIGTERM
 
@@ -79,7 +79,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
-    os._exit(code)  # everything is on disk; do not wait for threads that a failure left behind
+    os._exit(code)  # all work is on disk, so do not wait for threads that a failure left running
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -1,4 +1,4 @@
-"""The flags that commands share, spelled once."""
+"""The flags that commands share, each defined once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +51,7 @@ path_map = click.option(
     type=Pair("OLD=NEW"),
     multiple=True,
     callback=lambda _ctx, _param, pairs: dict(pairs),
-    help="What the run recorded under OLD is under NEW here.",
+    help="Paths that the run recorded under OLD are under NEW on this machine.",
 )
 deep = flag("--deep", "Run SQLite's full integrity check, not the quick one.")
 expect = click.option(
@@ -59,10 +59,10 @@ expect = click.option(
     type=Pair("FACT=VALUE"),
     multiple=True,
     callback=_grouped,
-    help="Block unless the run has this fact, such as target=https://example.com.",
+    help="Fail unless the run has this fact, such as target=https://example.com.",
 )
 session = click.option(
-    "--session", metavar="ID", help="Judge this session rather than the most recent."
+    "--session", metavar="ID", help="Check this session rather than the most recent."
 )
 judging = together(agent, session, expect, accept, path_map, deep)
 selecting = together(
@@ -70,11 +70,11 @@ selecting = together(
         "--exclude",
         metavar="PATTERN",
         multiple=True,
-        help="Leave out what this gitignore pattern matches. Remembered.",
+        help="Leave out what this gitignore pattern matches. Later commands remember it.",
     ),
     click.option("--exclude-from", type=PATH, metavar="FILE", help="Read such patterns from FILE."),
     flag("--reset-excludes", "Forget the remembered patterns."),
-    flag("--include-logins", "Take login files along, such as auth.json."),
+    flag("--include-logins", "Include login files, such as auth.json."),
 )
 capturing = together(agent, selecting, accept, path_map, deep)
 at = click.option(
@@ -94,8 +94,8 @@ encrypt = flag("--encrypt", "Encrypt a new stored run with a password.")
 pulling = together(
     flag("--as-is", "Do not adapt the run's paths to this machine."),
     flag("--fallback", "If the newest snapshot is not resumable, take the last that is."),
-    flag("--salvage", "Take whatever is intact, resumable or not."),
-    flag("--force", "Move local changes into .runsync/replaced/ and go on."),
+    flag("--salvage", "Restore the files that are intact, even if the run is not resumable."),
+    flag("--force", "Move local changes into .runsync/replaced/ and continue."),
 )
 connection = together(
     click.option("--profile", metavar="NAME", help="The AWS profile."),
@@ -104,7 +104,10 @@ connection = together(
 store = together(
     connection,
     click.option(
-        "--password-file", type=PATH, metavar="FILE", help="The password; else RUNSYNC_PASSWORD."
+        "--password-file",
+        type=PATH,
+        metavar="FILE",
+        help="Read the password here, not from RUNSYNC_PASSWORD.",
     ),
 )
 limit_rate = click.option(
@@ -117,7 +120,7 @@ server_encryption = together(
         type=click.Choice(["AES256", "aws:kms", "aws:kms:dsse"]),
         help="S3's server-side encryption.",
     ),
-    click.option("--sse-kms-key-id", metavar="KEY", help="The KMS key for it."),
+    click.option("--sse-kms-key-id", metavar="KEY", help="The KMS key for server-side encryption."),
 )
 uploading = together(
     transfer,

@@ -5,21 +5,21 @@ import threading
 from typing import Any, Self
 
 from manifests.base.progress import Progress
-from runsync._cli.console import Console, is_fancy
+from runsync._cli.console import Console, supports_styles
 
-_QUIET_SECONDS = 0.4
+_SECONDS_BEFORE_SHOWING = 0.4
 
 
 class ProgressBar:
     def __init__(self, console: Console) -> None:
         self._console = console.errors()
-        self._wanted = is_fancy(sys.stderr) and not console.quiet
+        self._wanted = supports_styles(sys.stderr) and not console.quiet
         self._lock = threading.Lock()
         self._latest = Progress("Working")
         self._bar: Any = None
         self._task: Any = None
         self._stage: tuple[str, str] | None = None
-        self._timer = threading.Timer(_QUIET_SECONDS, self._appear)
+        self._timer = threading.Timer(_SECONDS_BEFORE_SHOWING, self._appear)
 
     def __enter__(self) -> Self:
         if self._wanted:

@@ -1,4 +1,4 @@
-"""Verdicts, facts and sessions, for people."""
+"""Print verdicts, facts and sessions in human-readable form."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -24,7 +24,7 @@ _HEADLINES: dict[Verdict, Styled] = {
     "unchecked": Styled("Could not tell: ", "yellow", bold=True),
 }
 _WHY_LEFT_OUT = {
-    "login": "a login file; --include-logins takes it along",
+    "login": "a login file; --include-logins includes it",
     "special": "a socket, FIFO or device",
     "runsync": "runsync's own state",
 }

@@ -1,4 +1,4 @@
-"""run."""
+"""The `run` command."""
 
 import logging
 import os
@@ -35,19 +35,19 @@ from runsync._cli.values import Duration, age, size
     metavar="COMMAND",
     help="Start this instead when there is a run to resume. {name} and {dir} are filled in.",
 )
-@click.option("--every", type=Duration(), default="30s", help="Between checkpoints. Default: 30s")
+@click.option("--every", type=Duration(), default="30s", help="Checkpoint interval. Default: 30s")
 @click.option(
-    "--grace", type=Duration(), default="15s", help="For the agent after SIGTERM. Default: 15s"
+    "--grace", type=Duration(), default="15s", help="Time to exit after SIGTERM. Default: 15s"
 )
 @click.option(
     "--retry-for",
     type=Duration(),
     default="2m",
-    help="For the final push, if the store is away. Default: 2m",
+    help="How long to retry the final push if the store is unreachable. Default: 2m",
 )
 @options.flag("--fallback", "If the run is not resumable, go back to the last snapshot that is.")
 @options.flag("--or-fresh", "If the run is not resumable, set its files aside and start anew.")
-@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Prune to N as it goes.")
+@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Keep only N snapshots.")
 @options.flag("--cleanup", "After a successful finish, prune to the final snapshot.")
 @click.option("--log", "log_file", type=options.PATH, metavar="FILE", help="Log checkpoints here.")
 @options.judging
@@ -60,7 +60,7 @@ def run(
 ) -> int:
     """Pull DIR if URL has a newer run, check it, start COMMAND, and checkpoint while it works.
 
-    The same line, run again on any machine, carries on. The agent sees RUNSYNC_RESUMED=1 or 0.
+    Repeat the same line on any machine to resume. The agent sees RUNSYNC_RESUMED=1 or 0.
     For an agent that names its own directory, end DIR in a quoted *. With no COMMAND, checkpoint
     a directory that something else is writing, until stopped.
 
@@ -95,7 +95,7 @@ def run(
 
     succeeded = code == 0 and not signals.was_stopped
     result = job.finish(succeeded=succeeded, agent_exit_code=code, tell=tell)
-    with suppress(OSError):  # after SIGHUP there is no terminal to tell
+    with suppress(OSError):  # after SIGHUP the terminal is gone, so printing can fail
         present(console, result, lambda out, ended: _show_end(out.errors(), ended, log_path))
         if result.cleanup_error is not None and not console.as_json:
             console.errors().error(result.cleanup_error, "Not pruned: ")
@@ -103,7 +103,7 @@ def run(
 
 
 def _resume_words(resume: str | None, words: Sequence[str], flags: dict[str, Any]) -> list[str]:
-    """A mistake in --resume must show at the first start, not after the machine is lost."""
+    """Split and check --resume now, so that a mistake shows before the machine is lost."""
     if not words and (resume or any(flags[name] for name in ("fallback", "or_fresh", "cleanup"))):
         raise UsageError(
             "--resume, --fallback, --or-fresh and --cleanup need a command",
@@ -118,7 +118,7 @@ def _resume_words(resume: str | None, words: Sequence[str], flags: dict[str, Any
     if resume is not None and not resume_words:
         raise UsageError("--resume is empty", "Give a command, or drop it.")
     for program in (*words[:1], *resume_words[:1]):
-        # A path may lie in the run, which is not here yet.
+        # A program given by path may be inside the run, which has not been pulled yet.
         if "/" not in program and not shutil.which(program):
             raise UsageError(
                 f"There is no program {command(program)}",
@@ -133,7 +133,7 @@ def _filled_in(words: Sequence[str], directory: Path | None) -> list[str]:
 
 
 def _agent_environment(job: "runsync.Job") -> dict[str, str]:
-    # Agents copy their environment into their history, which the password is to protect.
+    # Agents copy their environment into their history, so never give them the password.
     environment = {name: value for name, value in os.environ.items() if name != "RUNSYNC_PASSWORD"}
     environment["RUNSYNC_RESUMED"] = str(int(job.resumed))
     return environment | ({"RUNSYNC_DIR": str(job.directory)} if job.directory else {})
@@ -143,7 +143,7 @@ def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path 
     from platformdirs import user_log_path
 
     if asked and Path(asked).resolve().is_relative_to(Path(directory).resolve()):
-        # It would pass for a run to resume, and each checkpoint would call for the next.
+        # The log would look like a run to resume, and each checkpoint would trigger another.
         raise UsageError(f"The log {asked} lies inside the run", "Give --log a file outside DIR.")
     logger, logging.raiseExceptions = logging.getLogger("runsync"), False
     logger.setLevel(logging.INFO)
@@ -158,7 +158,7 @@ def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path 
             raise UsageError(
                 f"{path} cannot be written: {error.strerror}", "Check --log."
             ) from None
-        return None  # a container without a home is no reason not to run
+        return None  # the default log is optional: a container may have no home directory
     handler = logging.StreamHandler(os.fdopen(descriptor, "w", errors="backslashreplace"))
     label = printable(directory).replace("%", "%%")
     handler.setFormatter(logging.Formatter(f"%(asctime)s {label} [%(process)d] %(message)s"))

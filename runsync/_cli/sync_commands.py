@@ -26,7 +26,7 @@ from runsync._cli.values import age, local_time, size
 @click.argument("url", required=False)
 @options.capturing
 @options.encrypt
-@options.flag("--force", "Push even if the store has moved on. History keeps both.")
+@options.flag("--force", "Push even if the store has newer snapshots. History keeps both.")
 @options.flag("--only-resumable", "Store nothing if the snapshot would not be resumable.")
 @options.uploading
 @options.dry_run
@@ -64,16 +64,16 @@ def pull(**flags: Any) -> int:
     return invoke(runsync.pull, _show_pull, flags)
 
 
-@click.command(short_help="What changed here, and has the store moved on?")
+@click.command(short_help="Compare a directory with its store.")
 @click.argument("directory", metavar="[DIR]", default=".", type=options.PATH)
 @click.argument("url", required=False)
 @options.jobs
 @options.store
 @options.output
 def status(**flags: Any) -> int:
-    """Show what changed in DIR since the last push or pull, and whether the store has moved on.
+    """Show what changed in DIR since the last push or pull, and whether the store is newer.
 
-    Exits 3 if both have.
+    Exits 3 if both the directory and the store have changed.
 
     \b
     Example:

@@ -35,7 +35,8 @@ def _keep(period: str, unit: str) -> options.Decorator:
 def backup(**flags: Any) -> int:
     """Push each run under ROOT to URL/NAME, several at once.
 
-    One bad run stops no other, and the exit code is the worst. A run deleted here stays stored.
+    A run that fails does not stop the others, and the worst result sets the exit code. A run
+    that is deleted locally stays in the store.
 
     \b
     Example:
@@ -80,7 +81,7 @@ def restore(**flags: Any) -> int:
     "--grace",
     type=Duration(),
     default="24h",
-    help="How long packs of unfinished pushes stay. Default: 24h",
+    help="How long to keep the packs of unfinished pushes. Default: 24h",
 )
 @_SCHEDULER
 @options.store
@@ -90,7 +91,7 @@ def restore(**flags: Any) -> int:
 def prune(**flags: Any) -> int:
     """Drop the snapshots that no --keep rule keeps, from the run at URL or all runs under it.
 
-    The newest snapshot and the newest resumable one always stay. Safe beside pushes.
+    The newest snapshot and the newest resumable one always stay. Pushes may run at the same time.
 
     \b
     Example:
@@ -110,7 +111,7 @@ def prune(**flags: Any) -> int:
 def scrub(**flags: Any) -> int:
     """Read back the run at URL, or all runs under it, and record any damage.
 
-    That unmarks the snapshots affected, and the next push heals the run. Deletes nothing.
+    Damaged snapshots stop being resumable, and the next push repairs the run. Deletes nothing.
 
     \b
     Example:
@@ -139,7 +140,7 @@ def rm(yes: bool, **flags: Any) -> int:
         if not (can_prompt() and click.confirm(question, err=True)):
             raise UsageError(
                 f"{found.url} was not removed, as that was not confirmed",
-                f"To remove it unasked: {command('runsync', 'rm', found.url, '--yes')}",
+                f"To remove it without a prompt: {command('runsync', 'rm', found.url, '--yes')}",
             )
     present(console, call(runsync.rm, console, arguments), _show_rm)
     return 0

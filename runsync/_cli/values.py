@@ -69,7 +69,7 @@ class Moment(_Text):
         if (age := parse_duration(text.removesuffix(" ago"))) is not None:
             return datetime.now(UTC) - age
         try:
-            # A day alone means its end: "as it was on the 3rd".
+            # A date without a time means the end of that day.
             is_day = re.fullmatch(r"\d{4}-\d\d-\d\d", text)
             return datetime.fromisoformat(
                 f"{text}T23:59:59.999999" if is_day else text

@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def reuse_large_buffers() -> None:
-    """Only for processes that are runsync's own, and before they start a thread.
+    """Call this only in runsync's own processes, and before they start a thread.
 
     By default each thread keeps freed buffers to itself, which costs memory, or hands them back
     to the kernel, which costs a page fault for every 4 kB of the next one.

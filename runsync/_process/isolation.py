@@ -28,7 +28,7 @@ _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
     "from runsync._process.worker import serve; serve(int(sys.argv[1]))"
 )
-_MOST_IDLE_WORKERS = 2
+_MAX_IDLE_WORKERS = 2
 _SECONDS_TO_CLEAN_UP = 2
 
 _is_own_process = False
@@ -37,7 +37,7 @@ _idle_lock = threading.Lock()
 
 
 def declare_own_process() -> None:
-    """For processes that run nothing but runsync, and so need no child."""
+    """Run API calls in this process from now on. Safe only if it runs nothing but runsync."""
     global _is_own_process
     _is_own_process = True
 
@@ -80,7 +80,7 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd="/",
-                start_new_session=True,  # Ctrl-C is the caller's to handle
+                start_new_session=True,  # so that only the caller gets Ctrl-C
             )
         self._connection = Connection(ours.detach())
         self.owner = (os.getpid(), os.geteuid())
@@ -131,7 +131,7 @@ def _died() -> UnavailableError:
 
 
 def _call_backend(service: str, method: str, args: Any, kwargs: Any) -> tuple[bool, object]:
-    """A filesystem such as memory://, or one that the caller registered, exists only here."""
+    """Serve the worker's call to a filesystem that exists only in this process, like memory://."""
     from syncer.stores.options import S3Options
     from syncer.stores.store import open_backend
 
@@ -151,9 +151,9 @@ def _take_worker() -> _Worker:
 
 
 def _put_back(worker: _Worker) -> None:
-    """A warm worker has its imports done and its connection open."""
+    """Keep the worker for the next call, which then skips the imports and the connection setup."""
     with _idle_lock:
-        if len(_idle) < _MOST_IDLE_WORKERS:
+        if len(_idle) < _MAX_IDLE_WORKERS:
             _idle.append(worker)
             return
     worker.stop()

@@ -1,4 +1,4 @@
-"""The child process behind the API: it serves one call at a time until its parent hangs up."""
+"""The child process behind the API: it serves one call at a time until its parent disconnects."""
 
 import os
 import queue
@@ -17,6 +17,7 @@ from runsync._process.allocator import reuse_large_buffers
 from runsync._process.isolation import declare_own_process
 from syncer.stores import store
 from syncer.stores.base import Backend
+from syncer.stores.s3.process import BackendProxy
 
 _SECONDS_TO_CLEAN_UP = 1.5
 
@@ -44,7 +45,10 @@ class _Parent:
         with self._sending, suppress(OSError):
             self._connection.send((kind, payload))
 
-    def ask_store(self, service: str, method: str, *args: object, **kwargs: object) -> object:
+    def backend(self, service: str) -> Backend:
+        return cast(Backend, BackendProxy(partial(self._ask_store, service)))
+
+    def _ask_store(self, service: str, method: str, *args: object, **kwargs: object) -> object:
         with self._asking:
             self.send("store", (service, method, args, kwargs))
             failed, outcome = self.inbox["answer"].get()
@@ -53,20 +57,12 @@ class _Parent:
         return outcome
 
 
-class _ParentsBackend:
-    def __init__(self, parent: _Parent, service: str) -> None:
-        self._ask = partial(parent.ask_store, service)
-
-    def __getattr__(self, method: str) -> object:
-        return partial(self._ask, method)
-
-
 def serve(descriptor: int) -> None:
     declare_own_process()
     reuse_large_buffers()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     parent = _Parent(descriptor)
-    store.borrow_backend = lambda service: cast(Backend, _ParentsBackend(parent, service))
+    store.borrow_backend = parent.backend
     with suppress(KeyboardInterrupt):
         threading.Thread(target=parent.listen, daemon=True).start()
         while True:

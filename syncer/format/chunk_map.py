@@ -11,7 +11,7 @@ from syncer.format.frames import Chunk, PackInfo
 
 @dataclass
 class ChunkMap:
-    """`files` lists the chunks of those with several; a smaller file is its own chunk."""
+    """`files` lists the chunks of each multi-chunk file. Other files are one chunk, by their hash."""
 
     chunks: dict[str, Chunk] = field(default_factory=dict)
     files: dict[str, Sequence[str]] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class ChunkMap:
         return digest in self.chunks
 
     def used_by(self, entries: Iterable[Entry]) -> Iterator[Chunk]:
-        """Each located chunk of those entries, once."""
+        """The chunks of those entries whose location is known, without duplicates."""
         digests = {digest for entry in entries for digest in self.digests_of(entry)}
         return (self.chunks[digest] for digest in digests if digest in self.chunks)
 
@@ -49,7 +49,7 @@ def live_bytes(chunks: Iterable[Chunk]) -> Counter[str]:
 
 
 def files_in_packs(manifest: Manifest, contents: ChunkMap, bad: Mapping[str, str]) -> list[Finding]:
-    """`bad` says what is wrong with each pack."""
+    """A finding for each file with bytes in a bad pack. `bad` maps each such pack to its problem."""
     findings = []
     for entry in manifest.entries.values() if bad else ():
         if pack := next((c.pack for c in contents.chunks_of(entry) if c.pack in bad), None):

@@ -11,7 +11,7 @@ NONCE_SIZE, TAG_SIZE = 12, 16
 
 
 class Derivation(Model):
-    """The bounds keep a store from making its reader spend hours or gigabytes."""
+    """Argon2id parameters, bounded so that a store cannot cost a reader hours or gigabytes."""
 
     kdf: Literal["argon2id"] = "argon2id"
     salt: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -26,7 +26,7 @@ class WrappedKey(Model):
 
 
 class Cipher:
-    """This base leaves bytes as they are. `place` binds a piece to where it is stored."""
+    """The base class does not encrypt. `place` is associated data: where the bytes are stored."""
 
     key: WrappedKey | None = None
 

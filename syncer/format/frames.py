@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterable
+from functools import cache
 from typing import Annotated, NamedTuple
 
 import zstandard
@@ -13,7 +14,7 @@ from manifests.model.manifest import Size
 from syncer.format.cipher import Cipher
 
 PACKS = "packs"
-# What a reader takes is fixed by the format, whatever sizes this version writes.
+# The format fixes these limits for readers. A writer may choose smaller sizes.
 MAX_CHUNK_SIZE = MAX_FRAME_CONTENT = 2**20
 MAX_PACK_SIZE = 64 * 2**20
 _PACK_NAME = r"^[0-9a-f]{32}$"
@@ -21,7 +22,16 @@ _PACK_NAME = r"^[0-9a-f]{32}$"
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 PackName = Annotated[str, Field(pattern=_PACK_NAME)]
 
-_contexts = threading.local()
+
+class _ZstdContexts(threading.local):
+    """zstandard's contexts are not thread-safe, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.compressor = cache(zstandard.ZstdCompressor)
+        self.decompressor = zstandard.ZstdDecompressor(max_window_size=8 * MAX_FRAME_CONTENT)
+
+
+_contexts = _ZstdContexts()
 
 
 class Chunk(NamedTuple):
@@ -56,18 +66,13 @@ def frame_place(pack: str, offset: int) -> str:
 
 
 def compress(data: bytes | memoryview, level: int) -> bytes:
-    compressors = _contexts.__dict__.setdefault("compressors", {})
-    if level not in compressors:
-        compressors[level] = zstandard.ZstdCompressor(level=level)
-    frame: bytes = compressors[level].compress(data)
-    # zstandard's result keeps the memory of the worst case, so copy one that is much smaller.
+    frame = _contexts.compressor(level=level).compress(data)
+    # zstandard allocates for the worst case, so copy a much smaller frame to free that memory.
     return bytes(memoryview(frame)) if 4 * len(frame) < 3 * len(data) else frame
 
 
 def open_frame(stored: bytes | memoryview, chunk: Chunk, cipher: Cipher) -> bytes | None:
     """The content of `chunk`'s frame, or None if it is damaged."""
-    if not hasattr(_contexts, "decompressor"):
-        _contexts.decompressor = zstandard.ZstdDecompressor(max_window_size=8 * MAX_FRAME_CONTENT)
     try:
         frame = cipher.open(stored, frame_place(chunk.pack, chunk.offset))
         # zstd stops at the stated size, so this bounds what a frame can inflate to.
@@ -82,7 +87,7 @@ def open_frame(stored: bytes | memoryview, chunk: Chunk, cipher: Cipher) -> byte
 def extract(
     stored: bytes, start: int, chunks: Iterable[Chunk], cipher: Cipher
 ) -> Iterable[tuple[Chunk, bytes | None]]:
-    """Each chunk's checked bytes, or None, from the part of a pack that begins at `start`."""
+    """Yield each chunk with its verified bytes, or None. `stored` begins at pack offset `start`."""
     view, opened, content = memoryview(stored), None, None
     for chunk in chunks:
         if opened != (chunk.offset, chunk.length):

@@ -24,7 +24,7 @@ from syncer.format.records import (
 
 @dataclass(frozen=True)
 class Head:
-    """`records` share the highest readable number; several only where writes cannot be conditional.
+    """The readable records with the highest number: one, unless the store lacks create-only writes.
 
     `unreadable` are the numbers of damaged records above them.
     """
@@ -38,7 +38,7 @@ class Head:
 
     @property
     def rivals(self) -> list[Snapshot]:
-        """The newest snapshot, or those that forked."""
+        """The newest snapshot, or every side of a fork."""
         newest = {r.newest.id: r.newest for r in self.records.values()}.values()
         top = max((snapshot.record for snapshot in newest), default=0)
         return sorted((s for s in newest if s.record == top), key=lambda s: (s.created, s.id))
@@ -49,7 +49,7 @@ class Head:
 
     @property
     def tip(self) -> str:
-        """What a push must have seen. In a healthy log, the newest snapshot's id."""
+        """Names the state that a push must be based on: normally the newest snapshot's id."""
         return "+".join([*(s.id for s in self.rivals), *map(str, self.unreadable)])
 
     @property
@@ -76,7 +76,7 @@ class Head:
 
     @property
     def condemned(self) -> set[str]:
-        """A push that raced a prune may use what only the prune's record condemns."""
+        """Packs that every head record condemns. A push that raced a prune may use the others."""
         first, *others = [set(r.condemned) for r in self.records.values()] or [set()]
         return first.intersection(*others)
 
@@ -89,7 +89,7 @@ class Head:
     @property
     def next_snapshot_number(self) -> int:
         self._refuse_full(count_in(self.kept) + 1)
-        # A damaged record may have been a snapshot, whose number somebody has seen.
+        # A damaged record may have held a snapshot, so never reuse the number that it had.
         return (self.newest.number if self.newest else 0) + len(self.unreadable) + 1
 
     def with_snapshot(self, snapshot: Snapshot) -> Record:
@@ -110,7 +110,7 @@ class Head:
             "condemned": sorted(self.condemned),
         }
         carried |= changes
-        # A prune cannot see a newest snapshot whose own record is lost. It stays, and stays marked.
+        # If the newest snapshot's own record is lost, prune omits it. Keep it, marked as damaged.
         if not within(carried["kept"], newest := carried["newest"].record):
             carried["kept"] = extended(carried["kept"], newest)
             carried["damaged"] = union([*carried["damaged"], (newest, newest)])

@@ -39,7 +39,7 @@ Created = Annotated[Time, AfterValidator(_in_every_zone)]
 
 
 class Snapshot(Model):
-    """`root` locates the manifest; `packs` adds those still uploading when that was made."""
+    """`root` locates the manifest. `packs` adds those still uploading when the root was built."""
 
     number: Number
     record: Number
@@ -59,7 +59,7 @@ class Snapshot(Model):
 
 
 class Record(Model):
-    """Carries forward all that the next writer needs. Ranges count records, both ends included."""
+    """Repeats all the state that the next writer needs. Ranges are inclusive record numbers."""
 
     number: Number
     id: RandomId
@@ -125,7 +125,7 @@ def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def intersection(one: Ranges, other: Ranges) -> Ranges:
-    """Each is in order and without overlaps, as in a record."""
+    """Both arguments must be sorted and free of overlaps, as they are in a record."""
     common: Ranges = []
     reached = 0
     for first, last in sorted([*one, *other]):
@@ -136,7 +136,7 @@ def intersection(one: Ranges, other: Ranges) -> Ranges:
 
 
 def extended(ranges: Ranges, number: int) -> Ranges:
-    """`number` is the highest so far."""
+    """Add `number`, which must not be below any number in `ranges`."""
     if ranges and number <= ranges[-1][1] + 1:
         return [*ranges[:-1], (ranges[-1][0], number)]
     return [*ranges, (number, number)]
@@ -162,7 +162,7 @@ def encode_record(record: Record, cipher: Cipher) -> bytes:
 
 
 def read_envelope(data: bytes, url: str) -> Envelope:
-    """Raises ValueError for damage. The hash comes first: a flipped bit is no new format."""
+    """Raises ValueError for damage. Checks the hash first, so damage never reads as a new format."""
     lines = data.split(b"\n", 2)
     if len(lines) != 3 or data != _with_hash(b"%s\n%s\n" % (lines[0], lines[1])):
         raise ValueError("it does not match its own hash")
@@ -171,7 +171,7 @@ def read_envelope(data: bytes, url: str) -> Envelope:
     require_known_format(first, url)
     requires = json.loads(first).get("requires")
     if isinstance(requires, list) and (unknown := [r for r in requires if r != ENCRYPTION]):
-        raise UsageError(f"{url} requires {str(unknown[0])[:80]}, unknown here", "Upgrade runsync.")
+        raise UsageError(f"{url} needs unknown feature {str(unknown[0])[:80]}", "Upgrade runsync.")
     envelope = Envelope.model_validate_json(first)
     if envelope.format != FORMAT or bool(envelope.requires) != bool(envelope.key):
         raise ValueError("its envelope contradicts itself")
@@ -179,7 +179,7 @@ def read_envelope(data: bytes, url: str) -> Envelope:
 
 
 def decode_record(data: bytes, number: int, cipher: Cipher) -> Record:
-    """For bytes that passed `read_envelope`."""
+    """Decrypt and parse a record whose bytes have already passed `read_envelope`."""
     first, body, _ = data.split(b"\n", 2)
     if cipher.key:
         sealed = base64.b64decode(body[1:-1], validate=True)

@@ -1,12 +1,14 @@
 """A manifest as it is stored: in pieces, so that a small change makes a small push.
 
 The root holds the header and locates two streams of JSON lines: the entries, and the
-places of their chunks. Lines end where a path or a hash says, so they survive insertions.
+locations of their chunks. The hash of a row decides whether a line ends after it, so inserting a
+row changes only one line, and the others are not uploaded again.
 """
 
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, TypeVar
@@ -46,7 +48,7 @@ Count = Annotated[int, Field(ge=0, le=MAX_CHUNKS)]
 
 
 class Root(Model):
-    """`files` gives the first row and the row count, in `chunks`, of each file that has several."""
+    """`files` gives each multi-chunk file's first row and row count in the `chunks` stream."""
 
     header: Header
     entries: list[Chunk]
@@ -61,7 +63,7 @@ class DamagedSnapshotError(NotResumableError):
 
 @dataclass(frozen=True)
 class Index:
-    """All of a snapshot but its entries: enough to push after it, prune around it or scrub it."""
+    """A snapshot without its entries, which is all that push, prune and scrub need to read."""
 
     snapshot: Snapshot
     root: Root
@@ -69,7 +71,7 @@ class Index:
 
     @property
     def own_chunks(self) -> list[Chunk]:
-        """Those that hold the manifest itself."""
+        """The chunks that hold the manifest itself."""
         return [*self.snapshot.root, *self.root.entries, *self.root.chunks]
 
 
@@ -113,7 +115,9 @@ def write_manifest(
 
     entry_lines = _lines(entries, lambda entry: zlib.crc32(os.fsencode(entry.path)))
     chunk_lines = _lines(rows, lambda chunk: int(chunk.blake3[:4], 16))
-    entry_stream = store((text for line in entry_lines for text in _dumped(line)), kept=False)
+    entry_stream = store(
+        (text for line in entry_lines for text in _encode_entries(line)), kept=False
+    )
     chunk_stream = store((chunk_list().dump_json(line) + b"\n" for line in chunk_lines), kept=True)
     used = {chunk.pack for chunks in (rows, entry_stream, chunk_stream) for chunk in chunks}
     root = Root.model_construct(
@@ -139,12 +143,10 @@ Fetch = Callable[[Sequence[Chunk]], Iterable[bytes | None]]
 
 
 def read_root(snapshot: Snapshot, fetch: Fetch) -> Root:
-    try:
+    with _reported_as_damage(snapshot):
         document = b"".join(_pieces(snapshot.root, fetch, MAX_ROOT_SIZE))
         root = parse(Root, document)
         check_header(root.header)
-    except ValueError as error:
-        raise _invalid(snapshot, error) from None
     return root
 
 
@@ -155,9 +157,9 @@ def packs_of(snapshot: Snapshot, root: Root) -> dict[str, PackInfo]:
 def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> Index:
     root = root or read_root(snapshot, fetch)
     rows: list[Chunk] = []
-    try:
+    with _reported_as_damage(snapshot):
         for line in _stream_lines(root.chunks, fetch):
-            rows += _some(chunk_list().validate_json(within_bounds(line)))
+            rows += _non_empty(chunk_list().validate_json(within_bounds(line)))
             if len(rows) > MAX_CHUNKS:
                 raise ValueError(f"it has over {MAX_CHUNKS:,} chunks")
         if sum(count for _, count in root.files.values()) > len(rows):
@@ -170,17 +172,15 @@ def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> In
         )
         if not {chunk.pack for chunk in contents.chunks.values()} <= contents.packs.keys():
             raise ValueError("it uses a pack that it does not list")
-    except ValueError as error:
-        raise _invalid(snapshot, error) from None
     return Index(snapshot, root, contents)
 
 
 def read_entries(snapshot: Snapshot, root: Root, fetch: Fetch) -> Manifest:
-    """The manifest, once every path in it is known to be safe to write."""
+    """Read the manifest's entries, and check that every path is safe to write."""
     entries: dict[str, Entry] = {}
-    try:
+    with _reported_as_damage(snapshot):
         for line in _stream_lines(root.entries, fetch):
-            for entry in _some(entries_from_json(line)):
+            for entry in _non_empty(entries_from_json(line)):
                 if entries.setdefault(entry.path, entry) is not entry:
                     raise ValueError(f"it lists {entry.path[:200]} twice")
             if len(entries) > MAX_ENTRIES:
@@ -190,18 +190,14 @@ def read_entries(snapshot: Snapshot, root: Root, fetch: Fetch) -> Manifest:
         if strange := {split_root(path)[0] for path in entries} - {"", *root.header.roots}:
             raise ValueError(f"it does not declare the attached root {min(strange)}")
         _check_excludes(root.header)
-    except ValueError as error:
-        raise _invalid(snapshot, error) from None
     return Manifest(root.header, entries)
 
 
 def read_manifest(snapshot: Snapshot, fetch: Fetch) -> tuple[Manifest, Index]:
     root = read_root(snapshot, fetch)
     manifest, index = read_entries(snapshot, root, fetch), read_index(snapshot, fetch, root)
-    try:
+    with _reported_as_damage(snapshot):
         _check_sizes(snapshot, manifest, index.contents)
-    except ValueError as error:
-        raise _invalid(snapshot, error) from None
     return manifest, index
 
 
@@ -218,13 +214,13 @@ def _check_sizes(snapshot: Snapshot, manifest: Manifest, contents: ChunkMap) -> 
             size = chunks[entry.blake3].size
         if size != entry.size or (not size and entry.blake3 != _EMPTY):
             raise ValueError(f"the chunks of {entry.path} do not add up")
-    # So what `ls` shows is what a pull writes.
+    # This check guarantees that the size that `ls` shows is what a pull writes.
     if (snapshot.files, snapshot.size) != (manifest.files, manifest.size):
         raise ValueError("its size or count of files is not the one in its record")
 
 
 def _chunks_to_write(contents: ChunkMap, entries: Iterable[Entry]) -> int:
-    """Counted for every path: many paths can name one file, and one file can repeat a chunk."""
+    """Count every use of a chunk: many paths can share a file, and a file can repeat a chunk."""
     files = contents.files
     return sum(len(files[e.blake3]) if e.blake3 in files else 1 for e in entries if e.size)
 
@@ -236,20 +232,20 @@ def _check_excludes(header: Header) -> None:
         raise ValueError("it has an exclude pattern that is not valid") from None
 
 
-def _some(rows: list[Row]) -> list[Row]:
-    """So the limit on rows also limits the lines."""
+def _non_empty(rows: list[Row]) -> list[Row]:
+    """Reject an empty line, so that the limit on rows also limits the number of lines."""
     if not rows:
         raise ValueError("it has an empty line")
     return rows
 
 
-def _dumped(entries: list[Entry]) -> Iterator[bytes]:
-    """One line, unless long names make it more than a reader takes."""
+def _encode_entries(entries: list[Entry]) -> Iterator[bytes]:
+    """Encode the entries as one line, or as several if one would exceed the readers' limit."""
     if len(line := entries_to_json(entries)) <= MAX_LINE_SIZE or len(entries) == 1:
         yield line + b"\n"
     else:
-        yield from _dumped(entries[: len(entries) // 2])
-        yield from _dumped(entries[len(entries) // 2 :])
+        yield from _encode_entries(entries[: len(entries) // 2])
+        yield from _encode_entries(entries[len(entries) // 2 :])
 
 
 def _rows(
@@ -300,16 +296,18 @@ def _stream_lines(chunks: Sequence[Chunk], fetch: Fetch) -> Iterator[bytes]:
         raise ValueError("it ends in the middle of a line")
 
 
-def _invalid(snapshot: Snapshot, error: ValueError) -> DamagedSnapshotError:
-    reason = "it is malformed" if hasattr(error, "errors") else str(error)
-    found = finding(
-        "stored-bytes-damaged", f"the manifest, and so every file, is unusable: {reason}"
-    )
-    return DamagedSnapshotError(
-        f"The manifest of snapshot {snapshot.number} is unusable: {reason}",
-        "Pull an earlier snapshot with --fallback. Scrub, then push from a good copy, to heal it.",
-        [found],
-    )
+@contextmanager
+def _reported_as_damage(snapshot: Snapshot) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        reason = "it is malformed" if hasattr(error, "errors") else str(error)
+        message = f"the manifest, and so every file, is unusable: {reason}"
+        raise DamagedSnapshotError(
+            f"The manifest of snapshot {snapshot.number} is unusable: {reason}",
+            "Pull an earlier snapshot with --fallback. To repair it, scrub, then push a good copy.",
+            [finding("stored-bytes-damaged", message)],
+        ) from None
 
 
 def _too_large(what: str) -> UsageError:

@@ -1,4 +1,4 @@
-"""URLs, in one spelling each."""
+"""Parse a store's URL into one canonical form, so that equal locations compare equal."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class Address:
 
     @property
     def key(self) -> str:
-        """The path as its backend spells it."""
+        """The path in the form that the backend expects."""
         is_rooted = self.service.partition(":")[0] in (*_SCHEMES_WITH_HOST, "memory")
         return f"/{self.path}" if is_rooted else self.path
 
@@ -74,7 +74,7 @@ def _refuse_unusable(text: str, service: str, path: str) -> None:
         )
     try:
         has_login = urlsplit(service).password is not None or "@" in path.partition("/")[0]
-        urlsplit(service).port  # noqa: B018 - raises if it is no number
+        urlsplit(service).port  # noqa: B018 - raises if the port is not a number
     except ValueError:
         raise UsageError(f"{shown} has a malformed host or port", "Check the URL.") from None
     if has_login:
@@ -84,6 +84,6 @@ def _refuse_unusable(text: str, service: str, path: str) -> None:
         )
     if {"", ".", ".."} & set(path.split("/")) or "\\" in path or not path.isprintable():
         raise UsageError(
-            f"{shown} has an empty, dotted or unprintable part, which stores do not keep",
+            f"{shown} has an empty, dotted or unprintable part, which stores do not support",
             f"Give a URL such as {service}{'bucket/' * (service == 's3://')}runs/NAME",
         )

@@ -1,4 +1,4 @@
-"""What a backend must do. tests/stores/test_store_contract.py holds every backend to it."""
+"""The interface of a backend. tests/stores/test_store_contract.py tests each one against it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class MissingKeyError(Exception):
 
 
 class KeyExistsError(Exception):
-    """A create found the key taken, perhaps by its own earlier attempt."""
+    """A create-only write found the key in use, perhaps by its own earlier attempt."""
 
 
 class CreateUnsupportedError(Exception):
@@ -25,23 +25,23 @@ class CreateUnsupportedError(Exception):
 
 
 class Backend(ABC):
-    """Thread-safe. Whatever keeps a call from a sure answer raises UnavailableError."""
+    """Must be thread-safe. A call that gets no definite answer raises UnavailableError."""
 
     @abstractmethod
     def read(self, key: str, offset: int, length: int) -> bytes:
-        """Fewer bytes only where the object ends."""
+        """Return `length` bytes, or fewer only if the object ends first."""
 
     @abstractmethod
     def read_back(self, key: str, limit: int) -> tuple[bytes, str]:
-        """Up to `limit` bytes from the medium itself, past any cache, and the object's tag."""
+        """Return up to `limit` bytes from the storage itself, bypassing caches, and the tag."""
 
     @abstractmethod
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
-        """Durably store a key that nobody else writes. Unless `bulk`, all at once or not at all."""
+        """Durably store a key that nobody else writes. The write is atomic unless `bulk`."""
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> None:
-        """Write only if the key is free. Some stores ignore the condition; probe them."""
+        """Write only if the key is free. Some stores ignore the condition, so probe them first."""
 
     @abstractmethod
     def stat(self, key: str) -> Stored | None: ...
@@ -52,11 +52,11 @@ class Backend(ABC):
 
     @abstractmethod
     def children(self, folder: str, limit: int | None = None) -> list[str]:
-        """Names directly in `folder`; those of folders end in a slash."""
+        """The names directly in `folder`. A subfolder's name ends in a slash."""
 
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
-        """A key that is already gone is no error."""
+        """Delete the keys. A key that is already gone is not an error."""
 
     def remove_empty_folder(self, folder: str) -> None:  # noqa: B027 - object stores have none
         pass

@@ -1,4 +1,4 @@
-"""A store in a local directory. fsspec's own neither flushes nor creates atomically."""
+"""A store in a local directory. fsspec's local filesystem has no fsync and no atomic create."""
 
 import errno
 import fcntl
@@ -97,11 +97,8 @@ class DiskBackend(Backend):
 
 
 def _stored(key: str, status: os.stat_result) -> Stored:
-    return Stored(os.path.basename(key), status.st_size, _tag(status), status.st_mtime)
-
-
-def _tag(status: os.stat_result) -> str:
-    return f"{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+    tag = f"{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+    return Stored(os.path.basename(key), status.st_size, tag, status.st_mtime)
 
 
 @contextmanager
@@ -119,7 +116,7 @@ def _opened(key: str) -> Iterator[int]:
 
 @contextmanager
 def _unnamed_file(parent: Path, data: bytes) -> Iterator[tuple[str, int]]:
-    """A flushed file to link from, and its folder. On Linux a crash leaves no trace of it."""
+    """Yield a flushed file to hard-link from, and its folder. On Linux a crash leaves no file."""
     folder = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
     temporary = parent / f".{os.urandom(8).hex()}{disk.TEMPORARY_SUFFIX}"
     try:

@@ -1,4 +1,4 @@
-"""Any other fsspec filesystem, such as gs:// and memory://."""
+"""The backend for every other fsspec filesystem, such as gs:// and memory://."""
 
 import os
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from manifests.base.errors import RunsyncError, UnavailableError, UsageError
@@ -27,7 +28,7 @@ _MEMORY_LOCK = threading.Lock()
 
 
 class FsspecBackend(Backend):
-    """fsspec's create-only mode checks and then writes, so only memory:// offers `create`."""
+    """fsspec's create-only mode is not atomic, so `create` is supported only for memory://."""
 
     def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
         self._url, self._retrier = url, Retrier(retry_policy)
@@ -42,7 +43,7 @@ class FsspecBackend(Backend):
                 return bytes(file.read(length))
 
         def read_memory(fs: Any) -> bytes:
-            # Its readers all share one file position.
+            # All open files of one memory:// object share a file position, so avoid `open`.
             return bytes(fs.cat_file(key, offset, offset + length))
 
         try:
@@ -92,12 +93,9 @@ class FsspecBackend(Backend):
         return sorted(_name(info) + "/" * (info["type"] == "directory") for info in found)[:limit]
 
     def delete(self, keys: Sequence[str]) -> None:
-        def delete(key: str) -> None:
-            with suppress(FileNotFoundError):
-                self._call(key, lambda fs: fs.rm_file(key))
-
         for key in keys:
-            delete(key)
+            with suppress(FileNotFoundError):
+                self._call(key, methodcaller("rm_file", key))
 
     def remove_empty_folder(self, folder: str) -> None:
         if not self._list(folder):
@@ -113,7 +111,8 @@ class FsspecBackend(Backend):
 
         try:
             return url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)[0]
-        except FileNotFoundError as error:  # a key file, say; it must not pass for an absent run
+        # a missing key file, say, must not look like a missing run
+        except FileNotFoundError as error:
             raise UnavailableError(
                 f"{without_secrets(self._url)} cannot be opened: {without_secrets(str(error))}",
                 "Check that filesystem's settings.",
@@ -135,7 +134,7 @@ class FsspecBackend(Backend):
                 future.set_exception(error)
 
         def attempt() -> Answer:
-            # A call that hangs cannot be cancelled, only left behind on its thread.
+            # A call that hangs cannot be cancelled, so run it on a thread that we can abandon.
             future: Future[Answer] = Future()
             threading.Thread(target=work, args=(future,), daemon=True).start()
             try:
@@ -145,19 +144,19 @@ class FsspecBackend(Backend):
             except Exception as error:
                 raise self._classify(error, key) from error
 
-        return self._retrier.run(attempt, lambda: self._place(key))
+        return self._retrier.run(attempt, lambda: self._describe(key))
 
     def _classify(self, error: Exception, key: str) -> Exception:
         reason = without_secrets(str(error)) or type(error).__name__
         if self._fs is None and isinstance(error, ImportError | ValueError):
-            return UsageError(f"{self._place(key)}: {reason}", "Check the URL's scheme.")
+            return UsageError(f"{self._describe(key)}: {reason}", "Check the URL's scheme.")
         if isinstance(error, PermissionError | NotImplementedError):
-            return UnavailableError(f"{self._place(key)}: {reason}", "Check your access to it.")
+            return UnavailableError(f"{self._describe(key)}: {reason}", "Check your access to it.")
         if not self._is_memory:
             self._fs = None
         return TransientError("no answer in time" if isinstance(error, TimeoutError) else reason)
 
-    def _place(self, key: str) -> str:
+    def _describe(self, key: str) -> str:
         return f"{key} at {without_secrets(self._url)}"
 
 
@@ -169,7 +168,7 @@ def _stored(info: dict[str, Any]) -> Stored:
     when = next((info[field] for field in _TIME_FIELDS if info.get(field)), None)
     if isinstance(when, str):
         when = datetime.fromisoformat(when)
-    # Without a time an object never looks old, and without a tag it is always read again.
+    # With no timestamp, prune never sees the object as old. With no tag, a push always rereads it.
     modified = when.timestamp() if isinstance(when, datetime) else float(when or "inf")
     tag = (
         info.get("etag") or info.get("ETag") or (f"{modified:.3f}" if when else os.urandom(8).hex())

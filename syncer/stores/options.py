@@ -21,7 +21,7 @@ class S3Options:
 
 @dataclass(frozen=True, kw_only=True)
 class StoreOptions:
-    """Whatever is left unset comes from the standard AWS settings and RUNSYNC_PASSWORD."""
+    """Options that are left unset come from the standard AWS settings and RUNSYNC_PASSWORD."""
 
     profile: str | None = None
     endpoint_url: str | None = None
@@ -39,12 +39,12 @@ class StoreOptions:
                 "Use GLACIER_IR or STANDARD_IA.",
             )
         if self.sse_kms_key_id and self.sse == "AES256":
-            raise UsageError("A KMS key does not go with --sse AES256", "Use --sse aws:kms.")
+            raise UsageError("A KMS key cannot be used with --sse AES256", "Use --sse aws:kms.")
         if self.limit_rate is not None and self.limit_rate < 1000:
             raise UsageError(f"{self.limit_rate} bytes per second is too slow", "Give 1K or more.")
 
     def for_workers(self) -> "StoreOptions":
-        """Credentials and passwords come from each worker's own environment, never from us."""
+        """A copy without secrets, for Dask workers, which read them from their own environment."""
         return replace(self, profile=None, password=None, password_file=None)
 
     @property

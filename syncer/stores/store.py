@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import cast
 
@@ -19,7 +19,7 @@ from syncer.stores.options import S3Options, StoreOptions
 from syncer.stores.retrying import RetryPolicy
 from syncer.stores.s3 import process as s3_process
 
-# A worker process points this at its parent, where a filesystem such as memory:// lives.
+# The API's worker process sets this to reach filesystems, such as memory://, in its parent.
 borrow_backend: Callable[[str], Backend] | None = None
 retry_policy = RetryPolicy()
 
@@ -32,7 +32,7 @@ _opening = threading.Lock()
 
 
 class RateLimit:
-    """Spaces requests out so that the average holds."""
+    """Delays requests so that the average rate stays within the limit."""
 
     def __init__(self, bytes_per_second: int | None) -> None:
         self.rate = bytes_per_second
@@ -49,7 +49,7 @@ class RateLimit:
 
 @cache
 def _rate_limits(rate: int | None) -> tuple[RateLimit, RateLimit]:
-    """One pair for the process, so that the runs of a backup share the rate."""
+    """The upload and download limits, shared by the whole process and so by a backup's runs."""
     return RateLimit(rate), RateLimit(rate)
 
 
@@ -63,18 +63,21 @@ class Store:
             raise UsageError(f"{address} is a file", "A store on disk is a folder.")
         self.address, self.options, self.url = address, options, str(address)
         self._up, self._down = _rate_limits(options.limit_rate)
+        self._backend: Backend | None = None
 
-    @cached_property
+    @property
     def backend(self) -> Backend:
-        return open_backend(self.address.service, self.options.s3)
+        if self._backend is None:
+            self._backend = open_backend(self.address.service, self.options.s3)
+        return self._backend
 
     def settings(self) -> dict[str, str | None]:
-        """What a directory remembers, to find this store again."""
+        """The settings that a run's directory saves, so that it can find this store again."""
         endpoint = self.options.endpoint_url and without_secrets(self.options.endpoint_url)
         return {"url": self.url, "profile": self.options.profile, "endpoint_url": endpoint}
 
     def read(self, key: str, offset: int, length: int, *, bulk: bool = False) -> bytes:
-        """With `bulk`, all of `length` is expected, so the wait for it comes first."""
+        """A `bulk` read is expected to return all of `length`, so it is rate-limited up front."""
         if bulk:
             self._down.take(length)
         data = self.backend.read(self._key(key), offset, length)
@@ -83,7 +86,10 @@ class Store:
         return data
 
     def require_steady(self, key: str, offset: int, data: bytes) -> None:
-        """Before `data` counts as damaged. Damage reads the same in pieces; a bad line does not."""
+        """Call this before reporting `data` as damaged, to rule out a faulty network or proxy.
+
+        Stored damage reads the same when it is fetched in two pieces. Damage in transit does not.
+        """
         if cut := len(data) // 3:
             with suppress(MissingKeyError):
                 rest = self.read(key, offset + cut, len(data) - cut)
@@ -130,11 +136,11 @@ def open_backend(service: str, options: S3Options) -> Backend:
     if borrow_backend and service != "s3://" and not service.startswith(_SFTP):
         return borrow_backend(service)
     with _opening:
-        return _connection(service, options, retry_policy, _surroundings())
+        return _connection(service, options, retry_policy, _credentials_fingerprint())
 
 
-def _surroundings() -> object:
-    """A client reads its keys once, so a long-lived process needs a new one when they change."""
+def _credentials_fingerprint() -> object:
+    """A value that changes with the credentials. A client reads them once, so must be replaced."""
     seen: list[object] = [
         i for i in os.environ.items() if i[0].startswith(("AWS_", "HOME", "SSH_"))
     ]
@@ -147,9 +153,9 @@ def _surroundings() -> object:
 
 @lru_cache(maxsize=8)
 def _connection(
-    service: str, options: S3Options, retry_policy: RetryPolicy, _settings: object
+    service: str, options: S3Options, retry_policy: RetryPolicy, _fingerprint: object
 ) -> Backend:
-    """Kept warm for as long as nothing that it was made from changes."""
+    """Create a backend. It is reused until its options or the credentials change."""
     if service == "s3://":
         if s3_process.started:
             return cast(Backend, s3_process.started.backend(options, retry_policy))
@@ -162,7 +168,7 @@ def _connection(
                 f"{service} needs runsync's sftp extra", "Install it: pip install 'runsync[sftp]'"
             )
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="asyncssh")  # its own use of old ciphers
+            warnings.filterwarnings("ignore", module="asyncssh")  # it warns of its own old ciphers
             from syncer.stores.sftp.backend import SftpBackend
 
         return SftpBackend(service, retry_policy)

@@ -1,7 +1,7 @@
 """S3 through s3fs, one request per call, with our own deadlines and retries.
 
 s3fs's file API caches listings, globs keys, nests three retry loops and hides errors, so
-this calls its client.
+this module calls the aiobotocore client inside s3fs directly.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ Answer = TypeVar("Answer")
 
 _PAGE = 1000
 _CONNECTIONS = 64
-_SERVICES = ["s3", "sts", "sso", "sso-oidc", "signin"]  # the others are for credentials
+_SERVICES = ["s3", "sts", "sso", "sso-oidc", "signin"]  # all but s3 provide credentials
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _NOT_S3 = "the reply is not an S3 server's"
 
@@ -52,7 +52,7 @@ class S3Backend(Backend):
                 "max_pool_connections": _CONNECTIONS,
                 "read_timeout": None,
                 "connect_timeout": retry_policy.call_seconds,
-                # Several stores reject the default checksums; reading back checks more.
+                # Several stores reject the default checksums. Our read-back check covers more.
                 "request_checksum_calculation": "when_required",
                 "response_checksum_validation": "when_required",
                 "s3": {"payload_signing_enabled": False},
@@ -68,7 +68,7 @@ class S3Backend(Backend):
         return self._get(key, 0, limit)
 
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
-        # Records are tiny and read often, so they stay in the default class.
+        # Records are tiny and read often, so they stay in the default storage class.
         storage_class = self._options.storage_class if bulk else None
         self._put(key, data, {"StorageClass": storage_class}, checksum=not bulk)
 
@@ -117,7 +117,7 @@ class S3Backend(Backend):
         )
         for error in reply.get("Errors", ()):
             if error.get("Code") != "NoSuchKey":
-                place = self._place(f"{bucket}/{error.get('Key')}")
+                place = self._describe(f"{bucket}/{error.get('Key')}")
                 raise UnavailableError(
                     f"{place} could not be deleted: {error.get('Code')}",
                     "Use a key that has s3:DeleteObject, and check for an object lock.",
@@ -135,13 +135,13 @@ class S3Backend(Backend):
                 return
             if (token := page.get("NextContinuationToken")) is None or token in tokens:
                 raise UnavailableError(
-                    f"The listing of {self._place(start)} broke off", "Try again."
+                    f"The listing of {self._describe(start)} broke off", "Try again."
                 )
             tokens.add(token)
             query["ContinuationToken"] = token
 
     async def _page(self, size: int, query: dict[str, str]) -> Any:
-        """A garbled listing must not pass for a shorter one: it could hide the newest record."""
+        """Fetch one page. Reject a garbled one, which could otherwise hide the newest record."""
         page = await self._client.list_objects_v2(MaxKeys=size, **query)
         if "IsTruncated" not in page:
             raise TransientError(_NOT_S3)
@@ -158,12 +158,12 @@ class S3Backend(Backend):
             skip = 0 if "ContentRange" in reply else offset  # a server may ignore the range
             parts, size = [], 0
             async with reply["Body"]:
-                # One byte more than is due, so that the end is seen and the connection reused.
+                # Read up to the end of the body, so that the connection can be reused.
                 while size <= skip + length and (part := await reply["Body"].read(2**20)):
                     parts.append(part)
                     size += len(part)
             data = b"".join(parts)[skip : skip + length]
-            _require_asked_range(reply, offset, length, len(data))
+            _require_requested_range(reply, offset, length, len(data))
             return data, _tag(reply)
 
         try:
@@ -192,7 +192,7 @@ class S3Backend(Backend):
             )
         except ChecksumRequiredError:
             if with_md5:
-                raise UnavailableError(f"{self._place(key)} rejects Content-MD5") from None
+                raise UnavailableError(f"{self._describe(key)} rejects Content-MD5") from None
             self._send_md5 = True
             self._put(key, data, extra, checksum=True)
 
@@ -211,35 +211,37 @@ class S3Backend(Backend):
     ) -> Answer:
         def attempt() -> Answer:
             future = asyncio.run_coroutine_threadsafe(
-                self._watch(key, request, size), self._fs.loop
+                self._with_deadline(key, request, size), self._fs.loop
             )
             try:
                 return future.result()
             except Exception as error:
-                raise classify(error, key, self._place(key), self._options, conditional) from error
+                raise classify(
+                    error, key, self._describe(key), self._options, conditional
+                ) from error
             finally:
                 future.cancel()
 
-        return self._retrier.run(attempt, lambda: self._place(key))
+        return self._retrier.run(attempt, lambda: self._describe(key))
 
-    async def _watch(self, key: str, request: Callable[[], Awaitable[Answer]], size: int) -> Answer:
-        """A long transfer gets time for its size, but only while the endpoint shows life."""
-        retry_policy = self._retrier.retry_policy
-        await asyncio.wait_for(self._connect(), retry_policy.silence_seconds)
+    async def _with_deadline(
+        self, key: str, request: Callable[[], Awaitable[Answer]], size: int
+    ) -> Answer:
+        """Run a request with a deadline for its size. Give up early if the endpoint is dead."""
+        policy = self._retrier.retry_policy
+        await asyncio.wait_for(self._connect(), policy.silence_seconds)
         task = asyncio.ensure_future(request())
         try:
-            async with asyncio.timeout(retry_policy.deadline(size)):
-                while not (await asyncio.wait([task], timeout=retry_policy.call_seconds))[0]:
-                    quiet = (
-                        time.monotonic() - self._retrier.last_success > retry_policy.call_seconds
-                    )
-                    if quiet and not await self._answers(key) and not task.done():
+            async with asyncio.timeout(policy.deadline(size)):
+                while not (await asyncio.wait([task], timeout=policy.call_seconds))[0]:
+                    quiet = time.monotonic() - self._retrier.last_success > policy.call_seconds
+                    if quiet and not await self._is_endpoint_alive(key) and not task.done():
                         raise TransientError("no answer in time")
             return task.result()
         finally:
             task.cancel()
 
-    async def _answers(self, key: str) -> bool:
+    async def _is_endpoint_alive(self, key: str) -> bool:
         try:
             head = self._request("head_object", key.rstrip("/") + "/alive")
             await asyncio.wait_for(head, self._retrier.retry_policy.call_seconds / 2)
@@ -256,15 +258,15 @@ class S3Backend(Backend):
             client.meta.events.register("before-call.s3.HeadBucket", _forbid_redirect)
             self._client = client
 
-    def _place(self, key: str) -> str:
+    def _describe(self, key: str) -> str:
         endpoint = self._client.meta.endpoint_url if self._client else self._options.endpoint_url
         return f"s3://{key}" + (f" at {without_secrets(endpoint)}" if endpoint else "")
 
 
 def _session(profile: str | None) -> Any:
     session = AioSession(profile=profile)
-    with suppress(BotoCoreError):  # making the client will meet it again, and explain it
-        # To learn that it knows S3, botocore would look into the folders of all AWS services.
+    with suppress(BotoCoreError):  # creating the client raises the same error, and reports it
+        # Otherwise botocore scans the folders of all AWS services, which slows start-up.
         loader = session.get_component("data_loader")
         loader.list_available_services = lambda type_name: _SERVICES
     return session
@@ -276,7 +278,7 @@ def _drop_expect_header(request: Any, **_: object) -> None:
 
 
 def _forbid_redirect(context: dict[str, Any], **_: object) -> None:
-    """After a redirect that names no region botocore asks the bucket, and would do so forever."""
+    """Stop HeadBucket from following redirects: one that names no region would loop forever."""
     context.setdefault("s3_redirect", {})["redirected"] = True
 
 
@@ -291,8 +293,8 @@ def _require_usable_ca_bundle(path: str | None) -> None:
         ) from None
 
 
-def _require_asked_range(reply: Any, offset: int, length: int, received: int) -> None:
-    """Part of an object, or a gateway's own page, would pass for damage."""
+def _require_requested_range(reply: Any, offset: int, length: int, received: int) -> None:
+    """Reject a partial reply or a gateway's error page, which would look like damaged data."""
     if stated := _CONTENT_RANGE.fullmatch(reply.get("ContentRange", "")):
         start, total = map(int, stated.groups())
         if start != offset or received != min(length, total - offset):

@@ -1,4 +1,4 @@
-"""What an S3 failure means."""
+"""Translate S3 failures into runsync's errors, and decide which are worth retrying."""
 
 import os
 
@@ -10,7 +10,7 @@ from syncer.stores.base import CreateUnsupportedError, KeyExistsError, MissingKe
 from syncer.stores.options import S3Options
 from syncer.stores.retrying import TransientError
 
-_PASSING_CODES = {
+_TRANSIENT_CODES = {
     "BadDigest",
     "IncompleteBody",
     "RequestTimeout",
@@ -18,8 +18,8 @@ _PASSING_CODES = {
     "Throttling",
     "XAmzContentSHA256Mismatch",
 }
-_PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
-_SHORTEST_SECRET = 8  # a shorter one is a dummy, and would match ordinary words
+_TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
+_SHORTEST_SECRET = 8  # a shorter secret is a dummy, and masking it would hide ordinary words
 _CREDENTIALS = "Check the credentials (--profile, AWS_PROFILE, AWS_ACCESS_KEY_ID)"
 _REGION = "Set AWS_REGION to the bucket's region."
 _EXPIRED = "Renew the credentials and run the command again; a push reuses what it had sent."
@@ -54,7 +54,7 @@ class RangeBeyondEndError(Exception):
 
 
 class ChecksumRequiredError(Exception):
-    """Buckets with object lock accept no upload without one."""
+    """The bucket requires a checksum with each upload, as those with object lock do."""
 
 
 def classify(
@@ -68,9 +68,9 @@ def classify(
 
 def _from_reply(error: aws.ClientError, key: str, place: str, conditional: bool) -> Exception:
     details, operation = error.response.get("Error", {}), error.operation_name
-    code, message = _shown(details.get("Code")), _shown(details.get("Message"))
+    code, message = _redacted(details.get("Code")), _redacted(details.get("Message"))
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    # Only the reply to a HEAD has no body to name a code. Any other bare 404 is a gateway's.
+    # A HEAD reply has no body to hold an error code. Any other bare 404 comes from a gateway.
     if (operation, code) in (("GetObject", "NoSuchKey"), ("HeadObject", "404")):
         return MissingKeyError(key)
     if status == 404 and code in ("", "404"):
@@ -86,7 +86,7 @@ def _from_reply(error: aws.ClientError, key: str, place: str, conditional: bool)
         return ChecksumRequiredError()
     if code == "InvalidObjectState":
         return _archived(key, place)
-    if code in _PASSING_CODES or status in _PASSING_STATUSES:
+    if code in _TRANSIENT_CODES or status in _TRANSIENT_STATUSES:
         return TransientError(f"{status} {code.removeprefix(str(status))}".strip())
     remedy = _REMEDIES.get("AccessDenied" if code == "403" else code, "Check the URL and endpoint.")
     return UnavailableError(f"{place}: {code or status}: {message}".rstrip(": "), remedy)
@@ -94,16 +94,16 @@ def _from_reply(error: aws.ClientError, key: str, place: str, conditional: bool)
 
 def _archived(key: str, place: str) -> UnavailableError:
     bucket, _, path = key.partition("/")
-    thaw = ("aws", "s3api", "restore-object", "--bucket", bucket, "--key", path)
+    restore = ("aws", "s3api", "restore-object", "--bucket", bucket, "--key", path)
     return UnavailableError(
         f"{place} is archived",
-        f"Thaw it, and whatever else under s3://{key.rpartition('/')[0]}/ is archived, then try "
-        f"again: {command(*thaw, '--restore-request', 'Days=7')}",
+        f"Restore it and every other archived object under s3://{key.rpartition('/')[0]}/, "
+        f"then try again: {command(*restore, '--restore-request', 'Days=7')}",
     )
 
 
-def _shown(text: object) -> str:
-    """Servers and libraries quote requests in their errors."""
+def _redacted(text: object) -> str:
+    """Mask secrets, because servers and libraries quote the request in their error messages."""
     shown = without_secrets(str(text or ""))
     for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
         if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
@@ -112,7 +112,7 @@ def _shown(text: object) -> str:
 
 
 def _from_client(error: BaseException, place: str, options: S3Options) -> Exception:
-    reason = _shown(error) or type(error).__name__
+    reason = _redacted(error) or type(error).__name__
     if isinstance(error, RunsyncError | TransientError):
         return error
     if isinstance(error, _BAD_CONFIGURATION) or reason.startswith("Invalid endpoint"):

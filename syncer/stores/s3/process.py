@@ -1,8 +1,8 @@
 """The S3 backend in a process of its own.
 
-Importing s3fs and making its client take longer than all the rest of a small push. Forked at the
-very start, this does both on another core, and never competes for the interpreter afterwards.
-It imports next to nothing before the fork.
+Importing s3fs and creating its client take longer than all the rest of a small push. A child that
+is forked at start-up does both on another core, and never competes for the parent's GIL. This
+module imports very little, so that the fork happens early.
 """
 
 import gc
@@ -23,7 +23,7 @@ _SOCKET_BUFFER = 2**22
 
 
 class S3Process:
-    """Fork it before any thread, lock or database exists. It ends when its parent does."""
+    """Create this before any thread, lock or database exists. The child exits with its parent."""
 
     def __init__(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -37,8 +37,8 @@ class S3Process:
         theirs.close()
 
     def backend(self, *settings: object) -> Any:
-        """Stands in for `S3Backend(*settings)`."""
-        return _Remote(partial(self._call, settings))
+        """A proxy that forwards each call to `S3Backend(*settings)` in the child."""
+        return BackendProxy(partial(self._call, settings))
 
     def _call(self, settings: object, method: str, *args: object, **kwargs: object) -> object:
         from manifests.base.errors import UnavailableError
@@ -57,7 +57,7 @@ class S3Process:
         return outcome
 
     def _take_channel(self) -> socket.socket:
-        """Each call under way has a channel to itself, and a thread at the other end."""
+        """Each call in progress has its own socket, served by its own thread in the child."""
         with suppress(IndexError):
             return self._idle.pop()
         ours, theirs = socket.socketpair()
@@ -73,11 +73,13 @@ started: S3Process | None = None
 
 def start() -> None:
     global started
-    with suppress(OSError):  # the backend works as well in this process
+    with suppress(OSError):  # if the fork fails, the backend runs in this process instead
         started = S3Process()
 
 
-class _Remote:
+class BackendProxy:
+    """A backend in another process: each method call becomes `call(method, *args, **kwargs)`."""
+
     def __init__(self, call: Callable[..., object]) -> None:
         self._call = call
 
@@ -86,13 +88,14 @@ class _Remote:
 
 
 def _serve(control: socket.socket) -> None:
-    # Ctrl-C is the parent's to handle, and whoever reads its output must not wait for us.
+    # The parent handles Ctrl-C. Release its output pipes, so that no reader waits for this child.
     signal.signal(signal.SIGINT, lambda *_: None)
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for stream in (1, 2):
         os.dup2(nowhere, stream)
     open_backend = _opener()
-    # Finished requests sit in cycles with their bodies, so collect often, and only among them.
+    # Finished requests hold their bodies in reference cycles. Collect often, but skip older
+    # objects.
     gc.freeze()
     gc.set_threshold(2000, 5, 5)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -101,11 +104,11 @@ def _serve(control: socket.socket) -> None:
 
 
 def _opener() -> Callable[[Any], Any]:
-    # On import aiohttp loads the system's certificates twice, for contexts that s3fs never uses.
-    # Without any, those contexts would trust nobody.
+    # On import, aiohttp loads the system's certificates twice, for TLS contexts that s3fs never
+    # uses. Skipping that is safe: a context without certificates trusts no server.
     certificates = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull
-    with suppress(Exception):  # each call then meets it again, and reports it
+    with suppress(Exception):  # each call repeats the import, and reports its error
         import_module("syncer.stores.s3.backend")
     del os.environ["SSL_CERT_FILE"]
     os.environ.update({"SSL_CERT_FILE": certificates} if certificates else {})
@@ -136,7 +139,7 @@ def _answer(channel: socket.socket, open_backend: Callable[[Any], Any]) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    """Large byte strings follow the pickle, which spares them two copies."""
+    """Sends large byte strings after the pickle instead of inside it, which saves two copies."""
 
     def __init__(self) -> None:
         self.head, self.large = io.BytesIO(), list[bytes]()

@@ -1,6 +1,6 @@
 """A store on an SFTP server.
 
-This uses asyncssh itself: sshfs's file API ignores ranges, modes and create-only writes, cuts
+This uses asyncssh directly: sshfs's file API ignores ranges, modes and create-only writes, cuts
 paths at `#` and `?`, and falls back on shell commands.
 """
 
@@ -33,13 +33,13 @@ Answer = TypeVar("Answer")
 _BLOCK = 2**16
 _BLOCKS_IN_FLIGHT = 16
 _ABSENT = (asyncssh.SFTPNoSuchFile, asyncssh.SFTPNoSuchPath)
-# Version 3 of the protocol has one code, "failure", for a taken name, a full disk and the rest.
+# SFTP version 3 has one code, "failure", for an existing name, a full disk and other errors.
 _REFUSED = (asyncssh.SFTPFailure, asyncssh.SFTPPermissionDenied, asyncssh.SFTPFileAlreadyExists)
 _BROKEN = (asyncssh.SFTPNoConnection, asyncssh.SFTPConnectionLost, asyncssh.SFTPBadMessage)
 
 
 class _Session:
-    """One connection, which all calls share. `last_answer` tells a busy one from a dead one."""
+    """One connection shared by all calls. `last_answer` shows whether it is busy or dead."""
 
     def __init__(self, connection: asyncssh.SSHClientConnection, sftp: asyncssh.SFTPClient) -> None:
         self.connection, self._sftp = connection, sftp
@@ -60,7 +60,7 @@ class _Session:
         return b"".join(blocks), stored.tag
 
     async def write_in_place(self, key: str, data: bytes) -> None:
-        # Without truncation, a stalled earlier attempt can only write the same bytes again.
+        # Do not truncate: a stalled earlier attempt can then only write the same bytes again.
         flags, private = asyncssh.FXF_WRITE | asyncssh.FXF_CREAT, _mode(0o600)
         try:
             file = await self._ask(self._sftp.open(key, flags, private, encoding=None))
@@ -72,17 +72,17 @@ class _Session:
             with suppress(asyncssh.SFTPOpUnsupported):
                 await file.fsync()
 
-    async def write_whole(self, key: str, data: bytes) -> None:
+    async def write_atomically(self, key: str, data: bytes) -> None:
         async with self._temporary_beside(key) as temporary:
             await self.write_in_place(temporary, data)
             try:
                 await self._ask(self._sftp.posix_rename(temporary, key))
             except asyncssh.SFTPOpUnsupported:
-                if await self.stat(key) is None:  # else our own attempt, whose reply was lost
+                if await self.stat(key) is None:  # else an earlier attempt of ours succeeded
                     await self._ask(self._sftp.rename(temporary, key))
 
     async def create(self, key: str, data: bytes) -> None:
-        """By hard link. An exclusive open shows the file half written, and renames may replace."""
+        """Use a hard link: an exclusive open exposes a partial file, and a rename may overwrite."""
         async with self._temporary_beside(key) as temporary:
             await self.write_in_place(temporary, data)
             try:
@@ -116,7 +116,7 @@ class _Session:
                     slash = "/" * stat.S_ISDIR(attributes.permissions or 0)
                     found.append(_stored(name, attributes)._replace(name=name + slash))
         except _ABSENT:
-            # Some servers say this too when a file vanishes while they list its folder.
+            # Some servers also report "not found" when a file vanishes during the listing.
             if await self.stat(folder):
                 raise TransientError("the listing broke off") from None
             return []
@@ -146,7 +146,7 @@ class _Session:
         try:
             await self._ask(self._sftp.mkdir(folder, _mode(0o700)))
         except _REFUSED:
-            if await self.stat(folder) is None:  # else another writer was first
+            if await self.stat(folder) is None:  # else another writer created it first
                 raise
 
     @asynccontextmanager
@@ -193,7 +193,7 @@ class SftpBackend(Backend):
         return self._call(key, lambda session, path: session.read(path, 0, limit))
 
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
-        write = _Session.write_in_place if bulk else _Session.write_whole
+        write = _Session.write_in_place if bulk else _Session.write_atomically
         self._call(key, lambda session, path: write(session, path, data))
 
     def create(self, key: str, data: bytes) -> None:
@@ -221,7 +221,7 @@ class SftpBackend(Backend):
         place = self._service + key.lstrip("/")
 
         def attempt() -> Answer:
-            future = asyncio.run_coroutine_threadsafe(self._watch(key, request), get_loop())
+            future = asyncio.run_coroutine_threadsafe(self._with_deadline(key, request), get_loop())
             try:
                 return future.result()
             except (asyncssh.Error, OSError) as error:
@@ -231,10 +231,10 @@ class SftpBackend(Backend):
 
         return self._retrier.run(attempt, lambda: place)
 
-    async def _watch(
+    async def _with_deadline(
         self, key: str, request: Callable[[_Session, str], Awaitable[Answer]]
     ) -> Answer:
-        """A small call may queue behind large ones, so only a silent connection is overdue."""
+        """Time out only if the whole connection is silent: a call may queue behind large ones."""
         session, seconds = await self._session(), self._retrier.retry_policy.call_seconds
         task = asyncio.ensure_future(request(session, _server_path(key)))
         try:
@@ -250,7 +250,7 @@ class SftpBackend(Backend):
             task.cancel()
 
     async def _session(self) -> _Session:
-        """Callers share one attempt to log in: servers ban those who fail too often."""
+        """Callers share one login attempt, because servers ban clients that fail too often."""
         opening = self._opening
         if opening is None or (
             opening.done() and (opening.exception() or opening.result().connection.is_closed())
@@ -273,7 +273,7 @@ class SftpBackend(Backend):
 
 @asynccontextmanager
 async def _closing(file: asyncssh.SFTPClientFile) -> AsyncIterator[None]:
-    """A failed close may be a failed write, but must not hide an earlier error."""
+    """Close the file. A failure can mean a lost write, so raise it unless an error came first."""
     try:
         yield
     except BaseException:
@@ -309,7 +309,7 @@ def _mode(permissions: int) -> asyncssh.SFTPAttrs:
 
 
 def _stored(key: str, attributes: asyncssh.SFTPAttrs) -> Stored:
-    # Without a time an object never looks old, and without a tag it is always read again.
+    # With no timestamp, prune never sees the object as old. With no tag, a push always rereads it.
     when = attributes.mtime
     tag = os.urandom(8).hex() if when is None else f"{when:x}"
     modified = float("inf" if when is None else when)

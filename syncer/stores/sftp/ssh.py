@@ -24,7 +24,7 @@ class Login:
             raise UsageError(f"{service} names no host", "Write sftp://user@host/path")
         user = unquote(url.username or "")
         config = Path("~/.ssh/config").expanduser()
-        self._place: dict[str, Any] = {
+        self._destination: dict[str, Any] = {
             "host": url.hostname,
             "port": url.port or (),
             "username": user or (),
@@ -33,14 +33,16 @@ class Login:
         port = ("-p", url.port) if url.port else ()
         self._ssh = command("ssh", *port, f"{user}@{url.hostname}" if user else url.hostname)
         try:
-            self._settings = asyncssh.SSHClientConnectionOptions(**self._place, client_keys=None)
+            self._settings = asyncssh.SSHClientConnectionOptions(
+                **self._destination, client_keys=None
+            )
             self._known = _known_hosts(self._settings.config)
             self._options = asyncssh.SSHClientConnectionOptions(
-                **self._place,
-                # Always given: asyncssh takes `UserKnownHostsFile none` to mean any key will do.
+                **self._destination,
+                # Always pass this: asyncssh reads `UserKnownHostsFile none` as "trust any key".
                 known_hosts=self._known,
                 client_keys=_identities(self._settings.config),
-                ignore_encrypted=True,  # nothing prompts; such a key works through the agent
+                ignore_encrypted=True,  # never prompt; an encrypted key works through ssh-agent
                 password_auth=False,
                 kbdint_auth=False,
                 agent_forwarding=False,
@@ -53,11 +55,11 @@ class Login:
 
     async def connect(self) -> asyncssh.SSHClientConnection:
         try:
-            return await asyncssh.connect(**self._place, options=self._options)
+            return await asyncssh.connect(**self._destination, options=self._options)
         except asyncssh.HostKeyNotVerifiable:
             raise self._untrusted() from None
         except asyncssh.KeyExchangeFailed as error:
-            if "host key" in error.reason:  # it has no key of the types that are on file
+            if "host key" in error.reason:  # the server has no key of a type in known_hosts
                 raise self._untrusted() from None
             raise UnavailableError(
                 f"{self._service}: {error.reason}", f"See whether this works: {self._ssh}"
@@ -84,7 +86,7 @@ class Login:
 
 
 def _known_hosts(config: Any) -> asyncssh.SSHKnownHosts:
-    """Like ssh, pass over files that are absent and lines that are malformed."""
+    """Like ssh, skip files that are absent and lines that are malformed."""
     known = asyncssh.SSHKnownHosts()
     for name in (
         *config.get("UserKnownHostsFile", _USER_KNOWN_HOSTS),
@@ -98,6 +100,6 @@ def _known_hosts(config: Any) -> asyncssh.SSHKnownHosts:
 
 
 def _identities(config: Any) -> Any:
-    """ssh passes over an IdentityFile that is absent; asyncssh would stop. () means defaults."""
+    """Skip missing IdentityFiles, as ssh does; asyncssh would fail. () selects the default keys."""
     named = config.get("IdentityFile")
     return [name for name in named if os.path.exists(os.path.expanduser(name))] if named else ()
