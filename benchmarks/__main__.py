@@ -1,4 +1,4 @@
-"""`make bench`."""
+"""The command behind `make bench`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""How many copies of a run that is being written are any good, by contender."""
+"""Count how many of each tool's copies are usable when the run is being written."""
 
 import json
 import os

@@ -11,7 +11,7 @@ class Runsync:
         self.environment = {}
 
     def prepare(self):
-        """A command that is not timed, or None."""
+        """The setup command to run before the timed ones, or None."""
 
     def push(self, run):
         return [RUNSYNC, "push", run, self.url]

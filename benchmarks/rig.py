@@ -1,4 +1,4 @@
-"""One MinIO, the link before it, and a way to measure a whole process."""
+"""A MinIO server, the simulated network link in front of it, and whole-process measurement."""
 
 import json
 import os

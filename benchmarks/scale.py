@@ -1,4 +1,4 @@
-"""The measurements without a peer. Each yields (what, figure, unit, at most)."""
+"""Measurements that involve no other tool. Each yields (what, figure, unit, target)."""
 
 import os
 import shutil

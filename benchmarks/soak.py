@@ -81,7 +81,8 @@ def main():
     print("Seed", seed)
     random.seed(seed)
     declare_own_process()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    # a background job would inherit an ignored SIGINT
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder, rig_in(Path(folder).resolve()) as rig:
         environment = rig.environment("loopback")
         os.environ.clear()

@@ -10,7 +10,7 @@ from benchmarks.rig import Sample, workloads
 from tests.support.servers import BUCKET
 
 OPERATIONS = ("push", "step", "pull")
-# At most this, as runsync's figure over the best peer's: the three times, and MB sent by step.
+# Upper bounds on runsync's figure over the best peer's: push, step, pull, and MB sent by step.
 TARGETS = {
     "link/typical": (1.0, 0.8, 0.9, 0.5),
     "link/session": (0.85, 0.8, 0.85, 0.65),
@@ -26,7 +26,7 @@ _HOPELESS = 1.5
 
 
 def measure_cell(rig, cell, rounds, names):
-    """Medians by contender and operation, and how many rounds each is of."""
+    """Medians by contender and operation, with the number of rounds behind each."""
     samples = {name: [] for name in names}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:

@@ -1,4 +1,4 @@
-# Every new pod runs the same line, and carries on from the last checkpoint.
+# Every new pod runs the same line, and resumes from the last checkpoint.
 # An agent that SIGTERM stops must exit with a code other than 0, or the Job counts as complete.
 apiVersion: batch/v1
 kind: Job
@@ -9,7 +9,7 @@ spec:
   podReplacementPolicy: Failed # never two pods at once
   podFailurePolicy:
     rules:
-      - action: Ignore # an eviction uses up no retry
+      - action: Ignore # an eviction does not count as a retry
         onPodConditions:
           - type: DisruptionTarget
   template:

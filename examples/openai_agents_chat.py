@@ -1,4 +1,4 @@
-"""An OpenAI Agents SDK conversation that goes on wherever it is started.
+"""An OpenAI Agents SDK conversation that resumes on whichever machine starts it.
 
 python openai_agents_chat.py laptop/chat s3://bucket/runs/chat "My name is Ada."
 python openai_agents_chat.py server/chat s3://bucket/runs/chat "What is my name?"

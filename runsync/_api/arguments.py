@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -24,23 +24,18 @@ Moves: TypeAlias = Mapping[str, StrPath]
 Seconds: TypeAlias = float | timedelta
 
 
-def run_options(
-    *,
-    agent: StrPath | None = None,
-    exclude: Sequence[str] = (),
-    accept: Sequence[str] = (),
-    expect: Expect | None = None,
-    path_map: Moves | None = None,
-    **others: Any,
-) -> RunOptions:
-    return RunOptions(
+def run_options(arguments: Mapping[str, Any]) -> RunOptions:
+    """Build RunOptions from the arguments of an API function that have its fields' names."""
+    given = {f.name: arguments[f.name] for f in fields(RunOptions) if f.name in arguments}
+    agent, expect, moves = given.get("agent"), given.get("expect"), given.get("path_map")
+    given.update(
         agent=None if agent is None else os.fspath(agent),
-        exclude=_several(exclude),
-        accept=_several(accept),
-        expect={name: _several(values) for name, values in (expect or {}).items()},
-        path_map=PathMap.of(_move(old, new) for old, new in (path_map or {}).items()),
-        **others,
+        exclude=_as_tuple(given.get("exclude", ())),
+        accept=_as_tuple(given.get("accept", ())),
+        expect={name: _as_tuple(values) for name, values in (expect or {}).items()},
+        path_map=PathMap.of(_path_pair(old, new) for old, new in (moves or {}).items()),
     )
+    return RunOptions(**given)
 
 
 def duration(value: Seconds, name: str) -> timedelta:
@@ -54,7 +49,7 @@ def local_path(directory: StrPath) -> Path:
     text = os.fspath(directory)
     if is_url(text):
         raise UsageError(
-            f"{without_secrets(text)} is a URL, where a directory is due",
+            f"{without_secrets(text)} is a URL, but a directory is expected",
             "Check the order: push DIR URL, pull URL DIR.",
         )
     if not text or "\0" in text:
@@ -66,7 +61,7 @@ def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | Non
     run = Run.existing(local_path(directory), options, Meter(progress))
     if os.path.isdir(run.directory / "packs") and is_stored_run(run.directory):
         raise UsageError(
-            f"{run.directory} is a stored run, where a run's directory is due",
+            f"{run.directory} is a stored run, but a run's working directory is expected",
             f"The order is push DIR URL. To check it: {command('runsync', 'verify', directory)}",
         )
     return run
@@ -118,11 +113,11 @@ def is_stored_run(target: StrPath) -> bool:
     )
 
 
-def _several(values: str | Sequence[str]) -> tuple[str, ...]:
+def _as_tuple(values: str | Sequence[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(map(str, values))
 
 
-def _move(old: StrPath, new: StrPath) -> tuple[str, str]:
+def _path_pair(old: StrPath, new: StrPath) -> tuple[str, str]:
     old = os.path.expanduser(old)
     if not os.path.isabs(old) or not os.fspath(new) or os.path.normpath(old) == "/":
         raise UsageError(

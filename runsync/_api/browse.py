@@ -39,7 +39,7 @@ def ls(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RunsResult[RunInfo]:
-    """The run at `url`, or the runs under it, each with its newest snapshot or the one `at`."""
+    """List the run at `url`, or the runs under it, each at its newest snapshot or at `at`."""
     prefix, store = Address.parse(url), store or StoreOptions()
     limit = None if max_age is None else duration(max_age, "max_age")
 
@@ -60,7 +60,7 @@ def cat(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> CatResult:
-    """One stored file, checked against its hash: written to `output`, or else in the result."""
+    """Read one stored file and check its hash. It goes to `output`, or else into the result."""
     return browse.cat(open_remote(url, store), path, at, output, Meter(progress))
 
 

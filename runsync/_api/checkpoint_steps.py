@@ -9,7 +9,7 @@ from manifests.directory.state import Position
 from manifests.system.watch import Watch
 from runsync._api.arguments import open_remote
 from runsync._process.isolation import isolated
-from syncer import resume as starting
+from syncer import resume
 from syncer.maintain.prune import DEFAULT_GRACE, prune
 from syncer.maintain.retention import Policy
 from syncer.push.plan import PushRequest
@@ -31,24 +31,22 @@ def prepare(
     place: Path, target: Target, request: StartRequest, *, progress: OnProgress | None = None
 ) -> StartResult:
     remote = open_remote(target.url, target.store)
-    return starting.start(place, remote, target.options, request, Meter(progress))
+    return resume.start(place, remote, target.options, request, Meter(progress))
 
 
 @isolated
 def push_checkpoint(
     directory: Path, target: Target, follows: Position | None
 ) -> tuple[PushResult, Watch | None]:
-    run, remote = (
-        Run.existing(directory, target.options, Meter()),
-        open_remote(target.url, target.store),
-    )
+    run = Run.existing(directory, target.options, Meter())
+    remote = open_remote(target.url, target.store)
     run.remembered.update(remote.store.settings())
     if not run.is_empty() and run.state.settings.url != remote.url:
-        # Claim it now, so that a restart finds it even if no checkpoint ever succeeds.
+        # Save the URL now, so that a restart finds this directory even if every checkpoint fails.
         with run.state.locked(run.meter, writing=True):
             run.remember_choices()
         if follows is not None:
-            starting.follow_on(run, remote.url, follows)
+            resume.follow_on(run, remote.url, follows)
     result = push(run, remote, PushRequest(encrypt=target.encrypt, only_resumable=True))
     manifest = run.state.intact_manifest()
     return result, Watch.of(manifest) if manifest else None

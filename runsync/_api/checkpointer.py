@@ -29,7 +29,7 @@ logger = logging.getLogger("runsync")
 
 Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]
 
-_SECONDS_BETWEEN_LOOKS_FOR_A_MATCH = 1.0
+_PATTERN_POLL_SECONDS = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0
 
 
@@ -46,21 +46,17 @@ class Checkpoint(Model):
 
 
 class Checkpointer:
-    """Nothing here raises while the agent works, and nothing opens its files."""
+    """Returns errors instead of raising them, and leaves the run's files to a worker process."""
 
     def __init__(
         self, place: Path, target: Target, keep_last: int | None, follows: Position | None
     ) -> None:
-        self._place, self._target, self._keep_last, self._follows = (
-            place,
-            target,
-            keep_last,
-            follows,
-        )
+        self._place, self._target = place, target
+        self._keep_last, self._follows = keep_last, follows
         self.directory = None if is_pattern(place) else place
         self._already_there = set() if self.directory else matches(place)
         self._watch = Watch(tuple(target.options.exclude))
-        self._settled: int | None = None  # the fingerprint that needs no further checkpoint
+        self._last_fingerprint: int | None = None  # of the files at the last completed attempt
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._timer: threading.Thread | None = None
         self.last = Checkpoint(outcome="waiting")
@@ -82,26 +78,28 @@ class Checkpointer:
             self._timer.join()
 
     def checkpoint(self, *, final: bool = False) -> Checkpoint:
-        """The final one asks the store even if nothing has changed."""
+        """Push if the files have changed. A `final` checkpoint contacts the store regardless."""
         with self._lock:
             if self.last.outcome != "stopped":
                 try:
                     self.last = self._attempt(final)
                 except ConflictError as error:
-                    self.last = self._trouble("stopped", error)
+                    self.last = self._record_error("stopped", error)
                 except Exception as error:
-                    self.last = self._trouble("failed", explained(error))
+                    self.last = self._record_error("failed", explained(error))
             return self.last
 
-    def final_checkpoint(self, retry_for: timedelta, tell: Callable[[str], None]) -> Checkpoint:
-        """No later checkpoint will catch up, so this one waits for a store that is away."""
+    def final_checkpoint(self, retry_for: timedelta, notify: Callable[[str], None]) -> Checkpoint:
+        """Retry while the store is unreachable, because no later checkpoint will save the work."""
         deadline, pause = time.monotonic() + retry_for.total_seconds(), _FIRST_PAUSE
         while self.checkpoint(final=True).outcome == "failed":
             left = deadline - time.monotonic()
             if left <= 0 or not isinstance(self.error, UnavailableError):
                 break
             if pause == _FIRST_PAUSE:
-                tell(f"The final push failed; trying again for {left:.0f} s: {self.error.message}")
+                notify(
+                    f"The final push failed; trying again for {left:.0f} s: {self.error.message}"
+                )
             time.sleep(min(pause, left))
             pause = min(pause * 2, _LONGEST_PAUSE)
         return self.last
@@ -118,8 +116,9 @@ class Checkpointer:
         due = time.monotonic() + every
         while self.last.outcome != "stopped":
             wait = max(due - time.monotonic(), 0)
-            if self.directory is None:  # the sooner it is seen, the surer that it is our agent's
-                wait = min(wait, _SECONDS_BETWEEN_LOOKS_FOR_A_MATCH)
+            # look often, so that no other agent's directory is mistaken for ours
+            if self.directory is None:
+                wait = min(wait, _PATTERN_POLL_SECONDS)
             if self._stop.wait(wait):
                 return
             if time.monotonic() >= due:
@@ -140,15 +139,15 @@ class Checkpointer:
             self.directory = new[0]
         if self.directory is None or not self.directory.is_dir():
             absent = NotFoundError(f"{self.directory or self._place} is not there", "Check DIR.")
-            return self._trouble("waiting", absent)
+            return self._record_error("waiting", absent)
         # Taken before the push, so that whatever is written during it counts as new.
         fingerprint = self._watch.fingerprint(self.directory)
-        if not final and fingerprint is not None and fingerprint == self._settled:
+        if not final and fingerprint is not None and fingerprint == self._last_fingerprint:
             unchanged = Checkpoint(outcome="unchanged", snapshot=self.snapshot)
             return unchanged if self.last.saved else self.last
-        self._settled = None
+        self._last_fingerprint = None
         checkpoint = self._push(self.directory)
-        self._settled = fingerprint
+        self._last_fingerprint = fingerprint
         return checkpoint
 
     def _push(self, directory: Path) -> Checkpoint:
@@ -157,7 +156,7 @@ class Checkpointer:
         except NotResumableError as error:
             if [found.code for found in error.findings] != ["run-empty"]:
                 raise
-            return self._trouble("waiting", error)
+            return self._record_error("waiting", error)
         self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
         if result.outcome == "behind":
             raise ConflictError(
@@ -169,9 +168,9 @@ class Checkpointer:
             is_bad = result.verdict == "not-resumable"
             verdict = "is not resumable as it is" if is_bad else "could not be checked"
             message = f"{directory} {verdict}, so it was not stored"
-            remedy = "To store it all the same, use `runsync push`; or run with --accept CODE."
+            remedy = "To store it anyway, use `runsync push`; or run with --accept CODE."
             kind = NotResumableError if is_bad else UnavailableError
-            return self._trouble("skipped", kind(message, remedy, reasons))
+            return self._record_error("skipped", kind(message, remedy, reasons))
         self.snapshot, self.error = result.snapshot, None
         if result.outcome == "unchanged":
             return Checkpoint(outcome="unchanged", snapshot=result.snapshot)
@@ -181,7 +180,7 @@ class Checkpointer:
             self.prune(self._keep_last)
         return Checkpoint(outcome="pushed", snapshot=result.snapshot)
 
-    def _trouble(self, outcome: Outcome, error: RunsyncError) -> Checkpoint:
+    def _record_error(self, outcome: Outcome, error: RunsyncError) -> Checkpoint:
         self.error = error
         if outcome in self.counts:
             self.counts[outcome] += 1

@@ -35,9 +35,7 @@ def check(
     progress: OnProgress | None = None,
 ) -> CheckResult:
     """Could the agent resume this run, as it is now? Needs no manifest and writes nothing."""
-    options = run_options(
-        agent=agent, session=session, expect=expect, accept=accept, path_map=path_map, deep=deep
-    )
+    options = run_options(locals())
     return local.check(open_run(directory, options, progress))
 
 
@@ -57,16 +55,7 @@ def manifest(
     progress: OnProgress | None = None,
 ) -> ManifestResult:
     """Write the manifest into `.runsync/`, so that a copy made by any tool can be verified."""
-    options = run_options(
-        agent=agent,
-        exclude=exclude,
-        reset_excludes=reset_excludes,
-        include_logins=include_logins,
-        accept=accept,
-        path_map=path_map,
-        deep=deep,
-        jobs=jobs,
-    )
+    options = run_options(locals())
     return local.write_manifest(open_run(directory, options, progress), dry_run=dry_run)
 
 
@@ -86,16 +75,8 @@ def verify(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> VerifyResult:
-    """`check`, and every byte against the manifest, for a directory or a stored run."""
-    options = run_options(
-        agent=agent,
-        session=session,
-        expect=expect,
-        accept=accept,
-        path_map=path_map,
-        deep=deep,
-        jobs=jobs,
-    )
+    """Do what `check` does and compare every byte with the manifest, for a directory or a URL."""
+    options = run_options(locals())
     if not is_stored_run(target):
         if at is not None or quick or (store and store.s3):
             raise UsageError(
@@ -105,7 +86,8 @@ def verify(
         return local.verify(open_run(target, options, progress))
     if path_map or (quick and (deep or agent)):
         raise UsageError(
-            "A stored run takes no --map, and --quick no --deep or --agent", "Drop one of them."
+            "--map does not apply to a stored run, and --quick excludes --deep and --agent",
+            "Drop one of them.",
         )
     from syncer.inspect.verify import verify_stored
 

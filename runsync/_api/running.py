@@ -46,10 +46,10 @@ class RunResult(Result):
 
 
 class Job:
-    """A run under checkpoints. Use it in `with` or `async with`, before the agent opens its files.
+    """Checkpoints a run. Enter it with `with` or `async with` before the agent opens its files.
 
     Entering pulls and checks, and raises if the agent should not start. Leaving makes the final
-    push, and raises if that fails while no other error is on its way.
+    push, and raises if that fails while no other exception is propagating.
     """
 
     def __init__(
@@ -88,22 +88,13 @@ class Job:
         self._retry_for = duration(retry_for, "retry_for")
         if keep_last is not None:
             Policy(last=keep_last)
-        options = run_options(
-            agent=agent,
-            session=session,
-            expect=expect,
-            exclude=exclude,
-            reset_excludes=reset_excludes,
-            include_logins=include_logins,
-            accept=accept,
-            path_map=path_map,
-            deep=deep,
-            jobs=jobs,
-        )
+        options = run_options(locals())
         self.url = str(Address.parse(url))
         self._place = local_path(directory).resolve()
         if "*" in str(self._place.parent) and not self._place.parent.exists():
-            raise UsageError(f"{directory} has a * above its last part", "Put it only at the end.")
+            raise UsageError(
+                f"{directory} has a * before its last component", "Put it only at the end."
+            )
         self._target = Target(self.url, options, store or StoreOptions(), encrypt)
         self._request = StartRequest(fallback, or_fresh, encrypt, attach)
         self._keep_last, self._cleanup, self._progress = keep_last, cleanup, progress
@@ -129,7 +120,7 @@ class Job:
         return self._running is not None and self._running.last.outcome == "stopped"
 
     def checkpoint(self) -> Checkpoint:
-        """Push now if anything has changed. Trouble is in the result, never raised."""
+        """Push now if anything has changed. An error is returned in the result, never raised."""
         return self._checkpointer().checkpoint()
 
     async def acheckpoint(self) -> Checkpoint:
@@ -138,7 +129,7 @@ class Job:
         return await to_thread(self.checkpoint)
 
     def begin(self) -> StartResult:
-        """What entering the block does."""
+        """Pull, check and start the checkpoints, as entering the `with` block does."""
         for_agent = not (self._request.attach or is_pattern(self._place))
         with claim(self._place, self.url, for_agent=for_agent) as held:
             self.start = start = prepare(
@@ -158,7 +149,7 @@ class Job:
         agent_exit_code: int | None = None,
         tell: Callable[[str], None] = lambda _notice: None,
     ) -> RunResult:
-        """What leaving the block does, without raising. `tell` hears why it is taking long."""
+        """Make the final push, as leaving the block does, without raising. `tell` gets notices."""
         running = self._checkpointer()
         with self._claim:
             running.stop()
@@ -183,7 +174,7 @@ class Job:
 
     def __exit__(self, _kind: object, raised: BaseException | None, *_: object) -> None:
         saved = self.finish(succeeded=raised is None).final.saved
-        # sys.exit(0) would tell the caller's caller that all is well.
+        # Raise over sys.exit(0) too, which would otherwise report success for unsaved work.
         is_quiet = raised is None or (isinstance(raised, SystemExit) and not raised.code)
         if is_quiet and not saved and (error := self._checkpointer().error):
             raise error

@@ -19,13 +19,13 @@ from runsync._api.arguments import (
     run_options,
 )
 from runsync._process.isolation import isolated
-from syncer.inspect import status as looking
-from syncer.inspect.status import LogResult, StatusResult
-from syncer.pull import pull as pulling
+from syncer.inspect.status import LogResult, StatusResult, read_log
+from syncer.inspect.status import status as read_status
+from syncer.pull.pull import pull as pull_run
 from syncer.pull.stages import PullRequest, PullResult
-from syncer.push import push as pushing
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
+from syncer.push.push import push as push_run
 from syncer.repository.nesting import refuse_overlap
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
@@ -54,21 +54,12 @@ def push(
     """Capture the run, upload what is new, read it back, and commit a snapshot.
 
     A run that fails its rules is stored too, marked not resumable, unless `only_resumable`.
-    Raises ConflictError if the store has moved on and the run has changed.
+    Raises ConflictError if both the store and the directory have changed.
     """
-    options = run_options(
-        agent=agent,
-        exclude=exclude,
-        reset_excludes=reset_excludes,
-        include_logins=include_logins,
-        accept=accept,
-        path_map=path_map,
-        deep=deep,
-        jobs=jobs,
-    )
+    options = run_options(locals())
     run = open_run(directory, options, progress)
     request = PushRequest(force, dry_run, encrypt, only_resumable)
-    return pushing.push(run, required_remote_of(run, url, store, "push"), request)
+    return push_run(run, required_remote_of(run, url, store, "push"), request)
 
 
 @isolated
@@ -97,22 +88,14 @@ def pull(
     Raises NotResumableError or ConflictError with the directory left as it was. If intact files
     cannot be resumed on this machine, they are installed and the result says why.
     """
-    options = run_options(
-        agent=agent,
-        session=session,
-        expect=expect,
-        accept=accept,
-        path_map=path_map,
-        deep=deep,
-        jobs=jobs,
-    )
+    options = run_options(locals())
     address = Address.parse(url)
     place = local_path(address.name if directory is None else directory).resolve()
     refuse_overlap(place, address)
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
-    return pulling.pull(run, required_remote_of(run, url, store, "pull"), request)
+    return pull_run(run, required_remote_of(run, url, store, "pull"), request)
 
 
 @isolated
@@ -124,9 +107,9 @@ def status(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> StatusResult:
-    """What changed here since the last push or pull, and whether the store has moved on."""
-    run = open_run(directory, run_options(jobs=jobs), progress)
-    return looking.status(run, remote_of(run, url, store))
+    """Show what changed locally since the last push or pull, and whether the store is newer."""
+    run = open_run(directory, run_options(locals()), progress)
+    return read_status(run, remote_of(run, url, store))
 
 
 def log(
@@ -141,4 +124,4 @@ def log(
         raise UsageError(f"limit is {limit}", "Give 1 or more.")
     Meter(progress).start("Reading the log")
     with disk_errors_explained():
-        return looking.read_log(open_remote(url, store), limit)
+        return read_log(open_remote(url, store), limit)

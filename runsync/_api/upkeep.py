@@ -18,13 +18,14 @@ from runsync._api.arguments import (
     run_options,
 )
 from runsync._process.isolation import isolated
-from syncer.maintain import prune as pruning
-from syncer.maintain import scrub as scrubbing
 from syncer.maintain.prune import DEFAULT_GRACE, PruneResult
+from syncer.maintain.prune import prune as prune_run
 from syncer.maintain.remove import RemoveResult, remove
 from syncer.maintain.retention import Policy
 from syncer.maintain.scrub import ScrubResult
-from syncer.many import backup as backing_up
+from syncer.maintain.scrub import scrub as scrub_run
+from syncer.many.backup import backup as backup_all
+from syncer.many.backup import restore_all
 from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.pull.stages import PullRequest, PullResult
 from syncer.push.plan import PushRequest
@@ -34,7 +35,7 @@ from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
 _PRUNES_AT_ONCE = 8
-_SCRUBS_AT_ONCE = 2  # each keeps several requests going by itself
+_SCRUBS_AT_ONCE = 2  # each scrub already makes several requests at once
 
 
 @isolated
@@ -56,20 +57,11 @@ def backup(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RunsResult[PushResult]:
-    """Push each folder of `root` that `glob` matches to `url`/NAME. One bad run stops no other."""
-    options = run_options(
-        agent=agent,
-        exclude=exclude,
-        reset_excludes=reset_excludes,
-        include_logins=include_logins,
-        accept=accept,
-        path_map=path_map,
-        deep=deep,
-        jobs=jobs,
-    )
+    """Push each folder of `root` that matches `glob` to `url`/NAME, even if some fail."""
+    options = run_options(locals())
     folder = open_run(root, options, None).directory
     request = PushRequest(dry_run=dry_run, encrypt=encrypt)
-    return backing_up.backup(
+    return backup_all(
         folder, Address.parse(url), glob, options, store or StoreOptions(), request, Meter(progress)
     )
 
@@ -94,11 +86,11 @@ def restore(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RunsResult[PullResult]:
-    """Pull each run under `url` into `root`/NAME. One bad run stops no other."""
-    options = run_options(agent=agent, accept=accept, path_map=path_map, deep=deep, jobs=jobs)
+    """Pull each run under `url` into `root`/NAME. A run that fails does not stop the others."""
+    options = run_options(locals())
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
     prefix, folder = Address.parse(url), local_path(root).resolve()
-    return backing_up.restore_all(
+    return restore_all(
         prefix, folder, glob, options, store or StoreOptions(), request, Meter(progress)
     )
 
@@ -163,7 +155,7 @@ def rm(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RemoveResult:
-    """Delete one stored run with all its snapshots. It does not ask."""
+    """Delete one stored run with all its snapshots. It does not ask for confirmation."""
     Meter(progress).start("Removing")
     return remove(open_remote(url, store), dry_run=dry_run)
 
@@ -171,7 +163,7 @@ def rm(
 def _prune_one(
     policy: Policy, grace: timedelta, dry_run: bool, remote: Remote, _name: str
 ) -> PruneResult:
-    return pruning.prune(remote, policy, grace, dry_run=dry_run)
+    return prune_run(remote, policy, grace, dry_run=dry_run)
 
 
 def _scrub_one(
@@ -182,4 +174,4 @@ def _scrub_one(
     remote: Remote,
     _name: str,
 ) -> ScrubResult:
-    return scrubbing.scrub(remote, sample, options.threads, meter or Meter(), dry_run=dry_run)
+    return scrub_run(remote, sample, options.threads, meter or Meter(), dry_run=dry_run)

@@ -21,7 +21,7 @@ _INTERRUPTS_TO_ABANDON = 3
 
 
 class Signals:
-    """Once this exists, signals no longer end runsync: they are queued for `supervise` or `wait`."""
+    """Once this exists, signals no longer end runsync: they queue for `supervise` or `wait`."""
 
     def __init__(self) -> None:
         self.events: SimpleQueue[int] = SimpleQueue()

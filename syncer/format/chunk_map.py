@@ -11,7 +11,7 @@ from syncer.format.frames import Chunk, PackInfo
 
 @dataclass
 class ChunkMap:
-    """`files` lists the chunks of each multi-chunk file. Other files are one chunk, by their hash."""
+    """`files` lists the chunks of each multi-chunk file. Any other file is a single chunk."""
 
     chunks: dict[str, Chunk] = field(default_factory=dict)
     files: dict[str, Sequence[str]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ def live_bytes(chunks: Iterable[Chunk]) -> Counter[str]:
 
 
 def files_in_packs(manifest: Manifest, contents: ChunkMap, bad: Mapping[str, str]) -> list[Finding]:
-    """A finding for each file with bytes in a bad pack. `bad` maps each such pack to its problem."""
+    """A finding for each file with bytes in a bad pack. `bad` maps each pack to its problem."""
     findings = []
     for entry in manifest.entries.values() if bad else ():
         if pack := next((c.pack for c in contents.chunks_of(entry) if c.pack in bad), None):

@@ -162,7 +162,7 @@ def encode_record(record: Record, cipher: Cipher) -> bytes:
 
 
 def read_envelope(data: bytes, url: str) -> Envelope:
-    """Raises ValueError for damage. Checks the hash first, so damage never reads as a new format."""
+    """Raises ValueError for damage. Checks the hash first: damage could look like a new format."""
     lines = data.split(b"\n", 2)
     if len(lines) != 3 or data != _with_hash(b"%s\n%s\n" % (lines[0], lines[1])):
         raise ValueError("it does not match its own hash")

@@ -53,7 +53,7 @@ def test_version_and_help():
         (["check", "run", "--bogus"], 2, "--bogus"),
         (["check", "run", "--map", "relative=/x"], 2, "Cannot map"),
         (["push", "run"], 2, "no default URL"),
-        (["push", "s3://runs/a", "run"], 2, "where a directory is due"),
+        (["push", "s3://runs/a", "run"], 2, "but a directory is expected"),
         (["push", "run", "run/store"], 2, "inside the run"),
         (["push", "run", "."], 2, "already holds other things"),
         (["push", "run", "s3:/runs/a"], 2, "would be a local path"),

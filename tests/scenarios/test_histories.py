@@ -51,7 +51,7 @@ class Operation:
         self._waiting = self._allowed = self._made = 0
         self._crashed = False
         log = open_log(url, None)
-        log.store.backend = Watched(log.store.backend, self._call)
+        log.store._backend = Watched(log.store.backend, self._call)
         run = Run(directory, RunOptions(jobs=1), Meter())
         threading.Thread(target=self._run, args=(run, log), daemon=True).start()
 

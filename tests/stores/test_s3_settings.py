@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from botocore import loaders
 
 import runsync
 from tests.support import cli, tools
@@ -213,3 +214,22 @@ def test_archived_packs_are_to_be_thawed_not_damaged(proxy, s3_url, run, tmp_pat
         assert f"{s3_url}/packs/ " in said
     proxy.fail(None)
     assert runsync.verify(s3_url).resumable
+
+
+@pytest.fixture
+def own_loader(s3_url, monkeypatch):
+    """Other tests share one loader, which has its answers cached."""
+    monkeypatch.setattr("botocore.session.create_loader", loaders.create_loader)
+
+
+def test_botocore_does_not_scan_for_services(s3_url, own_loader, monkeypatch):
+    def scan(*_):
+        raise AssertionError("botocore scanned its service folders, which slows start-up")
+
+    monkeypatch.setattr(loaders.Loader, "list_available_services", scan)
+    refusal(runsync.log, s3_url, kind=runsync.NotFoundError)
+
+
+def test_botocore_asks_our_list_of_services(s3_url, own_loader, monkeypatch):
+    monkeypatch.setattr("syncer.stores.s3.backend._SERVICES", ["sts"])
+    assert "Unknown service: 's3'" in refusal(runsync.log, s3_url)

@@ -90,7 +90,7 @@ class Home:
         return self.workspace / "artifacts/runs" / run
 
     def add_run(self, run=RUN, *, provider="pi", session=NEWER, parent=None, day=2, text=WORKFLOW):
-        """One that failed at `gate`. Returns the transcript of `plan`, which `build` resumes."""
+        """Add a run that failed at `gate`. Returns `plan`'s transcript, which `build` resumes."""
         worktree = self._add_worktree(run)
         metadata = {"workflow_source": self._capture(run, text.format(provider=provider))}
         known = (run, "demo", "failed", run, "app", parent)

@@ -54,7 +54,7 @@ class Scenario:
             assert content(self.target) in versions
 
     def recover(self):
-        """Whatever the crash left, the same command finishes the job and clears up."""
+        """Check that the same command finishes the job and cleans up after the crash."""
         self.check_interrupted()
         assert self.call().exit_code == 0
         self.check_finished()
@@ -114,7 +114,7 @@ class FreshPull(Scenario):
 
 
 class Pull(FreshPull):
-    """Onto an older copy whose database has a WAL."""
+    """A pull onto an older copy whose database has a WAL."""
 
     def prepare(self):
         runsync.push(self.source, self.url)
@@ -133,7 +133,7 @@ class Pull(FreshPull):
 
 
 class ForcedPull(Pull):
-    """Over a commit that exists only in the local WAL."""
+    """A forced pull over a commit that exists only in the local WAL."""
 
     def leave_target(self):
         pass

@@ -13,7 +13,7 @@ DATABASE, WAL, SHM = ".crush/crush.db", ".crush/crush.db-wal", ".crush/crush.db-
 BETA = "698fa757-f709-4737-a704-8d2abb344702"
 ALPHA2 = "49985f3d-f1b3-46ac-beb0-66cb8b03c728"
 ALPHA1 = "d3089a22-e72d-4f2b-9da3-f2a0363d5ace"
-# In the clean one.
+# The sessions in the clean fixture.
 NEWER, OLDER = "b5fc67b1-b07f-4ec5-9829-511ea170ea30", "c24572b4-a2fa-485d-bcae-57b1af2e1235"
 
 _PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE = 24, 1
@@ -24,7 +24,7 @@ def project(folder, which):
 
 
 def pretend_installed(folder, monkeypatch, version):
-    """Make PATH hold a `crush` that tells this version, or none."""
+    """Make PATH hold a `crush` that reports this version, or none."""
     (folder / "bin").mkdir(exist_ok=True)
     (program := folder / "bin/crush").unlink(missing_ok=True)
     if version:
@@ -34,7 +34,7 @@ def pretend_installed(folder, monkeypatch, version):
 
 
 def obey_modes():
-    """A preexec_fn: root gives up its right to write whatever the modes say."""
+    """A preexec_fn that drops root's ability to ignore file permissions."""
     if os.geteuid() == 0 and ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE, 0, 0, 0):
         raise PermissionError("cannot drop CAP_DAC_OVERRIDE")
 

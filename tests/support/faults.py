@@ -1,4 +1,4 @@
-"""A backend wrapper that lets a test watch or spoil each store call."""
+"""A backend wrapper that lets a test observe or break each store call."""
 
 from syncer.stores import store
 

@@ -1,4 +1,4 @@
-"""Write stores from docs/format.md alone: every hash holds, and anything else may be wrong."""
+"""Write stores from docs/format.md alone: every hash is correct, but the rest may be wrong."""
 
 import json
 import os
@@ -17,7 +17,7 @@ def digest(data):
 
 
 def dumped(document):
-    """Bytes stand for themselves, so that a test can give what no encoder would write."""
+    """Encode as JSON, but pass bytes through, so that a test can supply malformed input."""
     if isinstance(document, bytes):
         return document
     return json.dumps(document, separators=(",", ":")).encode()

@@ -1,4 +1,4 @@
-"""A loopback HTTP proxy before an S3 server, that fails as networks and stores do."""
+"""A loopback HTTP proxy in front of an S3 server, which fails as networks and stores do."""
 
 import http.client
 import socket

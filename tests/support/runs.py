@@ -1,4 +1,4 @@
-"""Runs to test with, and ways to look at them that owe nothing to runsync."""
+"""Runs to test with, and ways to inspect them that use none of runsync's code."""
 
 import json
 import os
@@ -69,7 +69,7 @@ def crash_after(database, script):
 
 
 def query(database, sql):
-    """On a copy, with its sidecars, as the agent would see it."""
+    """Query a copy of the database and its sidecars, to see what the agent would see."""
     with tempfile.TemporaryDirectory() as scratch:
         for end in ("", "-wal", "-journal"):
             if os.path.exists(f"{database}{end}"):
@@ -83,7 +83,7 @@ def items(run):
 
 
 def tree(folder, *, times=True):
-    """Everything about every path but `.runsync`."""
+    """Describe every path in the directory, except `.runsync`, for comparison."""
     found = {}
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name != ".runsync"]

@@ -77,7 +77,7 @@ class Server:
         return f"s3://{BUCKET}/{os.urandom(6).hex()}/run"
 
     def create_bucket(self, seconds=90):
-        """Also the wait for the server to come up."""
+        """Create the bucket, retrying until the server has started."""
         client, deadline = self.client(), time.monotonic() + seconds
         while True:
             try:
@@ -147,7 +147,7 @@ def minio_over_tls(folder):
 
 
 def private_ca(folder):
-    """Writes a certificate for 127.0.0.1 and its key. Returns the path of its issuer's."""
+    """Writes a certificate for 127.0.0.1 and its key. Returns the CA certificate's path."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

@@ -83,7 +83,7 @@ class SftpServer:
         return listener
 
     def hang_up(self):
-        """For use in a hook."""
+        """Drop the connection. Call this from a hook."""
         for connection in self.connections:
             connection.abort()
 

@@ -31,7 +31,7 @@ def read_lines(file):
 
 
 def edit_lines(file, change):
-    """`change` takes the lines as bytes, and returns others."""
+    """`change` takes the lines as bytes, and returns the new lines."""
     file.write_bytes(b"".join(change(file.read_bytes().splitlines(keepends=True))))
 
 
@@ -127,7 +127,7 @@ class Home:
 
 
 def become(monkeypatch, user):
-    """Go on as the user with this home directory."""
+    """Continue the test as the user with this home directory."""
     user.mkdir(parents=True, exist_ok=True)
     monkeypatch.setenv("HOME", str(user))
     return user

@@ -1,4 +1,4 @@
-"""Commands on input that nobody vouches for, and what must hold whatever that input is."""
+"""Run commands on untrusted input, and check what must hold for any input."""
 
 import json
 import subprocess
