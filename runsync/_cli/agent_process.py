@@ -105,7 +105,7 @@ def _stop_orphans(family: set[int], stop: int, deadline: float) -> None:
 
 
 def _descendants(family: set[int]) -> dict[int, int]:
-    """Map each live process of `family`, and each descendant in our process group, to its parent."""
+    """Map the live processes of `family` and their descendants, in our group, to their parents."""
     group = os.getpgrp()
     parents = {
         pid: int(parent)
