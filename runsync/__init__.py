@@ -34,7 +34,7 @@ _EXPORTS = {
     "syncer.maintain.prune": ("PruneResult",),
     "syncer.push.push": ("PushResult",),
     "syncer.maintain.remove": ("RemoveResult",),
-    "syncer.pull.stages": ("PullResult",),
+    "syncer.pull.pull": ("PullResult",),
     "syncer.maintain.scrub": ("ScrubResult",),
     "syncer.resume": ("StartResult",),
     "syncer.inspect.status": (
@@ -100,7 +100,7 @@ if TYPE_CHECKING:
     from syncer.maintain.scrub import ScrubResult as ScrubResult
     from syncer.many.fleet import RunOutcome as RunOutcome
     from syncer.many.fleet import RunsResult as RunsResult
-    from syncer.pull.stages import PullResult as PullResult
+    from syncer.pull.pull import PullResult as PullResult
     from syncer.push.push import PushResult as PushResult
     from syncer.repository.keys import PasswordRequiredError as PasswordRequiredError
     from syncer.repository.keys import WrongPasswordError as WrongPasswordError

@@ -1,13 +1,12 @@
-"""Before an agent starts: bring the right run here, or refuse."""
+"""Before `run` starts an agent: pull or check the run that it will resume, or refuse."""
 
 import glob
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -28,15 +27,14 @@ from manifests.system import disk
 from manifests.system.processes import writers_under
 from manifests.system.scan import Listing
 from syncer.inspect.status import status
-from syncer.pull.pull import pull
-from syncer.pull.stages import PullRequest, PullResult
+from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.pull.target import REPLACED, timestamp
 from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
 
-# A stored name reaches the agent's command line, so it must not pass for a flag or a path.
+# A stored name reaches the agent's command line, so it must not look like a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
 
 
@@ -59,12 +57,11 @@ class StartResult(Result):
         return self.source != "fresh"
 
 
-@dataclass(frozen=True)
-class StartRequest:
+class StartRequest(NamedTuple):
     fallback: bool = False
     or_fresh: bool = False
     encrypt: bool = False
-    attach: bool = False  # something is writing the directory already: no pull and no check
+    attach: bool = False  # the agent is running already, so neither pull nor check its directory
 
 
 def is_pattern(directory: Path) -> bool:
@@ -79,16 +76,16 @@ def matches(pattern: Path) -> set[Path]:
 def start(
     place: Path, remote: Remote, options: RunOptions, request: StartRequest, meter: Meter
 ) -> StartResult:
-    """`place` is the run's directory, or a pattern for an agent that names its own."""
+    """`place` is the run's directory, or a pattern if the agent chooses the directory's name."""
     run = Run(place, options, meter)
     refuse_store_inside(run.directory, remote.store.address)
-    # Whatever would fail every checkpoint fails now, before any work is paid for.
+    # Open the store as a push would, so that bad credentials or keys fail before the agent runs.
     repository = open_for_push(run, remote, encrypt=request.encrypt or run.state.ledger.encrypted)
     directory = _directory_for(place, repository) if is_pattern(place) else place
-    if directory is not None and request.attach:
-        return StartResult(directory=str(directory), url=repository.url, source="local")
     if directory is None:
-        return StartResult(directory=None, url=repository.url, source="fresh")
+        return StartResult(directory=None, url=remote.url, source="fresh")
+    if request.attach:
+        return StartResult(directory=str(directory), url=remote.url, source="local")
     run = Run(directory.resolve(), options, meter)
     run.remembered.update(repository.store.settings())
     if run.directory.exists() and (writers := writers_under(run.directory)):
@@ -103,46 +100,46 @@ def start(
             raise
         if not request.or_fresh:
             can_go_back = repository.head.resumable is not None and not request.fallback
-            also = "--or-fresh starts anew" + "; --fallback goes back" * can_go_back
+            also = "--or-fresh starts anew" + "; --fallback takes an earlier snapshot" * can_go_back
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
             raise
         return _start_afresh(run, repository, refusal, keep_name=not is_pattern(place))
 
 
 def _is_damage(findings: Sequence[Finding]) -> bool:
-    """Whether the run itself is beyond use. A good run in the wrong place must not be replaced."""
+    """Whether the run itself is damaged. --or-fresh must not replace one that is only misplaced."""
     codes = {found.code for found in findings if found.severity == "blocks"}
     is_local = all(code in CODES and CODES[code].is_local for code in codes)
     return not (codes and is_local) and "expectation-unmet" not in codes
 
 
 def follow_on(run: Run, url: str, follows: Position) -> None:
-    """Let a fresh run's first push go on top of the stored run that it replaces."""
+    """Give a fresh run a position, so that its first push follows the run that it replaces."""
     with run.state.locked(run.meter, writing=True):
         if url not in run.state.ledger.positions:
             run.state.update(positions={**run.state.ledger.positions, url: follows})
 
 
 def _directory_for(pattern: Path, repository: Repository) -> Path | None:
-    def is_ours(directory: Path) -> bool:
+    url, newest = repository.url, repository.head.newest
+
+    def belongs_to_store(directory: Path) -> bool:
         state = State(directory.resolve())
         with suppress(UnavailableError):
-            return state.settings.url == repository.url or repository.url in state.ledger.positions
+            return state.settings.url == url or url in state.ledger.positions
         return False
 
-    ours, newest = sorted(filter(is_ours, matches(pattern))), repository.head.newest
-    if newest and (named := [path for path in ours if path.name == newest.name]):
+    known = sorted(filter(belongs_to_store, matches(pattern)))
+    if newest and (named := [path for path in known if path.name == newest.name]):
         return named[0]
-    if len(ours) > 1:
-        raise UsageError(
-            f"Both {ours[0]} and {ours[1]} belong to {repository.url}", "Name one as DIR."
-        )
-    if ours or not repository.head.number:
-        return ours[0] if ours else None
+    if len(known) > 1:
+        raise UsageError(f"Both {known[0]} and {known[1]} belong to {url}", "Name one as DIR.")
+    if known or not repository.head.number:
+        return known[0] if known else None
     name = newest.name if newest else ""
     if not (_SAFE_NAME.fullmatch(name) and Path(name).match(pattern.name)):
         raise UsageError(
-            f"The run at {repository.url} is called {name}, which does not fit {pattern}",
+            f"The run at {url} is called {name}, which does not match {pattern}",
             "Name its directory as DIR.",
         )
     return pattern.with_name(name)
@@ -152,16 +149,16 @@ def _holds_a_run(run: Run) -> bool:
     listing = Listing()
     listing.add_tree(run.directory)
     files = (file for path in listing.stats if not (file := run.directory / path).is_dir())
-    has_files = any(run.last_header is not None or not _is_our_output(file) for file in files)
+    has_files = any(run.last_header is not None or not _is_own_output(file) for file in files)
     agent = run.chosen_agent
     spec = dict(table.specs()).get(agent.name) if agent else None
     if has_files and spec and spec.by_files and run.last_header is None:
-        return spec.by_files(run.directory, listing.stats)  # else a project, not yet a run
+        return spec.by_files(run.directory, listing.stats)  # False for a project with no run yet
     return has_files
 
 
-def _is_our_output(file: Path) -> bool:
-    """In `runsync run DIR ... >DIR/log`, the shell's file is nothing to resume from."""
+def _is_own_output(file: Path) -> bool:
+    """In `runsync run DIR ... >DIR/log`, the log file alone must not count as a run."""
     with suppress(OSError):
         return any(os.path.samestat(file.stat(), os.fstat(stream)) for stream in (1, 2))
     return False
@@ -178,8 +175,8 @@ def _resume(run: Run, repository: Repository, request: StartRequest) -> StartRes
     is_only_missing_files = bool(now.changes) and all(c.change == "removed" for c in now.changes)
     may_pull = is_stored and (request.fallback or is_only_missing_files)
     if report.verdict == "not-resumable" and may_pull:
-        again = PullRequest(fallback=request.fallback, force=request.fallback)
-        return _pulled(pull(run, repository.remote, again))
+        restoring = PullRequest(fallback=request.fallback, force=request.fallback)
+        return _pulled(pull(run, repository.remote, restoring))
     _require_resumable(report, str(run.directory))
     newest = now.newest if now.state == "up-to-date" else None
     return StartResult(
@@ -218,9 +215,8 @@ def _require_resumable(report: Report, directory: str) -> None:
     if not report.resumable:
         kind = NotResumableError if report.verdict == "not-resumable" else UnavailableError
         verdict = "is not resumable" if kind is NotResumableError else "could not be checked"
-        raise kind(
-            f"Not started: {directory} {verdict}", report.findings[0].remedy, report.findings
-        )
+        message = f"Not started: {directory} {verdict}"
+        raise kind(message, report.findings[0].remedy, report.findings)
 
 
 def _start_afresh(
@@ -229,7 +225,8 @@ def _start_afresh(
     codes = dict.fromkeys(found.code for found in refusal.findings if found.severity == "blocks")
     reasons = "".join(f" [{code}]" for code in codes)
     repository = repository.refreshed()
-    head, lost = repository.head, [f"all earlier work ({refusal.message}{reasons})"]
+    url, head = repository.url, repository.head
+    lost = [f"all earlier work ({refusal.message}{reasons})"]
     if run.directory.exists():
         own = _agent_of(run, repository).own_folder(run.directory)
         lost.append(f"the old files, which are now in {_set_aside(run.directory, own)}")
@@ -237,11 +234,9 @@ def _start_afresh(
     if head.number:
         follows = Position(snapshot=0, record=head.number, id="", manifest="", skipped=head.tip)
         if run.directory.exists():
-            follow_on(Run(run.directory, run.options, run.meter), repository.url, follows)
+            follow_on(Run(run.directory, run.options, run.meter), url, follows)
     directory = str(run.directory) if keep_name else None
-    return StartResult(
-        directory=directory, url=repository.url, source="fresh", lost=lost, follows=follows
-    )
+    return StartResult(directory=directory, url=url, source="fresh", lost=lost, follows=follows)
 
 
 def _agent_of(run: Run, repository: Repository) -> Agent:
@@ -254,10 +249,10 @@ def _agent_of(run: Run, repository: Repository) -> Agent:
 
 
 def _set_aside(directory: Path, only: str | None) -> Path:
-    """The whole directory, as an agent may insist on making its own; else what it holds."""
+    """Move the directory away, as some agents must create it. Failing that, move its contents."""
     when = timestamp()
     if only is None and not Path.cwd().is_relative_to(directory):
-        with suppress(OSError):  # a mount point, or a parent that is not ours
+        with suppress(OSError):  # a mount point, or a parent that is not writable
             return directory.rename(directory.with_name(f".{directory.name}.replaced-{when}"))
     state = directory / STATE_FOLDER
     kept = state / REPLACED / when

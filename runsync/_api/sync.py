@@ -21,8 +21,8 @@ from runsync._api.arguments import (
 from runsync._process.isolation import isolated
 from syncer.inspect.status import LogResult, StatusResult, read_log
 from syncer.inspect.status import status as read_status
+from syncer.pull.pull import PullRequest, PullResult
 from syncer.pull.pull import pull as pull_run
-from syncer.pull.stages import PullRequest, PullResult
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
 from syncer.push.push import push as push_run

@@ -27,7 +27,7 @@ from syncer.maintain.scrub import scrub as scrub_run
 from syncer.many.backup import backup as backup_all
 from syncer.many.backup import restore_all
 from syncer.many.fleet import RunsResult, for_each, require_runs
-from syncer.pull.stages import PullRequest, PullResult
+from syncer.pull.pull import PullRequest, PullResult
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
 from syncer.repository.remote import Remote

@@ -15,8 +15,7 @@ from manifests.directory.run import Run, RunOptions
 from manifests.model.paths import is_plain_relative, parents_of
 from manifests.system.claims import refuse_if_claimed
 from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, remote_at, require_runs
-from syncer.pull.pull import pull
-from syncer.pull.stages import PullRequest, PullResult
+from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
 from syncer.repository.keys import Keyring, WrongPasswordError

@@ -17,49 +17,50 @@ from syncer.pull.placement import Placement
 from syncer.pull.staging import Staging, apply_metadata
 from syncer.pull.target import kept_name
 
-_FEW_FOLDERS = 32
+_MAX_SINGLE_FLUSHES = 32
 
 
 @dataclass
 class Installer:
-    """Every step can be repeated, so the next pull can finish what a crash cut short."""
+    """Every step is idempotent, so the next pull can finish an interrupted one."""
 
     placement: Placement
     staging: Staging
     local: Mapping[str, Entry]
-    replaced: Path  # where files that were changed here are kept
+    replaced: Path  # where local changes are set aside
+    is_shared: Callable[[str], bool]  # a folder that other programs use too keeps its mode
+    is_index: Callable[[str], bool]
     _touched: set[Path] = field(default_factory=set)
-    _opened: dict[Path, int] = field(default_factory=dict)  # read-only folders, with their modes
+    _old_modes: dict[Path, int] = field(default_factory=dict)  # of folders made writable
 
-    def install(
-        self,
-        target: Mapping[str, Entry],
-        aside: Collection[str],
-        remove: Collection[str],
-        goes_last: Callable[[str], bool],
-        is_shared: Callable[[str], bool],
-    ) -> None:
-        """`is_shared` names folders that are not the run's alone, whose modes stay as they are."""
-        for path in sorted(aside):
+    def install(self, aside: Collection[str], remove: Collection[str], *, attached: bool) -> None:
+        """Install either the files under attached roots, or the run's own."""
+
+        def selected(paths: Iterable[str]) -> list[str]:
+            return [path for path in paths if bool(split_root(path)[0]) == attached]
+
+        for path in sorted(selected(aside)):
             self._set_aside(path)
-        for path in sorted(remove, reverse=True):
-            self._clear(path)
-        folders = sorted((e for e in target.values() if e.kind == "directory"), key=_by_path)
+        for path in sorted(selected(remove), reverse=True):
+            self._remove(path)
+        entries = [self.placement.entries[path] for path in selected(self.placement.entries)]
+        folders = sorted((e for e in entries if e.kind == "directory"), key=lambda e: e.path)
         for entry in folders:
             self._make_folder(entry.path)
-        files = [entry for entry in target.values() if entry.kind != "directory"]
-        for entry in sorted(files, key=lambda e: (goes_last(e.path), e.kind == "database")):
+        files = [entry for entry in entries if entry.kind != "directory"]
+        # Databases and indexes go last, so that they never refer to a file that is not there yet.
+        for entry in sorted(files, key=lambda e: (self.is_index(e.path), e.kind == "database")):
             if entry.path in self.staging.staged:
                 self._put(entry)
             elif entry.has_bytes and self._metadata_differs(entry):
                 apply_metadata(self.placement.location(entry.path), entry)
-        for folder, mode in self._opened.items():
+        for folder, mode in self._old_modes.items():
             with suppress(FileNotFoundError, NotADirectoryError):
                 folder.chmod(mode)
         for entry in reversed(folders):
             place = self.placement.location(entry.path)
-            is_due = place in self._touched or self._metadata_differs(entry)
-            if is_due and not (is_shared(entry.path) and entry.path in self.local):
+            is_stale = place in self._touched or self._metadata_differs(entry)
+            if is_stale and not (self.is_shared(entry.path) and entry.path in self.local):
                 apply_metadata(place, entry)
         self._flush()
 
@@ -70,7 +71,7 @@ class Installer:
         return bool((here.mode ^ entry.mode) & RESTORED_MODE_BITS)
 
     def _writable(self, path: str) -> Path:
-        """The path's location, in a folder that we may change."""
+        """The path's location. Its folder is made writable until the install ends."""
         place = self.placement.location(path)
         folder = place.parent
         if folder not in self._touched:
@@ -78,12 +79,12 @@ class Installer:
                 disk.make_folders(self.placement.roots[root])
             self._touched.add(folder)
             if folder.is_dir() and not os.access(folder, os.W_OK):
-                self._opened[folder] = stat.S_IMODE(folder.stat().st_mode)
-                folder.chmod(self._opened[folder] | stat.S_IRWXU)
+                self._old_modes[folder] = stat.S_IMODE(folder.stat().st_mode)
+                folder.chmod(self._old_modes[folder] | stat.S_IRWXU)
         return place
 
-    def _sidecars(self, path: str, coming: Entry | None = None) -> Iterable[str]:
-        kinds = {entry.kind for entry in (self.local.get(path), coming) if entry}
+    def _sidecars(self, path: str, incoming: Entry | None = None) -> Iterable[str]:
+        kinds = {entry.kind for entry in (self.local.get(path), incoming) if entry}
         return [path + end for end in SIDECARS] if "database" in kinds else []
 
     def _set_aside(self, path: str) -> None:
@@ -94,8 +95,8 @@ class Installer:
                 _move(self._writable(each), kept)
                 self._touched.add(kept.parent)
 
-    def _clear(self, path: str) -> None:
-        """A database goes before its sidecars: without its WAL it would pass for older work."""
+    def _remove(self, path: str) -> None:
+        """Remove a database before its WAL: a database left alone would pass for older work."""
         for each in (path, *self._sidecars(path)):
             if not os.path.lexists(self.placement.location(each)):
                 continue
@@ -103,12 +104,12 @@ class Installer:
             if not _is_folder(place):
                 place.unlink()
             else:
-                with suppress(OSError):  # it holds something that is not ours
+                with suppress(OSError):  # the folder still holds files that must stay
                     place.rmdir()
 
     def _make_folder(self, path: str) -> None:
         if not _is_folder(self.placement.location(path)):
-            self._clear(path)
+            self._remove(path)
             place = self._writable(path)
             place.mkdir(0o700)
             disk.hand_over(place, place.parent)
@@ -118,25 +119,21 @@ class Installer:
         place = self._writable(entry.path)
         sidecars = [self.placement.location(path) for path in self._sidecars(entry.path, entry)]
         if any(map(os.path.lexists, sidecars)) or _is_folder(place):
-            self._clear(entry.path)
+            self._remove(entry.path)
             for sidecar in sidecars:
                 sidecar.unlink(missing_ok=True)
-            # An old WAL must never meet the new database, not even after a power cut.
+            # SQLite would replay an old WAL into the new database, so make its removal durable.
             disk.flush_path(place.parent)
         _move(Path(self.staging.location(entry.path)), place)
 
     def _flush(self) -> None:
         folders = [folder for folder in self._touched if os.access(folder, os.R_OK)]
-        if len(folders) > _FEW_FOLDERS:
+        if len(folders) > _MAX_SINGLE_FLUSHES:
             for folder in {folder.stat().st_dev: folder for folder in folders}.values():
                 disk.flush_filesystem(folder)
         else:
             for folder in folders:
                 disk.flush_path(folder)
-
-
-def _by_path(entry: Entry) -> str:
-    return entry.path
 
 
 def _is_folder(place: Path) -> bool:

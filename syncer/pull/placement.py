@@ -1,8 +1,13 @@
-"""Where a snapshot's paths go on this machine. The machine decides; the store only asks."""
+"""Where a snapshot's paths go on this machine.
+
+Local settings choose where attached roots go. Paths from the store are untrusted.
+"""
 
 import os
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from manifests.agents.kit.json_values import as_path
 from manifests.agents.table import Unavailable
@@ -17,35 +22,34 @@ from manifests.model.paths import first_collision, first_unsafe, folding, split_
 from manifests.system.machine import PathMap
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     to: Destination
     roots: dict[str, Path]
     entries: dict[str, Entry]  # under their new names
     renamed: dict[str, str]  # old name -> new name
-    workdirs: dict[str, str] = field(default_factory=dict)  # the header's, as they are here
+    workdirs: dict[str, str]  # the header's working directories, mapped to this machine
 
     def location(self, path: str) -> Path:
         root, below = split_root(path)
         return (self.roots[root] if root else self.to.directory) / below
 
     def renames(self) -> list[Adapted]:
-        """Without the paths that only moved along with their folder."""
+        """A note for each renamed path, except those that only moved with their folder."""
         return [
             Adapted(path=new, change=f"renamed from {old}")
             for old, new in self.renamed.items()
             if old.rpartition("/")[2] != new.rpartition("/")[2] or "/" not in split_root(old)[1]
         ]
 
-    def attachments(self, agent: Agent, earlier: dict[str, Entry]) -> list[Attachment]:
-        """What to look at below each root: all of the run's own, else just our files."""
+    def attachments(self, agent: Agent, replaceable: Mapping[str, Entry]) -> list[Attachment]:
+        """What to capture below each root: whole folders, or only the run's files if shared."""
         paths: dict[str, set[str]] = {root: set() for root in self.roots}
-        for path, entry in (*self.entries.items(), *earlier.items()):
+        for path, entry in (*self.entries.items(), *replaceable.items()):
             root, below = split_root(path)
             if root in paths and root in agent.own_roots:
                 paths[root].add(below.partition("/")[0])
             elif root in paths and entry.kind != "directory":
-                # `earlier` may have come with a copy, and a pull removes what it names.
+                # A copied `.runsync/` can put any path in `replaceable`, which a pull may remove.
                 is_link = entry.kind == "link"
                 if agent.admits(root, below, is_folder=False, is_link=is_link):
                     paths[root].add(below)
@@ -55,7 +59,7 @@ class Placement:
 def destination(header: Header, directory: Path, asked: PathMap) -> Destination:
     implied = [(header.directory, str(directory)), (header.home, os.path.expanduser("~"))]
     usable = [(old, new) for old, new in implied if old.startswith("/") and old != "/"]
-    # The user's own map beats a guess from the home, but not the directory they named.
+    # In order of precedence: the directory that the user named, --map, and the home folder.
     here = PathMap.of(
         [*usable[:1], *asked.pairs, *(p for p in usable[1:] if not asked.covers(p[0]))]
     )
@@ -68,7 +72,7 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
     header, entries = manifest.header, manifest.entries
     used = {split_root(path)[0] for path in entries} - {""}
     roots = {root: _root_location(agent, root, header.roots[root], to) for root in sorted(used)}
-    to = to._replace(settled=run_rule(lambda: _settled(manifest, agent, to), []) or PathMap())
+    to = to._replace(settled=run_rule(lambda: _earlier_moves(manifest, agent, to), []) or PathMap())
     rename = None if as_is else run_rule(lambda: agent.renaming(header, to), [])
     renamed = {path: new for path in entries if (new := rename(path)) != path} if rename else {}
     if renamed:
@@ -79,15 +83,13 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
         if root and not agent.admits(root, below, **kinds):
             raise _refusal(f"{path} is not one of {agent.name}'s session files")
     workdirs = None if as_is else run_rule(lambda: _moved_workdirs(header, agent, to, renamed), [])
-    return Placement(to, roots, dict(entries), renamed, workdirs or {})
+    return Placement(to, roots, entries, renamed, workdirs or {})
 
 
 def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
-    """`probe_folder` is ours, and on the destination's filesystem."""
-    ignores_case, ignores_form = _folding_of(probe_folder)
-    if not (ignores_case or ignores_form):
-        return
-    if pair := first_collision(paths, folding(ignores_case, ignores_form)):
+    """Refuse names that differ only in a case or Unicode form that the filesystem ignores."""
+    ignored = _folding_of(probe_folder)
+    if any(ignored) and (pair := first_collision(paths, folding(*ignored))):
         raise UsageError(
             f"{pair[0]} and {pair[1]} would be one file on this filesystem; nothing was written",
             "Pull to a filesystem that tells such names apart.",
@@ -95,6 +97,7 @@ def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
 
 
 def _folding_of(folder: Path) -> tuple[bool, bool]:
+    """Whether the filesystem of `folder` ignores case, and whether it ignores Unicode form."""
     probe = folder / os.fsdecode("probe-\u00e9".encode())
     probe.touch()
     try:
@@ -123,16 +126,16 @@ def _root_location(agent: Agent, root: str, origin: str, to: Destination) -> Pat
     return location
 
 
-def _settled(stored: Manifest, agent: Agent, to: Destination) -> PathMap:
-    """Without this, each pull would undo the --map of the one before."""
+def _earlier_moves(stored: Manifest, agent: Agent, to: Destination) -> PathMap:
+    """Where earlier pulls put each working directory, so that their --map is not undone."""
     local = State(to.directory).intact_manifest() if to.directory.is_dir() else None
     if local is None or local.header.agent != agent.name:
         return PathMap()
-    by_hand, places = PathMap.of(local.header.moved), dict[str, set[str]]()
-    for theirs, ours in agent.counterparts(stored, local):
-        old = as_path(stored.header.workdirs.get(theirs))
-        if old and (new := as_path(local.header.workdirs.get(ours))):
-            places.setdefault(old, set()).add(by_hand(new))
+    moved_since, places = PathMap.of(local.header.moved), dict[str, set[str]]()
+    for stored_key, local_key in agent.counterparts(stored, local):
+        old = as_path(stored.header.workdirs.get(stored_key))
+        if old and (new := as_path(local.header.workdirs.get(local_key))):
+            places.setdefault(old, set()).add(moved_since(new))
     return PathMap.of((old, min(new)) for old, new in places.items() if len(new) == 1)
 
 
@@ -167,7 +170,7 @@ def _refusal(reason: str) -> NotResumableError:
 
 
 def adapted_header(header: Header, placement: Placement) -> Header:
-    """The stored header, once its run has been fitted to this machine."""
+    """The header of a run that has been adapted to this machine."""
     here = {
         "findings": [
             f

@@ -1,81 +1,81 @@
-"""What a pull must do to each path, and what stands in its way."""
+"""Decide, with no I/O, which paths a pull writes or removes, and which ones conflict."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from manifests.base.findings import Finding, finding
 from manifests.model.manifest import Entry, Manifest
 from manifests.model.paths import SIDECARS, parents_of, sidecar_owner
 
 ANY_STATE = "*"
 
 
-@dataclass
-class PullPlan:
-    conflicts: dict[str, str] = field(default_factory=dict)  # path -> why
-    strays: list[str] = field(default_factory=list)  # sidecars without a database: set aside
-    remove: list[str] = field(default_factory=list)
+class PullPlan(NamedTuple):
+    conflicts: dict[str, str]  # path -> why
+    strays: list[str]  # WALs and other sidecars whose database is missing
+    remove: list[str]
 
-    def findings(self) -> list[Finding]:
-        return [finding("local-change", why, path) for path, why in self.conflicts.items()]
+    @property
+    def aside(self) -> list[str]:
+        """The paths that are moved to `.runsync/replaced/`, since no snapshot has them."""
+        return sorted({*self.conflicts, *self.strays})
 
 
 def plan_pull(
-    target: Mapping[str, Entry],
+    wanted: Mapping[str, Entry],
     local: Manifest,
-    position: Mapping[str, Entry],
+    replaceable: Mapping[str, Entry],
     journal: Mapping[str, Sequence[str]],
-    leave_alone: Callable[[str], bool],
+    is_shared: Callable[[str], bool],
 ) -> PullPlan:
-    """`leave_alone` names the paths that are not ours to remove or to object to."""
-    plan, staying = PullPlan(), []
+    """A local file may be overwritten or removed only if `replaceable` or `journal` has it."""
+    plan, staying = PullPlan({}, [], []), []
     for path, entry in local.entries.items():
-        wanted, before = target.get(path), position.get(path)
-        if wanted is not None and wanted.identity == entry.identity:
+        new, before = wanted.get(path), replaceable.get(path)
+        if new is not None and new.identity == entry.identity:
             continue
         states = journal.get(path, ())
-        is_ours = before is not None and before.identity == entry.identity
-        is_ours = is_ours or entry.identity in states or ANY_STATE in states
-        if wanted is None and _is_stray_sidecar(path, target, local.entries):
-            (plan.remove if is_ours else plan.strays).append(path)
-        elif wanted is None and before is None and leave_alone(path):
+        is_unchanged = before is not None and before.identity == entry.identity
+        may_go = is_unchanged or entry.identity in states or ANY_STATE in states
+        if new is None and _is_stray_sidecar(path, wanted, local.entries):
+            (plan.remove if may_go else plan.strays).append(path)
+        elif new is None and before is None and is_shared(path):
             staying.append(path)
-        elif is_ours:
-            if wanted is None:
+        elif may_go:
+            if new is None:
                 plan.remove.append(path)
-        elif wanted is None and entry.kind == "directory":
+        elif new is None and entry.kind == "directory":
             staying.append(path)
         else:
             plan.conflicts[path] = "was changed here" if before else "is here and was never pushed"
     for left in local.header.left_out:
         staying.append(left.path)
-        if left.path in target and left.reason != "vanished":
+        if left.path in wanted and left.reason != "vanished":
             plan.conflicts[left.path] = f"is in the way ({left.reason})"
     for path in staying:
         for parent in parents_of(path):
-            if parent in target and target[parent].kind != "directory":
+            if parent in wanted and wanted[parent].kind != "directory":
                 plan.conflicts[parent] = "is a folder with files that were never pushed"
     return plan
 
 
-def _is_stray_sidecar(path: str, target: Mapping[str, Entry], local: Mapping[str, Entry]) -> bool:
+def _is_stray_sidecar(path: str, wanted: Mapping[str, Entry], local: Mapping[str, Entry]) -> bool:
     owner = sidecar_owner(path) or ""
-    is_database = owner in target and target[owner].kind == "database"
+    is_database = owner in wanted and wanted[owner].kind == "database"
     return is_database and owner not in local
 
 
-def to_write(target: Mapping[str, Entry], local: Manifest) -> list[Entry]:
-    """A database with the right content is still replaced if a leftover sidecar spoils it."""
+def to_write(wanted: Mapping[str, Entry], local: Manifest) -> list[Entry]:
+    """The entries that differ from the local ones, and each database whose WAL is missing."""
     here = local.entries
-    spoiled = {
+    lost_wal = {
         path
         for path, state in local.header.databases.items()
         if state.problem and state.problem.code == "wal-missing"
     }
     return [
         entry
-        for path, entry in target.items()
-        if path not in here or here[path].identity != entry.identity or path in spoiled
+        for path, entry in wanted.items()
+        if path not in here or here[path].identity != entry.identity or path in lost_wal
     ]
 
 
@@ -86,7 +86,10 @@ def journal_states(
     local: Mapping[str, Entry],
     conflicts: Collection[str],
 ) -> dict[str, list[str]]:
-    """Every identity that a path may have, and be ours, if the pull stops half way."""
+    """The contents that each path may have if this pull is interrupted.
+
+    The next pull may replace those; any other content is a local change.
+    """
     states = {path: set(known) for path, known in earlier.items()}
     for entry in written:
         states.setdefault(entry.path, set()).add(entry.identity)

@@ -1,4 +1,4 @@
-"""A snapshot's files, written and checked where nothing can see them yet."""
+"""The staging area, where a pull writes and checks files before it installs them."""
 
 import os
 import shutil
@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from blake3 import blake3
 
 from manifests.base.errors import UnavailableError
 from manifests.base.workers import Pool
@@ -17,19 +15,18 @@ from manifests.model.manifest import CHUNK_SIZE, DatabaseState, Entry
 from manifests.model.paths import split_root
 from manifests.sqlite.health import examine
 from manifests.system import disk
-from syncer.format.chunk_map import ChunkMap
-from syncer.repository.assembly import Assembly
+from syncer.pull.source import Source
 
 _ZEROS = bytes(CHUNK_SIZE)
 _FLUSH_STEP = 8 * 2**20
-_FEW_FILES = 32
+_MAX_SINGLE_FLUSHES = 32
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 Owner = tuple[int, int] | None
 
 
 def owner_for(folder: Path) -> Owner:
-    """Root, pulling into a user's folder, leaves files that the user can resume from."""
+    """When root pulls into a user's folder, the user must own the files to resume from them."""
     status = folder.stat()
     return (status.st_uid, status.st_gid) if os.geteuid() == 0 and status.st_uid != 0 else None
 
@@ -48,35 +45,28 @@ class Staging:
         root, below = split_root(path)
         return f"{self.attached}/{root}/{below}" if root else f"{self.tree}/{below}"
 
-    def refuse_if_too_large(self, entries: Sequence[Entry], contents: ChunkMap) -> None:
-        """A small store can describe terabytes, and a full disk would harm other programs."""
+    def refuse_if_too_large(self, entries: Sequence[Entry], source: Source) -> None:
+        """Refuse before writing, because filling the disk would harm other programs."""
         usage = shutil.disk_usage(self.tree)
         # Some FUSE filesystems report no size at all.
         if not usage.total or sum(entry.size for entry in entries) <= usage.free:
             return
-        hole = blake3(_ZEROS).hexdigest()
-        chunks = (chunk for entry in entries for chunk in contents.chunks_of(entry))
-        if (needed := sum(chunk.size for chunk in chunks if chunk.blake3 != hole)) > usage.free:
+        if (needed := source.size_without_holes(entries)) > usage.free:
             raise UnavailableError(
-                f"The pull needs {needed:,} bytes, and {usage.free:,} bytes are free there",
+                f"The pull needs {needed:,} bytes, and {usage.free:,} bytes are free on that disk",
                 "Free some space, or pull to another disk.",
             )
 
     def fill(
-        self,
-        entries: Sequence[Entry],
-        assembly: Assembly,
-        local: RunView | None,
-        *,
-        deep: bool = False,
+        self, entries: Sequence[Entry], source: Source, local: RunView, *, deep: bool
     ) -> dict[str, DatabaseState]:
-        """Write the files that are intact; each database is checked while the rest arrive."""
+        """Write the intact files. Databases come first, to be checked while the rest download."""
         ordered = sorted(entries, key=lambda entry: entry.kind != "database")
         checks: dict[str, Future[DatabaseState]] = {}
         with Pool(1) as pool:
-            for entry, data in assembly.files(ordered, local):
+            for entry, data in source.files(ordered, local):
                 file = self.write(entry, data)
-                if entry.path in assembly.damaged:
+                if entry.path in source.damaged:
                     self.staged.discard(entry.path)
                     os.unlink(file)
                 elif entry.kind == "database":
@@ -84,7 +74,7 @@ class Staging:
             return {path: check.result() for path, check in checks.items()}
 
     def write(self, entry: Entry, data: Iterable[bytes]) -> str:
-        file = self._prepare(entry.path)
+        file = self._make_parents(entry.path)
         descriptor = os.open(file, _CREATE, 0o600)
         try:
             size = flushed = 0
@@ -114,7 +104,7 @@ class Staging:
             self.write(entry, iter(lambda: file.read(CHUNK_SIZE), b""))
 
     def link(self, entry: Entry) -> None:
-        place = self._prepare(entry.path)
+        place = self._make_parents(entry.path)
         os.symlink(entry.target, place)
         os.utime(place, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
         if self.owner:
@@ -122,7 +112,7 @@ class Staging:
         self.staged.add(entry.path)
 
     def complete_tree(self, entries: Mapping[str, Entry]) -> None:
-        """For a tree that becomes the directory as a whole: its folders, as they must be."""
+        """Create every folder with its mode and mtime, for a tree that is published whole."""
         folders = [e for e in entries.values() if e.kind == "directory" and "://" not in e.path]
         for entry in folders:
             self._make_folder(self.location(entry.path))
@@ -130,8 +120,8 @@ class Staging:
             apply_metadata(self.location(entry.path), entry, self.owner)
 
     def flush(self) -> None:
-        """Syncing the filesystem also waits for other programs' writes, so spare a small pull."""
-        if len(self.staged) + len(self._folders) > _FEW_FILES:
+        """Flush a few files one by one: syncing the filesystem waits for other programs too."""
+        if len(self.staged) + len(self._folders) > _MAX_SINGLE_FLUSHES:
             disk.flush_filesystem(self.tree)
             return
         try:
@@ -141,7 +131,7 @@ class Staging:
         except PermissionError:
             disk.flush_filesystem(self.tree)
 
-    def _prepare(self, path: str) -> str:
+    def _make_parents(self, path: str) -> str:
         place = self.location(path)
         self._make_folder(place.rpartition("/")[0])
         return place

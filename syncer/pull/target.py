@@ -1,11 +1,11 @@
-"""The place that a pull works in: locked while it does, and cleaned whatever happens."""
+"""The directory that a pull writes to: lock it, give it a staging area, and clean up after."""
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -20,40 +20,32 @@ from syncer.pull.staging import Staging, owner_for
 REPLACED = "replaced"
 
 
-@dataclass(frozen=True)
-class PullTarget:
-    """For a new directory, `here` is an empty run in the folder that will be renamed to it."""
-
-    here: Run
+class PullTarget(NamedTuple):
+    here: Run  # for a new directory, an empty run in the folder that will be renamed to it
     state: State
     staging: Staging
     is_new: bool
+    is_read_only: bool = False  # in a dry run
+
+    def unfinished(self) -> dict[str, list[str]]:
+        """The journal of an interrupted pull: the contents that it may have left at each path."""
+        return journal.states if (journal := self.state.journal()) else {}
 
 
-@contextmanager
-def target_for(run: Run, *, dry_run: bool) -> Iterator[PullTarget]:
-    directory = run.directory
-    if os.path.lexists(directory) and not directory.is_dir():
-        raise UsageError(f"{directory} is not a directory", "Pull to another path.")
+def target_for(run: Run, *, dry_run: bool) -> AbstractContextManager[PullTarget]:
+    if os.path.lexists(run.directory) and not run.directory.is_dir():
+        raise UsageError(f"{run.directory} is not a directory", "Pull to another path.")
     if dry_run:
-        with run.state.locked(run.meter, writing=False), Scratch() as scratch:
-            (empty := scratch.new_file()).mkdir()
-            here = run if directory.exists() else Run(empty, run.options, run.meter)
-            yield PullTarget(here, run.state, Staging(empty, empty), here is not run)
-    elif directory.exists():
-        with _existing(run) as site:
-            yield site
-    else:
-        with _new(run) as site:
-            yield site
+        return _read_only(run)
+    return _existing(run) if run.directory.exists() else _new(run)
 
 
 def replaced_folder(state: State, paths: Iterable[str]) -> Path:
-    """Where `paths` are set aside, below the state's folder.
+    """Where to set `paths` aside, relative to `.runsync/`.
 
-    An unfinished pull's is used again if it has room: a database and its WAL belong together.
+    An interrupted pull's folder is reused if no name clashes, to keep a database with its WAL.
     """
-    # A copied `.runsync` may hold links that lead anywhere.
+    # A copied `.runsync` may hold symbolic links, which would send the files elsewhere.
     if (top := state.folder / REPLACED).is_symlink():
         raise UnavailableError(f"{top} is a symbolic link", "Remove it.")
     if journal := state.journal():
@@ -73,24 +65,32 @@ def timestamp() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
 
 
-def publish(site: PullTarget, directory: Path) -> None:
-    disk.remove_tree(site.staging.attached.parent)
+def publish(target: PullTarget, directory: Path) -> None:
+    """Create a new directory in one atomic step, by renaming its staged tree."""
+    disk.remove_tree(target.staging.attached.parent)
     try:
         if os.path.lexists(directory):
             raise FileExistsError
-        os.rename(site.staging.tree, directory)
+        os.rename(target.staging.tree, directory)
     except FileExistsError:
         raise ConflictError(f"{directory} appeared during the pull", "Pull again.") from None
     disk.flush_path(directory.parent)
 
 
 @contextmanager
+def _read_only(run: Run) -> Iterator[PullTarget]:
+    with run.state.locked(run.meter, writing=False), Scratch() as scratch:
+        (empty := scratch.new_file()).mkdir()
+        here = run if run.directory.exists() else Run(empty, run.options, run.meter)
+        yield PullTarget(here, run.state, Staging(empty, empty), here is not run, is_read_only=True)
+
+
+@contextmanager
 def _existing(run: Run) -> Iterator[PullTarget]:
     state = run.state
     if state.folder != run.directory / STATE_FOLDER:
-        raise UnavailableError(
-            f"{run.directory} is read-only", "Mend that, or pull to another path."
-        )
+        remedy = "Make it writable, or pull to another path."
+        raise UnavailableError(f"{run.directory} is read-only", remedy)
     had_state, work = state.folder.exists(), state.folder / STAGING
     with state.locked(run.meter, writing=True):
         try:
@@ -109,7 +109,7 @@ def _new(run: Run) -> Iterator[PullTarget]:
     directory = run.directory
     missing = [parent for parent in directory.parents if not parent.exists()]
     disk.make_folders(directory.parent, 0o777)
-    # The name is fixed, so that the next pull clears away what a crash left.
+    # The name depends only on the directory's, so the next pull can clean up after a crash.
     tree = directory.with_name(f".runsync-pull-{blake3(os.fsencode(directory.name)).hexdigest(6)}")
     if tree.is_symlink():
         raise UnavailableError(f"{tree} is a symbolic link", "Remove it.")
@@ -117,7 +117,7 @@ def _new(run: Run) -> Iterator[PullTarget]:
     state = State(directory, tree / STATE_FOLDER)
     with state.locked(run.meter, writing=True):
         if directory.exists() or not state.folder.exists():
-            raise ConflictError(f"Another pull was making {directory}", "Pull again.")
+            raise ConflictError(f"Another pull was creating {directory}", "Pull again.")
         try:
             _empty(tree)
             state.forget()
@@ -134,7 +134,7 @@ def _new(run: Run) -> Iterator[PullTarget]:
 
 
 def _empty(tree: Path) -> None:
-    """Spares the lock, and any of the user's files that an earlier try had set aside."""
+    """Empty a staged tree, except for the lock and any user's files that were set aside."""
     tree.chmod(0o700)
     state = tree / STATE_FOLDER
     spared = {state, state / "lock", state / ".gitignore", state / REPLACED}

@@ -20,8 +20,7 @@ from runsync._api.arguments import open_remote as open_log
 from syncer.maintain.prune import prune
 from syncer.maintain.retention import Policy
 from syncer.maintain.scrub import scrub
-from syncer.pull.pull import pull
-from syncer.pull.stages import PullRequest
+from syncer.pull.pull import PullRequest, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import push
 from syncer.stores.base import CreateUnsupportedError
