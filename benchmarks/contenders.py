@@ -8,7 +8,7 @@ class Runsync:
 
     def __init__(self, endpoint, place):
         self.endpoint, self.place, self.url = endpoint, place, f"s3://{place}"
-        self.environment = {}
+        self.environment, self.source = {}, None
 
     def prepare(self):
         """The setup command to run before the timed ones, or None."""

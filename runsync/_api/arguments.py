@@ -77,7 +77,7 @@ def open_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
 
 
 def remote_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Remote | None":
-    """The store named, or else the one that the directory remembers, with its endpoint."""
+    """The store at `url`, or else the one that the directory remembers, with its endpoint."""
     store, settings = store or StoreOptions(), run.state.settings
     if url is None:
         if (url := settings.url) is None:

@@ -70,7 +70,7 @@ def call(function: Callable[..., Outcome], console: Console, arguments: dict[str
         errors = {run.error.code for run in getattr(result, "runs", ()) if run.error}
         if "password-required" not in errors or not can_prompt() or arguments.get("scheduler"):
             return result
-        is_new = "encrypt" in arguments  # any run of a backup may be new
+        is_new = "encrypt" in arguments  # a backup may create a run, so confirm the password
     except UsageError as error:
         if error.code != "password-required" or not can_prompt():
             raise

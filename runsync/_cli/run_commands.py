@@ -37,7 +37,10 @@ from runsync._cli.values import Duration, age, size
 )
 @click.option("--every", type=Duration(), default="30s", help="Checkpoint interval. Default: 30s")
 @click.option(
-    "--grace", type=Duration(), default="15s", help="Time to exit after SIGTERM. Default: 15s"
+    "--grace",
+    type=Duration(),
+    default="15s",
+    help="How long the agent may take to exit after SIGTERM. Default: 15s",
 )
 @click.option(
     "--retry-for",
@@ -47,7 +50,12 @@ from runsync._cli.values import Duration, age, size
 )
 @options.flag("--fallback", "If the run is not resumable, go back to the last snapshot that is.")
 @options.flag("--or-fresh", "If the run is not resumable, set its files aside and start anew.")
-@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Keep only N snapshots.")
+@click.option(
+    "--keep-last",
+    type=click.IntRange(1),
+    metavar="N",
+    help="After each checkpoint, prune to the newest N snapshots.",
+)
 @options.flag("--cleanup", "After a successful finish, prune to the final snapshot.")
 @click.option("--log", "log_file", type=options.PATH, metavar="FILE", help="Log checkpoints here.")
 @options.judging

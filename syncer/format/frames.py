@@ -35,7 +35,7 @@ _contexts = _ZstdContexts()
 
 
 class Chunk(NamedTuple):
-    """`size` bytes, `skip` bytes into the frame that takes `length` bytes at `offset` of `pack`."""
+    """The frame is `length` bytes at `offset` in `pack`; the chunk is `size` bytes at `skip`."""
 
     blake3: Digest
     pack: PackName

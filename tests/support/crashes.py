@@ -14,7 +14,13 @@ from manifests.system.disk import remove_tree
 from tests.support import cli
 from tests.support.runs import add_history, crash_after, items, small_run, tree
 
-_LITTER = ("*.runsync-tmp", "runsync-scratch-*", ".runsync-pull-*", "staging", "journal.json")
+_TEMPORARY_FILES = (
+    "*.runsync-tmp",
+    "runsync-scratch-*",
+    ".runsync-pull-*",
+    "staging",
+    "journal.json",
+)
 
 
 def content(run):
@@ -30,7 +36,7 @@ class Scenario:
         self.folder, self.url, self.size = folder, str(url), size
         self.source, self.target = small_run(folder / "source"), folder / "target"
         self.change()
-        self.old = content(self.source)
+        self.old, self.new, self.worked = content(self.source), None, None
         self.prepare()
 
     def change(self):
@@ -59,7 +65,7 @@ class Scenario:
         assert self.call().exit_code == 0
         self.check_finished()
         places = (self.folder, Path(tempfile.gettempdir()))
-        assert [path for at in places for name in _LITTER for path in at.rglob(name)] == []
+        assert [p for at in places for name in _TEMPORARY_FILES for p in at.rglob(name)] == []
 
 
 class FirstPush(Scenario):

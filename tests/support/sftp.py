@@ -20,6 +20,7 @@ class SftpServer:
         self.root, self.host_key, self.user_key = root, new_key(), new_key()
         self.connections, self.logins, self.bytes_read = [], 0, 0
         self.hook = lambda operation: None
+        self.port = None
 
     def url(self, path="runs/one"):
         return f"sftp://me@127.0.0.1:{self.port}/{path}"

@@ -273,7 +273,7 @@ def _session(profile: str | None) -> Any:
 
 
 def _drop_expect_header(request: Any, **_: object) -> None:
-    """Waiting for `100 Continue` costs a round trip, and has no timeout."""
+    """Do not wait for `100 Continue`, which costs a round trip and has no timeout."""
     del request.headers["Expect"]
 
 

@@ -103,7 +103,7 @@ class _Session:
         return None
 
     async def listing(self, folder: str) -> list[Stored]:
-        """Sorted. The names of folders end in a slash."""
+        """List the folder, sorted by name. A subfolder's name ends in a slash."""
         found = []
         try:
             async for entry in self._sftp.scandir(folder):
