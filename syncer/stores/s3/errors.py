@@ -97,8 +97,8 @@ def _archived(key: str, place: str) -> UnavailableError:
     restore = ("aws", "s3api", "restore-object", "--bucket", bucket, "--key", path)
     return UnavailableError(
         f"{place} is archived",
-        f"Restore it and every other archived object under s3://{key.rpartition('/')[0]}/, "
-        f"then try again: {command(*restore, '--restore-request', 'Days=7')}",
+        f"Restore it and every other archived object under s3://{key.rpartition('/')[0]}/ "
+        f"and then try again: {command(*restore, '--restore-request', 'Days=7')}",
     )
 
 
