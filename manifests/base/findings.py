@@ -1,14 +1,14 @@
 """Findings, and the verdict that follows from them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 from manifests.base.codes import CODES, Severity
-from manifests.base.documents import Model, Text
+from manifests.base.documents import FAIL_FAST, Model, Text
 from manifests.base.errors import ExitCode
 
 Verdict = Literal["resumable", "not-resumable", "unchecked"]
-Fact = bool | int | float | str | list[str]
+Fact = bool | int | float | str | Annotated[list[str], FAIL_FAST]
 
 EXIT_CODES: dict[Verdict, ExitCode] = {
     "resumable": ExitCode.OK,

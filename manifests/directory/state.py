@@ -12,7 +12,7 @@ from typing import Annotated, TypeVar
 from blake3 import blake3
 from pydantic import Field
 
-from manifests.base.documents import Model, Text
+from manifests.base.documents import Model, StoredDict, StoredList, Text
 from manifests.base.errors import NotResumableError, UnavailableError
 from manifests.base.progress import Meter
 from manifests.base.text import command
@@ -54,8 +54,8 @@ class Ledger(Model):
 
     format: int = FORMAT
     baseline: ManifestId = ""  # the last resumable manifest
-    positions: dict[Text, Position] = {}
-    pending: dict[Text, Position] = {}  # commits whose outcome a crash may have hidden
+    positions: StoredDict[Text, Position] = {}
+    pending: StoredDict[Text, Position] = {}  # commits whose outcome a crash may have hidden
     encrypted: bool = False
     salvaged: Text = ""  # what a salvage lost; the files alone may show no sign of it
 
@@ -76,7 +76,7 @@ class Journal(Model):
     """A pull under way, with the identities that each path may have meanwhile."""
 
     url: Text
-    states: dict[Text, list[Text]]
+    states: StoredDict[Text, StoredList[Text]]
     replaced: Annotated[str, Field(pattern=r"^[0-9]{8}T[0-9.]+$")]  # its folder in `replaced/`
 
 

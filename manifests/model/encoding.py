@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from blake3 import blake3
-from pydantic import BaseModel, FailFast, TypeAdapter
-from pydantic_core import SchemaValidator
+from pydantic import BaseModel, TypeAdapter
 
 from manifests.base.codes import CODES
+from manifests.base.documents import StoredList
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact
 from manifests.model.manifest import FORMAT, Entry, Header, Manifest
@@ -22,7 +22,6 @@ MAX_JSON_VALUES = 2_000_000
 MAX_MOVES = 1000
 
 _BATCH = 2000
-_TOO_SMALL_TO_HARM = 2**17
 _READ_SIZE = 2**19
 _BETWEEN_ENTRIES = b'},{"path":'  # cannot occur inside a JSON string, where quotes are escaped
 
@@ -31,7 +30,7 @@ Document = TypeVar("Document", bound=BaseModel)
 
 @cache
 def _entry_list() -> TypeAdapter[list[Entry]]:
-    return TypeAdapter(Annotated[list[Entry], FailFast()])
+    return TypeAdapter(StoredList[Entry])
 
 
 def entries_to_json(entries: list[Entry]) -> bytes:
@@ -44,28 +43,7 @@ def entries_from_json(data: bytes) -> list[Entry]:
 
 def parse(model: type[Document], document: bytes) -> Document:
     """Untrusted JSON as a model, in bounded memory. Raises ValueError."""
-    if len(document) > _TOO_SMALL_TO_HARM:
-        _screen(model).validate_json(within_bounds(document))
-    return model.model_validate_json(document)
-
-
-@cache
-def _screen(model: type[BaseModel]) -> SchemaValidator:
-    """Stops at a collection's first bad item. The model would gather gigabytes of errors."""
-
-    def impatient(schema: Any) -> Any:
-        if isinstance(schema, list):
-            return [impatient(each) for each in schema]
-        if not isinstance(schema, dict):
-            return schema
-        kind = schema.get("type")
-        if kind in ("model", "function-after"):  # a class would bring its own validator
-            return impatient(schema["schema"]) | ({"ref": schema["ref"]} if "ref" in schema else {})
-        copied = {key: impatient(value) for key, value in schema.items()}
-        return copied | {"fail_fast": True} if kind in ("list", "dict") else copied
-
-    model.model_rebuild()
-    return SchemaValidator(impatient(model.__pydantic_core_schema__))
+    return model.model_validate_json(within_bounds(document))
 
 
 def within_bounds(document: bytes) -> bytes:

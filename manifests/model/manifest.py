@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
-from manifests.base.documents import Model, Text
+from manifests.base.documents import Model, StoredDict, StoredList, Text
 from manifests.base.findings import Fact, Finding, Session
 
 FORMAT = 1
@@ -48,7 +48,7 @@ class DatabaseState(Model):
     schema_cookie: int = 0
     shrinks: bool = False
     has_rows: bool = False
-    sequences: dict[Text, int] = {}
+    sequences: StoredDict[Text, int] = {}
     without_wal: str = ""
     problem: Finding | None = None
 
@@ -75,17 +75,17 @@ class Header(Model):
     agent: Text
     live: bool = False
     finished: bool = False
-    facts: dict[str, Fact] = {}
-    findings: list[Finding] = []
-    sessions: list[Session] = []
-    databases: dict[Text, DatabaseState] = {}
-    marks: dict[Text, int] = {}
-    roots: dict[str, Text] = {}
-    workdirs: dict[Text, Text] = {}
-    commits: dict[Text, Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]] = {}
-    moved: list[tuple[Text, Text]] = []
-    excludes: list[Text] = []
-    left_out: list[LeftOut] = []
+    facts: StoredDict[str, Fact] = {}
+    findings: StoredList[Finding] = []
+    sessions: StoredList[Session] = []
+    databases: StoredDict[Text, DatabaseState] = {}
+    marks: StoredDict[Text, int] = {}
+    roots: StoredDict[str, Text] = {}
+    workdirs: StoredDict[Text, Text] = {}
+    commits: StoredDict[Text, Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]] = {}
+    moved: StoredList[tuple[Text, Text]] = []
+    excludes: StoredList[Text] = []
+    left_out: StoredList[LeftOut] = []
 
 
 @dataclass(frozen=True)

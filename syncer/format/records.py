@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from blake3 import blake3
 from pydantic import AfterValidator, Field, model_validator
 
-from manifests.base.documents import Model, Text
+from manifests.base.documents import Model, StoredDict, StoredList, Text
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact, Finding, Verdict
 from manifests.model.encoding import check_facts, parse, require_known_format
@@ -26,7 +26,7 @@ ENCRYPTION = "aes-256-gcm"
 
 Number = Annotated[int, Field(ge=1, le=MAX_RECORD_NUMBER)]
 RandomId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Ranges = list[tuple[Number, Number]]
+Ranges = StoredList[tuple[Number, Number]]
 
 
 def _in_every_zone(moment: datetime) -> datetime:
@@ -49,13 +49,13 @@ class Snapshot(Model):
     name: Text
     agent: Text
     verdict: Verdict
-    reasons: list[Finding]
+    reasons: StoredList[Finding]
     finished: bool
-    facts: dict[str, Fact]
+    facts: StoredDict[str, Fact]
     files: Size
     size: Size
-    root: list[Chunk]
-    packs: dict[PackName, PackInfo]
+    root: StoredList[Chunk]
+    packs: StoredDict[PackName, PackInfo]
 
 
 class Record(Model):
@@ -63,15 +63,15 @@ class Record(Model):
 
     number: Number
     id: RandomId
-    parents: list[Digest]
+    parents: StoredList[Digest]
     kind: Literal["snapshot", "prune", "scrub"]
     created: Created
     newest: Snapshot
     resumable: Snapshot | None
     kept: Ranges
     damaged: Ranges = []
-    damaged_packs: list[PackName] = []
-    condemned: list[PackName] = []
+    damaged_packs: StoredList[PackName] = []
+    condemned: StoredList[PackName] = []
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -94,7 +94,7 @@ class Envelope(Model):
     """The first line of a record, up to its `body`."""
 
     format: int = FORMAT
-    requires: list[str] = []
+    requires: StoredList[str] = []
     key: WrappedKey | None = None
 
 

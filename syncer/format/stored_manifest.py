@@ -16,7 +16,7 @@ from typing import Annotated, TypeVar
 from blake3 import blake3
 from pydantic import FailFast, Field, TypeAdapter
 
-from manifests.base.documents import Model
+from manifests.base.documents import Model, StoredDict, StoredList
 from manifests.base.errors import NotResumableError, UsageError
 from manifests.base.findings import finding
 from manifests.model.encoding import (
@@ -51,10 +51,10 @@ class Root(Model):
     """`files` gives each multi-chunk file's first row and row count in the `chunks` stream."""
 
     header: Header
-    entries: list[Chunk]
-    chunks: list[Chunk]
-    files: dict[Digest, tuple[Count, Count]]
-    packs: dict[PackName, PackInfo]
+    entries: StoredList[Chunk]
+    chunks: StoredList[Chunk]
+    files: StoredDict[Digest, tuple[Count, Count]]
+    packs: StoredDict[PackName, PackInfo]
 
 
 class DamagedSnapshotError(NotResumableError):
