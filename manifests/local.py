@@ -45,9 +45,8 @@ def check(run: Run) -> CheckResult:
     ):
         more = []
         if run.state.baseline() is None and found.manifest.files:
-            more.append(
-                finding("completeness-unchecked", "no manifest, so completeness is unchecked")
-            )
+            message = "no manifest, so completeness is unchecked"
+            more.append(finding("completeness-unchecked", message))
         fields = _judged_here(run, found, more)
     resume = found.agent.resume_command(run.directory, found.manifest.header, run.options.session)
     return CheckResult(
@@ -91,14 +90,10 @@ def verify(run: Run) -> VerifyResult:
 
 
 def _differences(recorded: Manifest, actual: Manifest) -> list[Finding]:
-    # A copy made by another tool cannot bring attached roots; the rules say if that matters.
-    absent_roots = tuple(
-        f"{root}://" for root in recorded.header.roots.keys() - actual.header.roots
-    )
-    if absent_roots:
-        own = {p: e for p, e in recorded.entries.items() if not p.startswith(absent_roots)}
-        recorded = replace(recorded, entries=own)
-    return list(mismatches(recorded, actual))
+    # Another tool does not copy attached roots. The agent's rules report any that are needed.
+    absent = tuple(f"{root}://" for root in recorded.header.roots.keys() - actual.header.roots)
+    expected = {p: entry for p, entry in recorded.entries.items() if not p.startswith(absent)}
+    return list(mismatches(replace(recorded, entries=expected), actual))
 
 
 def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, Any]:
@@ -114,7 +109,7 @@ def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, An
 
 
 def _with_links_followed(found: Captured) -> Manifest:
-    """A link out of the run spoils every copy, but the agent can still follow it here."""
+    """A link out of the run breaks a copy, but only warns here as long as its target exists."""
     header = found.manifest.header
     findings = [
         each.as_warning()

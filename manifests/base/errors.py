@@ -20,7 +20,7 @@ class ExitCode(IntEnum):
 
 
 def worst(codes: Sequence[int]) -> int:
-    """Known damage outranks everything; otherwise the highest code wins."""
+    """The exit code for several results: NOT_RESUMABLE if any has it, or else the highest."""
     return ExitCode.NOT_RESUMABLE if ExitCode.NOT_RESUMABLE in codes else max(codes, default=0)
 
 
@@ -52,14 +52,14 @@ class UsageError(RunsyncError):
 
 
 class ConflictError(RunsyncError):
-    """Going on would overwrite or roll back somebody's work."""
+    """Continuing would overwrite or roll back somebody's work."""
 
     exit_code = ExitCode.CONFLICT
     code = "conflict"
 
 
 class UnavailableError(RunsyncError):
-    """The network, the credentials or the disk kept runsync from finding out."""
+    """The network, the credentials or the disk failed, so the outcome is unknown."""
 
 
 class NotFoundError(RunsyncError):
@@ -69,25 +69,22 @@ class NotFoundError(RunsyncError):
     code = "not-found"
 
 
-def disk_error(error: OSError) -> UnavailableError:
+def explained(error: Exception) -> RunsyncError:
+    """Any exception as an error with a remedy, so that users see no traceback."""
+    if isinstance(error, RunsyncError):
+        return error
+    if not isinstance(error, OSError):
+        return UnavailableError(
+            f"runsync met a fault of its own: {type(error).__name__}: {error}",
+            "Set RUNSYNC_DEBUG=1 for the traceback, and report it.",
+        )
     place = f"{error.filename}: " if isinstance(error.filename, str) else ""
     remedy = (
         "Free some space there and in the temp folder (TMPDIR), then run the command again."
         if error.errno in (ENOSPC, EDQUOT)
-        else "Mend that, then run the command again."
+        else "Fix that, then run the command again."
     )
     return UnavailableError(f"{place}{error.strerror or error}", remedy)
-
-
-def explained(error: Exception) -> RunsyncError:
-    if isinstance(error, RunsyncError):
-        return error
-    if isinstance(error, OSError):
-        return disk_error(error)
-    return UnavailableError(
-        f"runsync met a fault of its own: {type(error).__name__}: {error}",
-        "Set RUNSYNC_DEBUG=1 for the traceback, and report it.",
-    )
 
 
 @contextmanager
@@ -95,4 +92,4 @@ def disk_errors_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise disk_error(error) from error
+        raise explained(error) from error

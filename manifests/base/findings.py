@@ -15,11 +15,11 @@ EXIT_CODES: dict[Verdict, ExitCode] = {
     "not-resumable": ExitCode.NOT_RESUMABLE,
     "unchecked": ExitCode.UNAVAILABLE,
 }
-_GRAVITY = {"blocks": 0, "unchecked": 1, "warns": 2}
+_SEVERITY_ORDER = {"blocks": 0, "unchecked": 1, "warns": 2}
 
 
 class Finding(Model):
-    """One thing that is wrong."""
+    """One problem with a run. `accepted` means that the user waived it with --accept."""
 
     code: str
     severity: Severity
@@ -31,9 +31,6 @@ class Finding(Model):
 
     def as_warning(self) -> "Finding":
         return self.model_copy(update={"severity": "warns"})
-
-    def waived(self) -> "Finding":
-        return self.model_copy(update={"severity": "warns", "accepted": True})
 
     @property
     def identity(self) -> tuple[str, str | None, str | None, str]:
@@ -80,11 +77,12 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
 def waive(
     findings: Iterable[Finding], codes: Sequence[str], earlier: Iterable[Finding] = ()
 ) -> list[Finding]:
-    """An earlier waiver covers only that very finding, so it cannot hide a later loss."""
+    """An earlier waiver covers only an identical finding, so it cannot hide a later loss."""
     waived = {found.identity for found in earlier if found.accepted}
+    waiver = {"severity": "warns", "accepted": True}
     return [
-        found.waived() if found.code in codes or found.identity in waived else found
-        for found in findings
+        each.model_copy(update=waiver) if each.code in codes or each.identity in waived else each
+        for each in findings
     ]
 
 
@@ -100,19 +98,18 @@ def with_verdicts(sessions: Iterable[Session], findings: Sequence[Finding]) -> l
 
 
 def select_session(sessions: Sequence[Session], wanted: str | None) -> Session | None:
-    """The session with that id or unique prefix; with none wanted, the most recent."""
+    """The session with that id or unique prefix; if `wanted` is None, the most recent."""
     if wanted is None:
         return sessions[0] if sessions else None
-    matches = [s for s in sessions if s.id == wanted] or [
-        s for s in sessions if s.id.startswith(wanted)
-    ]
+    exact = [session for session in sessions if session.id == wanted]
+    matches = exact or [session for session in sessions if session.id.startswith(wanted)]
     return matches[0] if len(matches) == 1 else None
 
 
 def weigh(
     findings: Iterable[Finding], sessions: Sequence[Session], wanted: str | None
 ) -> list[Finding]:
-    """Trouble in a session other than the one to be resumed only warns. Gravest first."""
+    """Sort by severity. Findings in sessions other than the one to be resumed become warnings."""
     selected = select_session(sessions, wanted)
     others = {session.id for session in sessions if session is not selected}
     weighed = [found.as_warning() if found.session in others else found for found in findings]
@@ -120,4 +117,4 @@ def weigh(
         weighed.append(
             finding("session-missing", f"no single session has the id {wanted}", session=wanted)
         )
-    return sorted(weighed, key=lambda found: _GRAVITY[found.severity])
+    return sorted(weighed, key=lambda found: _SEVERITY_ORDER[found.severity])

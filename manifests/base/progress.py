@@ -1,4 +1,4 @@
-"""How long jobs tell their caller what is going on."""
+"""Progress reports from long-running jobs to their caller."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 
 @dataclass(frozen=True)
 class Progress:
-    """`done` of `total` bytes (or runs) in `stage`; or, with a `notice`, something to tell."""
+    """`done` of `total` bytes (or runs) in `stage`; or a `notice` to show to the user."""
 
     stage: str
     done: int = 0
@@ -23,7 +23,7 @@ OnProgress = Callable[[Progress], None]
 
 
 class Meter:
-    """Counts from any thread and reports at a pace that a display can follow."""
+    """A thread-safe counter that limits how often it reports, so that a display can keep up."""
 
     def __init__(self, on_progress: OnProgress | None = None) -> None:
         self._on_progress = on_progress
@@ -52,7 +52,7 @@ class Meter:
                 self._on_progress(Progress(self._stage, notice=notice))
 
     def notices_only(self) -> "Meter":
-        """For one of many jobs, whose bytes would not add up to one bar."""
+        """A meter for one of several parallel jobs, whose byte counts would garble a shared bar."""
         return Meter(lambda progress: self.tell(progress.notice) if progress.notice else None)
 
     def _report(self) -> None:

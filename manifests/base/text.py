@@ -1,4 +1,4 @@
-"""Names and messages as JSON, terminals and shells must see them."""
+"""Make names and messages safe for JSON, terminals and shells."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from contextlib import suppress
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-# The word is sought in a lookahead, which never backtracks, so a long name takes linear time.
+# The keyword is matched in a lookahead, which never backtracks, so a long name takes linear time.
 _URL_SECRET = re.compile(
     r"(?i)([?&](?=[\w.-]*?(?:token|key|secret|pass|sig|auth))[\w.-]*=)[^&#\s]*"
 )
 
 
 def to_json_text(text: str) -> str:
-    """JSON cannot hold bytes that are not UTF-8. No name holds NUL, so NUL escapes them."""
+    """JSON cannot hold non-UTF-8 bytes. Write each as NUL and hex, as no file name has a NUL."""
     if text.isascii():
         return text
     with suppress(UnicodeError):
@@ -38,13 +38,13 @@ def from_json_text(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out whatever a terminal would obey instead of show."""
+    """Escape control characters, which a terminal would act on instead of showing."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else _spelled(c) for c in text)
+    return "".join(c if c.isprintable() else _escaped(c) for c in text)
 
 
-def _spelled(character: str) -> str:
+def _escaped(character: str) -> str:
     if "\udc80" <= character <= "\udcff":
         return f"\\x{ord(character) - 0xDC00:02x}"
     return character.encode("unicode_escape").decode()
@@ -58,13 +58,10 @@ def command(*words: object) -> str:
 def _shell_word(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
-    raw = word.encode("utf-8", "surrogateescape" if _is_path_text(word) else "replace")
+    is_file_name = all("\udc80" <= found <= "\udcff" for found in _SURROGATE.findall(word))
+    raw = word.encode("utf-8", "surrogateescape" if is_file_name else "replace")
     plain = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in raw)
     return f"$'{''.join(plain)}'"
-
-
-def _is_path_text(word: str) -> bool:
-    return all("\udc80" <= found <= "\udcff" for found in _SURROGATE.findall(word))
 
 
 def without_secrets(text: str) -> str:
@@ -73,7 +70,7 @@ def without_secrets(text: str) -> str:
 
 
 def as_fact(text: str, limit: int = 300) -> str:
-    """An agent's text, made fit to be stored in a record and shown."""
+    """An agent's text without secrets or invalid Unicode, cut short enough to store and show."""
     return _SURROGATE.sub("\ufffd", without_secrets(text))[:limit]
 
 

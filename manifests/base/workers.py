@@ -1,10 +1,10 @@
-"""Thread pools with bounded appetite."""
+"""Thread pools that limit the number of pending tasks, and so their memory."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -17,17 +17,14 @@ def usable_cores() -> int:
 
 
 class Pool(ThreadPoolExecutor):
-    """Unlike its base it does not wait when an error or Ctrl-C leaves the block."""
-
-    def __enter__(self) -> Self:
-        return self
+    """Unlike ThreadPoolExecutor, it does not wait for its tasks after an error or Ctrl-C."""
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.shutdown(wait=kind is None, cancel_futures=True)
 
 
 class Window:
-    """Tasks under way, oldest first. A full window makes the producer wait, bounding memory."""
+    """At most `width` pending tasks. `submit` waits when the window is full, to bound memory."""
 
     def __init__(self, pool: ThreadPoolExecutor, width: int) -> None:
         self._pool, self._width = pool, width

@@ -1,4 +1,4 @@
-"""Capture a run and judge it, trying again while a live agent gets in the way."""
+"""Capture a run and judge it, retrying when a live agent changes it meanwhile."""
 
 import os
 import stat
@@ -26,7 +26,7 @@ from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import parents_of
 from manifests.model.report import stored_verdict
 from manifests.system.machine import host_name
-from manifests.system.scan import Listing, exclusion, stat_of
+from manifests.system.scan import Listing, scan, stat_of
 from manifests.system.scratch import Scratch
 
 _ATTEMPTS = 8
@@ -36,7 +36,7 @@ _FIRST_PAUSE_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class CaptureRequest:
-    """How much a command needs from a capture."""
+    """What a command needs from a capture."""
 
     hashes: bool = True
     verdict: bool = True
@@ -45,7 +45,7 @@ class CaptureRequest:
     scratch_parent: Path | None = None
     baseline: Manifest | None = None  # for a directory that has none of its own
     wanted: Container[str] = ()  # taken even if excluded or a login
-    # A pull says which agent, excludes and attached files to look at.
+    # A pull sets these, so that the directory is captured in the same way as the snapshot was.
     agent: Agent | None = None
     excludes: Sequence[str] | None = None
     attachments: Sequence[Attachment] | None = None
@@ -62,7 +62,7 @@ class Captured:
 
 @contextmanager
 def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
-    """The view stays readable within the block."""
+    """The result's view is readable only within the block, which keeps the copies alive."""
     attempts, moving = Attempts(request.cache), "A file"
     with Pool(run.options.threads + 1) as pool:
         for number in range(1, _ATTEMPTS + 1):
@@ -75,7 +75,7 @@ def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
                 except FileMovedError as moved:
                     moving = str(moved)
                 else:
-                    if not _deserves_another_try(captured, request, attempts):
+                    if not _should_retry(captured, request, attempts):
                         yield captured
                         return
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** min(number, 5))
@@ -85,28 +85,25 @@ def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
     )
 
 
-def _deserves_another_try(captured: Captured, request: CaptureRequest, attempts: Attempts) -> bool:
-    """A live agent passes through states that break its rules, such as mid-compaction."""
+def _should_retry(captured: Captured, request: CaptureRequest, attempts: Attempts) -> bool:
+    """Retry a failed verdict on a live run: a passing state, such as compaction, can cause it."""
     if not request.verdict or stored_verdict(captured.manifest.header) == "resumable":
         return False
     attempts.failed_rules += 1
     if attempts.failed_rules >= _RULE_ATTEMPTS or attempts.number >= _ATTEMPTS:
         return False
-    view = captured.view
-    return view.live or any(
-        stat_of(view.location(path)) != file_stat
-        for path, file_stat in captured.listing.stats.items()
-    )
+    view, scanned = captured.view, captured.listing.stats
+    return view.live or any(stat_of(view.location(path)) != was for path, was in scanned.items())
 
 
 def _attempt(
     run: Run, request: CaptureRequest, attempts: Attempts, pool: Pool, cleanup: ExitStack
 ) -> Captured:
     excludes = run.excludes if request.excludes is None else list(request.excludes)
-    scan = partial(_scan, run.directory, excludes, request.wanted)
+    list_files = partial(scan, run.directory, excludes, request.wanted)
 
     # List the files and detect the agent first, so that logins and excluded files are never read.
-    listing, known = scan(), request.agent or run.known_agent
+    listing, known = list_files(), request.agent or run.known_agent
     agent = known or table.detect(run.directory, listing.stats)
     if not run.options.include_logins:
         leave_out_logins(listing, agent)
@@ -119,10 +116,13 @@ def _attempt(
     collector = Collector(run, agent, listing, scratch, pool, reader, attempts)
     view = cleanup.enter_context(closing(collector.view()))
     try:
-        _collect_directory(collector, scan)
+        _collect_directory(collector, list_files)
         if known is None and agent.name == GENERIC:
             agent = run_rule(lambda: table.detect_by_tables(view), []) or agent
-        _collect_attached(collector, view, agent, request.attachments, run.options.include_logins)
+        if (attached := request.attachments) is None:
+            attached = run_rule(lambda: agent.attachments(view), listing.findings)
+        if attached:
+            _collect_attached(collector, agent, attached, run.options.include_logins)
     finally:
         # A retry reuses these hashes, unless this attempt ended too early to have learnt much.
         if reader and len(collector.next_cache.keys) >= len(attempts.cache.keys) // 2:
@@ -153,12 +153,6 @@ def _start_reader(run: Run, sink: Sink | None, listing: Listing, pool: Pool) -> 
     return Reader(pool, run.options.threads, sink, run.meter)
 
 
-def _scan(directory: Path, excludes: Sequence[str], wanted: Container[str]) -> Listing:
-    listing = Listing(exclusion(excludes), wanted)
-    listing.add_tree(directory)
-    return listing
-
-
 def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) -> None:
     agent, stats = collector.agent, collector.listing.stats
     if agent.follows_databases is None:
@@ -176,19 +170,10 @@ def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) 
 
 
 def _collect_attached(
-    collector: Collector,
-    view: RunView,
-    agent: Agent,
-    attachments: Sequence[Attachment] | None,
-    include_logins: bool,
+    collector: Collector, agent: Agent, attachments: Sequence[Attachment], include_logins: bool
 ) -> None:
     listing = collector.listing
-    if attachments is None:
-        attachments = run_rule(lambda: agent.attachments(view), listing.findings) or []
-    if not attachments:
-        return
     already = len(listing.stats)
-    listing.excluded = None  # the patterns speak of the run's own directory
     for root, location, paths in attachments:
         collector.roots[root] = location
         listing.add_attached(root, location, paths)
@@ -210,7 +195,8 @@ def _header(
     findings = waive(inspection.findings, run.options.accept, earlier)
     marks, known_commits = inspection.marks, run.last_header.commits if run.last_header else {}
     if baseline and any(f.code == "history-rolled-back" and not f.accepted for f in findings):
-        # A loss in an older session only warns, and must not become the new normal.
+        # Keep the baseline's marks. A loss in an older session only warns, so this manifest may
+        # become the baseline, and lower marks would hide the loss from then on.
         marks = {
             name: max(now, baseline.header.marks.get(name, now)) for name, now in marks.items()
         }
@@ -239,7 +225,7 @@ def _header(
 
 
 def _known_workdirs(last: Header | None, agent: Agent, view: RunView) -> dict[str, str]:
-    """A folder that a pull renamed holds transcripts that still name the old place."""
+    """Carry working directories over: after a pull, transcripts still name the old ones."""
     known = last.workdirs if last and last.agent == agent.name else {}
     return {
         folder: cwd for folder, cwd in known.items() if folder == "." or view.has_folder(folder)

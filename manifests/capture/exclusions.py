@@ -1,4 +1,4 @@
-"""What may be left out of a run, and what may not."""
+"""Leave out logins and excluded files, but never a file that a resume needs."""
 
 import stat
 from collections.abc import Collection, Iterator, Sequence
@@ -27,7 +27,7 @@ def parse_patterns(data: bytes) -> list[str]:
 def merged_excludes(
     stored: Sequence[str], own: Sequence[str], pulled: Collection[str]
 ) -> list[str]:
-    """A pull keeps the patterns given here, which may hide secrets, unless it brings such files."""
+    """Keep local patterns, which may hide secrets, unless they would hide a pulled file."""
 
     def hides_pulled(pattern: str) -> bool:
         excluded = exclusion([pattern])
@@ -59,7 +59,7 @@ def refuse_needed_excludes(listing: Listing, agent: Agent, directory: Path) -> N
 
 def _files_hidden_by(path: str, directory: Path, agent: Agent) -> Iterator[str]:
     yield path
-    # Walking all of a big excluded folder would undo the point of excluding it.
+    # Look only one level down: walking a large excluded folder would be slow.
     if (directory / path).is_dir() and not (directory / path).is_symlink():
         if agent.needs(f"{path}/"):
             yield f"{path}/"

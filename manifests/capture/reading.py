@@ -1,4 +1,4 @@
-"""Read files once, hashing them and handing their chunks on."""
+"""Read files once, hashing them and passing their chunks to a sink."""
 
 import os
 import stat
@@ -27,7 +27,7 @@ from manifests.system.scan import FileStat
 
 _READ_ATTEMPTS = 4
 _SMALL_FILE_BATCH = 4 * CHUNK_SIZE
-MOST_THREADS_FED = 12  # each holds a block, and one reader cannot keep more busy
+MOST_THREADS_FED = 12  # one reader cannot keep more threads busy, and each holds a block in memory
 _LINE_IN_PROGRESS_NS = 5 * 10**9
 
 Piece = tuple[str, bytes | memoryview]
@@ -35,7 +35,7 @@ ReadAt = Callable[[int, int], bytes]  # (length, offset)
 
 
 class Sink(Protocol):
-    """Where a capture's bytes go. A file of one chunk is known by that chunk."""
+    """Where a capture's bytes go. A file of a single chunk needs no `add_file`."""
 
     def has_file(self, digest: str) -> bool: ...
 
@@ -48,7 +48,7 @@ class Sink(Protocol):
 class Read(NamedTuple):
     entry: Entry
     changed: bool = False  # while it was read, or since the scan
-    unstable: bool = False
+    unstable: bool = False  # it was rewritten during every attempt, so the bytes may be torn
 
 
 class Digests(NamedTuple):
@@ -67,7 +67,7 @@ class Reader:
         self._small_size = 0
 
     def finish(self) -> None:
-        self._hand_over_small_files()
+        self._flush_small_files()
         self._tasks.drain()
 
     def read_file(self, path: str, full: str, scanned: FileStat, *, sniff: bool) -> Read | None:
@@ -82,7 +82,7 @@ class Reader:
                     return Read(file_entry(path, scanned, len(data), self._add_small(data)))
             elif sniff and os.read(descriptor, len(MAGIC)) == MAGIC:
                 return None
-            return self._read_moving_file(path, full, descriptor, scanned)
+            return self._read_changing_file(path, full, descriptor, scanned)
         finally:
             os.close(descriptor)
 
@@ -97,7 +97,7 @@ class Reader:
         stream.seek(0)
         return self._stream(lambda length, _offset: stream.read(length), size, header)
 
-    def _read_moving_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
+    def _read_changing_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
         changed = False
         for _ in range(_READ_ATTEMPTS):
             before = FileStat.of(os.fstat(descriptor))
@@ -123,10 +123,10 @@ class Reader:
             self._small.append((digest, data))
         self._small_size += len(data)
         if self._small_size >= _SMALL_FILE_BATCH:
-            self._hand_over_small_files()
+            self._flush_small_files()
         return digest
 
-    def _hand_over_small_files(self) -> None:
+    def _flush_small_files(self) -> None:
         sink, batch = self._sink, self._small
         if sink is not None and batch:
             self._tasks.submit(partial(sink.add_chunks, batch))
@@ -140,7 +140,7 @@ class Reader:
         offset = 0
         while offset < size and (block := read(min(BLOCK_SIZE, size - offset), offset)):
             if in_chunks:
-                blocks.append(self._tasks.submit(partial(self._cut, block, offset, header)))
+                blocks.append(self._tasks.submit(partial(self._hash_chunks, block, offset, header)))
             hasher.update(block)
             offset += len(block)
             self._meter.advance(len(block))
@@ -152,10 +152,10 @@ class Reader:
             self._sink.add_file(digest, [chunk for chunk, _ in hashes])
         return Digests(digest, join_content(p for _, p in hashes) if header else "", offset)
 
-    def _cut(
+    def _hash_chunks(
         self, block: bytes, offset: int, header: DatabaseHeader | None
     ) -> list[tuple[str, str]]:
-        """Returns each chunk's hash, and its share of a database's content hash."""
+        """Returns each chunk's hash, and its part of a database's content hash."""
         view, starts = memoryview(block), range(0, len(block), CHUNK_SIZE)
         chunks = [view[start : start + CHUNK_SIZE] for start in starts]
         digests = [blake3(chunk).hexdigest() for chunk in chunks]
@@ -176,7 +176,7 @@ def _ends_mid_line(path: str, descriptor: int, size: int) -> bool:
 
 
 def _is_in_use(full: str, file_stat: FileStat) -> bool:
-    """Whether a torn line is still being written. At rest, it is kept like any other bytes."""
+    """Whether a partial last line is still being written. If not, it is stored as it is."""
     recent = time.time_ns() - file_stat.ctime_ns < _LINE_IN_PROGRESS_NS
     return recent and bool(writers_under(Path(full)))
 

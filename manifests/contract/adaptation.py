@@ -72,7 +72,7 @@ class Adaptation:
         with file.open("rb") as edited:
             size = os.fstat(edited.fileno()).st_size
             digest = hash_prefix(edited.fileno(), size)
-        content = content_hash(file) if entry.kind == "database" else ""
+            content = content_hash(edited) if entry.kind == "database" else ""
         self.view.entries[path] = replace(entry, size=size, blake3=digest, content=content)
         file.chmod(entry.mode & 0o777)
         os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))

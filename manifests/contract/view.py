@@ -1,4 +1,4 @@
-"""A run as its rules see it: the very bytes that a manifest describes."""
+"""A run as its rules see it: exactly the bytes that a manifest describes."""
 
 import json
 import os
@@ -14,14 +14,14 @@ from blake3 import blake3
 
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import split_root
-from manifests.sqlite.health import connect_still
+from manifests.sqlite.health import connect_immutable
 from manifests.sqlite.image import DatabaseImage
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.machine import PathMap, relative_to
 from manifests.system.processes import Writer, writers_under
 
 MAX_DOCUMENT_SIZE = 256 * 2**20
-_QUERY_SECONDS = 300  # a stored database can hold a view that never ends
+_QUERY_SECONDS = 300  # a pulled database can define a view whose query never ends
 
 
 class FileMovedError(Exception):
@@ -101,7 +101,7 @@ class RunView:
         return found
 
     def lines(self, path: str) -> Iterator[bytes]:
-        """Read to the end: that is where a changed file is noticed."""
+        """Read these to the end, because only then is the hash checked for a change."""
         for line in self._read(path, whole_lines=True):
             if len(line) > MAX_DOCUMENT_SIZE:
                 raise TooLargeError(f"a line of {path} is over {MAX_DOCUMENT_SIZE:,} bytes")
@@ -134,7 +134,7 @@ class RunView:
         return parse_json(self.read(path))
 
     def database(self, path: str) -> sqlite3.Connection | None:
-        """None for one that is absent or unsound; the rules for every run report those."""
+        """None if the database is absent or corrupt, which `judge_bytes` reports for any agent."""
         if not self.has_file(path) or self.entries[path].kind != "database":
             return None
         problem = self.databases[path].problem if path in self.databases else None
@@ -142,7 +142,7 @@ class RunView:
             return None
         if path not in self._connections:
             image, entry = self.images.get(path), self.entries[path]
-            connection = image.connect() if image else connect_still(self.source(entry))
+            connection = image.connect() if image else connect_immutable(self.source(entry))
             self._connections[path] = connection
         deadline = time.monotonic() + _QUERY_SECONDS
         self._connections[path].set_progress_handler(lambda: time.monotonic() > deadline, 100_000)

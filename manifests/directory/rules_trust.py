@@ -1,4 +1,4 @@
-"""Which text of a rules file counts. Rules say where a pull may write, so none may supply them."""
+"""A rules file controls where a pull writes, so never load one that a pull could have written."""
 
 import os
 from pathlib import Path
@@ -14,11 +14,11 @@ from manifests.system.machine import relative_to
 
 
 def given(choice: str, state: State | None = None) -> Described:
-    """For a file that the user names now."""
+    """Load the file that --agent names in this command."""
     file = Path(os.path.realpath(os.path.expanduser(choice)))
     text = read_text(file)
     if state and state.settings.rules not in (None, text) and _is_as_synced(file, state):
-        # A script that always says --agent RUN/rules.toml has not read the new text.
+        # A script may pass --agent RUN/rules.toml every time, so nobody has reviewed the new text.
         raise UsageError(
             f"{file} differs from the remembered rules, and may have come from a store",
             "Read it, copy it out of the run, and give the copy to --agent.",
@@ -27,9 +27,9 @@ def given(choice: str, state: State | None = None) -> Described:
 
 
 def remembered(file: Path, text: str, state: State) -> Described:
-    """For a file that was named earlier. Edits count, unless a pull could have made them."""
+    """Load a file named earlier. Use the remembered `text` if a pull could have edited it."""
     earlier = Described(parse_rules(file, text))
-    # The name had its links resolved, so a link in it now is somebody's later doing.
+    # The path was saved with its links resolved, so any link in it now was added later.
     is_safe = os.path.realpath(file) == str(file) and not (
         earlier.covers(file)
         or _name_in_run(file, state) is not None

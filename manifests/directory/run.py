@@ -46,7 +46,7 @@ class RunOptions:
 
 
 def agent_from(choice: str) -> Agent:
-    """For the value of --agent, where no directory remembers anything."""
+    """The agent for a value of --agent, when there is no directory with remembered settings."""
     if not _names_a_file(choice):
         return table.named(choice)
     from manifests.directory import rules_trust
@@ -102,7 +102,7 @@ class Run:
 
     @property
     def known_agent(self) -> Agent | None:
-        """None when it is for detection to say."""
+        """The agent that was chosen or last recorded. None means that it must be detected."""
         if self.chosen_agent is not None:
             return self.chosen_agent
         if self.last_header and self.last_header.agent != GENERIC:
@@ -112,8 +112,8 @@ class Run:
 
     @property
     def excludes(self) -> list[str]:
-        keep = self.last_header and not self.options.reset_excludes
-        remembered = self.last_header.excludes if keep and self.last_header else []
+        last = self.last_header
+        remembered = last.excludes if last and not self.options.reset_excludes else []
         # The last matching pattern decides, so one given again moves to the end.
         return [p for p in remembered if p not in self.options.exclude] + list(self.options.exclude)
 
@@ -130,11 +130,10 @@ class Run:
 
     def refuse_unfinished_pull(self) -> None:
         for found in self.unfinished_pull():
-            raise NotResumableError(
-                f"{self.directory} holds an unfinished pull", found.remedy, [found]
-            )
+            message = f"{self.directory} holds an unfinished pull"
+            raise NotResumableError(message, found.remedy, [found])
 
     def is_empty(self) -> bool:
-        """Asked before any state is written, which must not land in a bare mount point."""
+        """An empty directory may be an unmounted mount point, so no state is written into it."""
         with os.scandir(self.directory) as children:
             return all(child.name == "lost+found" for child in children)

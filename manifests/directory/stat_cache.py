@@ -19,24 +19,20 @@ class StatCache:
             return None
         entry = self.entries[path]
         recorded = (entry.size, entry.mtime_ns, entry.mode)
-        return (
-            entry
-            if recorded == (file_stat.size, file_stat.mtime_ns, stat.S_IMODE(file_stat.mode))
-            else None
-        )
+        actual = (file_stat.size, file_stat.mtime_ns, stat.S_IMODE(file_stat.mode))
+        return entry if recorded == actual else None
 
     def remember(self, entry: Entry, file_stat: FileStat, scan_started_ns: int) -> None:
-        # A second write within one clock tick leaves the stamp unchanged, so a file this
-        # fresh must be hashed again next time.
+        # A second write within one clock tick leaves the stat unchanged, so a file changed
+        # this recently must be hashed again next time.
         if file_stat.settled_at_ns < scan_started_ns:
             self.entries[entry.path] = entry
             self.keys[entry.path] = hash(file_stat)
 
     def still_true_of(self, manifest: Manifest) -> "StatCache":
-        """The plain files that `manifest` describes just as they were hashed."""
-        same = (
-            p for p, e in self.entries.items() if e.kind == "file" and e == manifest.entries.get(p)
-        )
+        """The cache reduced to the plain files whose entries in `manifest` are unchanged."""
+        files = (path for path, entry in self.entries.items() if entry.kind == "file")
+        same = (path for path in files if self.entries[path] == manifest.entries.get(path))
         return StatCache(manifest.entries, {path: self.keys[path] for path in same})
 
     def to_bytes(self, manifest: Manifest) -> bytes:

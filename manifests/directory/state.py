@@ -1,13 +1,12 @@
-"""`.runsync/`: a run's manifest, its positions in stores, and what is bound to this place."""
+"""`.runsync/`: a run's manifest, its positions in stores, and its settings for this machine."""
 
 import fcntl
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from blake3 import blake3
 from pydantic import Field
@@ -19,9 +18,9 @@ from manifests.base.text import command
 from manifests.directory.stat_cache import StatCache
 from manifests.model.encoding import (
     MAX_LINE,
+    Document,
     decode_manifest,
     encode_manifest,
-    hash_of,
     parse,
     require_known_format,
 )
@@ -29,6 +28,7 @@ from manifests.model.manifest import FORMAT, Manifest
 from manifests.model.paths import STATE_FOLDER
 from manifests.model.report import stored_verdict
 from manifests.system import disk
+from manifests.system.files import OPEN_FLAGS
 from manifests.system.machine import host_name
 
 MANIFEST, STAGING = "manifest.jsonl", "staging"
@@ -36,11 +36,10 @@ _MANIFESTS, _LEDGER, _JOURNAL, _LOCAL = "manifests", "state.json", "journal.json
 _SETTINGS, _STAT_CACHE = "settings.json", "stat-cache"
 
 ManifestId = Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
-Document = TypeVar("Document", bound=Model)
 
 
 class Position(Model):
-    """The snapshot that a directory descends from, and its files as they were put here."""
+    """The snapshot that a directory descends from, and the manifest of its files at that time."""
 
     snapshot: int
     record: int
@@ -50,7 +49,7 @@ class Position(Model):
 
 
 class Ledger(Model):
-    """What travels with a copied directory."""
+    """The state that stays valid when the directory is copied elsewhere."""
 
     format: int = FORMAT
     baseline: ManifestId = ""  # the last resumable manifest
@@ -61,7 +60,7 @@ class Ledger(Model):
 
 
 class Settings(Model):
-    """What holds only for this host and path."""
+    """Remembered options. They apply only on the host and at the path where they were saved."""
 
     host: Text = ""
     directory: Text = ""
@@ -73,7 +72,7 @@ class Settings(Model):
 
 
 class Journal(Model):
-    """A pull under way, with the identities that each path may have meanwhile."""
+    """An unfinished pull. `states` lists each `Entry.identity` that a path may have meanwhile."""
 
     url: Text
     states: StoredDict[Text, StoredList[Text]]
@@ -86,57 +85,53 @@ class State:
     def __init__(self, directory: Path, folder: Path | None = None) -> None:
         self.directory = directory
         self._own = folder or directory / STATE_FOLDER
-        self.folder = self._own if folder or _is_writable(self._own) else _cache_folder(directory)
+        use_own = folder or _is_writable(self._own)
+        self.folder = self._own if use_own else disk.cache_path("runs", directory)
+        self._ledger: Ledger | None = None
+        self._settings: Settings | None = None
         self._manifests: dict[bytes, Manifest] = {}
 
     @contextmanager
     def locked(self, meter: Meter, *, writing: bool) -> Iterator[None]:
-        """An flock, so a crash leaves nothing to clear. Reading alone creates nothing."""
-        if writing:
-            self._create()
-            descriptor = disk.open_private(self.folder / "lock", os.O_RDWR)
-        else:
-            descriptor = -1
-            with suppress(OSError):
-                descriptor = os.open(
-                    self.folder / "lock", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                )
-            if descriptor < 0:
-                yield
-                return
-        try:
-            _wait_for_lock(descriptor, meter, writing)
-            self.forget()
+        """Hold an flock, which a crash releases. A reader that finds no lock file creates none."""
+        with ExitStack() as held:
+            lock, descriptor = self.folder / "lock", None
             if writing:
-                self._sweep()
+                self._create()
+                descriptor = disk.open_private(lock, os.O_RDWR)
+            else:
+                with suppress(OSError):
+                    descriptor = os.open(lock, OPEN_FLAGS)
+            if descriptor is not None:
+                held.callback(os.close, descriptor)
+                _wait_for_lock(descriptor, meter, writing)
+                self.forget()
+            if writing:
+                self._remove_leftovers()
             yield
-        finally:
-            os.close(descriptor)
 
     def forget(self) -> None:
-        """Read the files afresh; another command may have changed them."""
-        self.__dict__.pop("ledger", None)
-        self.__dict__.pop("settings", None)
+        """Drop the cached ledger and settings, which another command may have changed."""
+        self._ledger = self._settings = None
 
     def holds_anything(self) -> bool:
         return any(self._find(name) for name in (MANIFEST, _LEDGER, _JOURNAL))
 
-    @cached_property
+    @property
     def ledger(self) -> Ledger:
-        return self._read(_LEDGER, Ledger) or Ledger()
+        self._ledger = self._ledger or self._read(_LEDGER, Ledger) or Ledger()
+        return self._ledger
 
-    @cached_property
+    @property
     def settings(self) -> Settings:
-        with suppress(UnavailableError):
-            if (found := self._read(f"{_LOCAL}/{_SETTINGS}", Settings)) and self._is_ours(found):
-                return found
-        return Settings()
+        self._settings = self._settings or self._saved_settings() or Settings()
+        return self._settings
 
     def journal(self) -> Journal | None:
         return self._read(_JOURNAL, Journal)
 
     def manifest(self) -> Manifest | None:
-        """The last one written. A damaged one is an error, as it can vouch for nothing."""
+        """The last manifest written. Raises if it is damaged, as nothing can then be verified."""
         if (file := self._find(MANIFEST)) is None:
             return None
         try:
@@ -191,12 +186,12 @@ class State:
                 disk.remove_tree(self.folder / _LOCAL)
             disk.make_folders(self.folder / _LOCAL)
             self._write(f"{_LOCAL}/{_SETTINGS}", updated)
-            self.settings = updated
+            self._settings = updated
 
     def keep(self, manifest: Manifest) -> str:
-        """Store a manifest so that the ledger can name it."""
+        """Save a manifest, and return the id by which the ledger refers to it."""
         parts = encode_manifest(manifest)
-        manifest_id = hash_of(parts[-1:])[:32]
+        manifest_id = blake3(parts[-1]).hexdigest(16)
         disk.make_folders(self.folder / _MANIFESTS)
         disk.replace_file(self.folder / _MANIFESTS / f"{manifest_id}.jsonl", parts)
         return manifest_id
@@ -236,7 +231,7 @@ class State:
         updated = self.ledger.model_copy(update=changes)
         if updated != self.ledger:
             self._write(_LEDGER, updated)
-            self.ledger = updated
+            self._ledger = updated
 
     def begin_pull(self, journal: Journal) -> None:
         self._write(_JOURNAL, journal)
@@ -253,7 +248,7 @@ class State:
         with suppress(FileExistsError):
             disk.write_new(self.folder / ".gitignore", [b"*\n"], durable=False)
 
-    def _sweep(self) -> None:
+    def _remove_leftovers(self) -> None:
         """Remove what a crashed command had half written."""
         disk.remove_tree(self.folder / STAGING)
         for folder in (self.folder, self.folder / _MANIFESTS, self.folder / _LOCAL):
@@ -262,15 +257,19 @@ class State:
                     if name.endswith(disk.TEMPORARY_SUFFIX):
                         os.unlink(folder / name)
 
-    def _is_ours(self, settings: Settings) -> bool:
-        return (settings.host, settings.directory) == (host_name(), str(self.directory))
+    def _saved_settings(self) -> Settings | None:
+        with suppress(UnavailableError):
+            found = self._read(f"{_LOCAL}/{_SETTINGS}", Settings)
+            if found and (found.host, found.directory) == (host_name(), str(self.directory)):
+                return found
+        return None
 
     def _find(self, name: str) -> Path | None:
-        """A read-only run may have brought state of its own; the newer file counts."""
+        """A read-only run can have state both in `.runsync/` and in the cache. Use the newer."""
         found = []
         for folder in {self.folder, self._own}:
             with suppress(OSError):
-                # A FIFO would never answer.
+                # Only a regular file: reading a FIFO would block forever.
                 if (folder / name).is_file() and os.access(folder / name, os.R_OK):
                     found.append(((folder / name).stat().st_mtime_ns, folder / name))
         return max(found)[1] if found else None
@@ -292,7 +291,7 @@ class State:
         disk.replace_file(self.folder / name, [document.model_dump_json().encode(), b"\n"])
 
     def _load(self, file: Path) -> Manifest:
-        """Several names often hold one manifest, so parse it once: its last line is its hash."""
+        """Several files often hold the same manifest, so cache it by its last line, the hash."""
         with file.open("rb") as opened:
             descriptor = opened.fileno()
             tail = os.pread(descriptor, 80, max(os.fstat(descriptor).st_size - 80, 0))
@@ -325,12 +324,6 @@ def _is_writable(folder: Path) -> bool:
     while not os.path.lexists(folder):
         folder = folder.parent
     return os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
-
-
-def _cache_folder(directory: Path) -> Path:
-    from platformdirs import user_cache_path
-
-    return user_cache_path("runsync") / "runs" / blake3(os.fsencode(directory)).hexdigest(16)
 
 
 def _wait_for_lock(descriptor: int, meter: Meter, writing: bool) -> None:

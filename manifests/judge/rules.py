@@ -13,7 +13,7 @@ from manifests.contract.agent import GENERIC, Agent, Inspection, is_named_like_d
 from manifests.contract.view import FileMovedError, RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import sidecar_owner
-from manifests.sqlite.header import content_hash_of
+from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import rollback_reason
 from manifests.sqlite.wal import WAL_MAGIC
 from manifests.system.machine import is_on_network_filesystem
@@ -203,4 +203,4 @@ def _lacks_wal(view: RunView, path: str, baseline: Manifest) -> bool:
     if not bare or path not in baseline.entries or bare == baseline.entries[path].content:
         return False
     with view.open(path) as stream:
-        return bare == (entry.content or content_hash_of(stream))
+        return bare == (entry.content or content_hash(stream))

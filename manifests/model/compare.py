@@ -8,7 +8,7 @@ from manifests.model.manifest import Entry, Manifest
 from manifests.model.paths import parents_of, sidecar_owner
 
 Change = Literal["added", "removed", "modified", "mode"]
-# setuid and setgid are never restored, and folders inherit setgid unasked.
+# setuid and setgid are not compared: a pull never restores them, and folders can inherit setgid.
 RESTORED_MODE_BITS = 0o1777
 
 
@@ -36,14 +36,14 @@ def differences(old: Mapping[str, Entry], new: Mapping[str, Entry]) -> Iterator[
 
 
 def local_changes(position: Manifest, local: Manifest) -> Iterator[Difference]:
-    """A login that came with a pull is not missing just because a push leaves it out."""
+    """Changes since the last push or pull. A login that is left out does not count as removed."""
     logins = {left.path for left in local.header.left_out if left.reason == "login"}
     return (d for d in differences(position.entries, local.entries) if d.path not in logins)
 
 
 def mismatches(recorded: Manifest, actual: Manifest) -> Iterator[Finding]:
-    """How a copy fails to match its manifest."""
-    holds_files = {
+    """A finding for each difference between a copy and its manifest."""
+    parents_of_missing = {
         parent
         for path, entry in recorded.entries.items()
         if entry.kind != "directory" and path not in actual.entries
@@ -52,12 +52,10 @@ def mismatches(recorded: Manifest, actual: Manifest) -> Iterator[Finding]:
     for path, change, old, new in differences(recorded.entries, actual.entries):
         if change == "modified" and old and new:
             yield finding("file-changed", _what_changed(old, new), path)
-        elif change == "removed" and old and path not in holds_files:
+        elif change == "removed" and old and path not in parents_of_missing:
             is_disposable = old.kind == "directory" or path.endswith("-shm")
-            severity: Literal["warns", "blocks"] = "warns" if is_disposable else "blocks"
-            yield finding(
-                "file-missing", "is in the manifest but not here", path, severity=severity
-            )
+            missing = finding("file-missing", "is in the manifest but not here", path)
+            yield missing.as_warning() if is_disposable else missing
         elif change == "added" and sidecar_owner(path) not in recorded.entries:
             yield finding("file-added", "is not in the manifest", path)
         elif change == "mode" and old and new:

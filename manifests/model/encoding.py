@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import islice
 from typing import BinaryIO, TypeVar
@@ -47,7 +47,7 @@ def parse(model: type[Document], document: bytes) -> Document:
 
 
 def within_bounds(document: bytes) -> bytes:
-    """Parsed, a value of two bytes takes hundreds, so a limit on bytes alone bounds too little."""
+    """Limit the number of JSON values: a two-byte value takes hundreds of bytes once parsed."""
     if len(document) <= MAX_JSON_VALUES or sum(map(document.count, b",[{")) <= MAX_JSON_VALUES:
         return document
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -72,11 +72,14 @@ def encode_manifest(manifest: Manifest) -> list[bytes]:
     entries = iter(manifest.entries.values())
     while batch := list(islice(entries, _BATCH)):
         parts.append(entries_to_json(batch)[1:-1].replace(_BETWEEN_ENTRIES, b'}\n{"path":') + b"\n")
-    return [*parts, _trailer(hash_of(parts))]
+    hasher = blake3()
+    for part in parts:
+        hasher.update(part)
+    return [*parts, _trailer(hasher.hexdigest())]
 
 
 def unreadable_manifest(error: ValueError) -> UsageError:
-    """For a writer: what every reader would take for damage is not written."""
+    """The error for a manifest that is not written, because readers would reject it as damaged."""
     return UsageError(
         f"The run's manifest could not be read again: {error}",
         "If very many files are left out, exclude their folders instead.",
@@ -84,7 +87,7 @@ def unreadable_manifest(error: ValueError) -> UsageError:
 
 
 def decode_manifest(file: BinaryIO) -> Manifest:
-    """Raises ValueError for a damaged manifest. It may have come with a copy, from anywhere."""
+    """Raises ValueError for a damaged manifest. The file is untrusted: it travels with copies."""
     first = file.readline(MAX_LINE)
     hasher, trailer, listed = blake3(first), b"", 0
     entries: dict[str, Entry] = {}
@@ -104,14 +107,14 @@ def decode_manifest(file: BinaryIO) -> Manifest:
             raise ValueError("it lists a path twice")
     if trailer != _trailer(hasher.hexdigest()):
         raise ValueError("it does not match its own hash")
-    # A pull removes the paths of an earlier manifest that the new one lacks.
+    # A pull deletes paths that the previous manifest lists, so none may lie outside the run.
     if first_escaping(entries) is not None:
         raise ValueError("it lists a path outside the run")
     return Manifest(header, entries)
 
 
 def check_header(header: Header) -> None:
-    """Raises ValueError for what has the right type, and yet no runsync could have written."""
+    """Raises ValueError for values that have the right type but that runsync never writes."""
     if header.format != FORMAT:
         raise ValueError("its format is unknown")
     if len(header.moved) > MAX_MOVES:
@@ -143,13 +146,6 @@ def require_known_format(document: bytes, what: str) -> None:
             f"{what} has format {str(version)[:20]}, and this runsync reads up to {FORMAT}",
             "Upgrade runsync.",
         )
-
-
-def hash_of(parts: Iterable[bytes]) -> str:
-    hasher = blake3()
-    for part in parts:
-        hasher.update(part)
-    return hasher.hexdigest()
 
 
 def _whole_lines(file: BinaryIO) -> Iterator[bytes]:

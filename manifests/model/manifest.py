@@ -17,10 +17,10 @@ Size = Annotated[int, Field(ge=0, lt=2**63)]
 Time = Annotated[datetime, AwareDatetime]
 
 
-# A dataclass, as there can be a million of them.
+# A slotted dataclass is smaller and faster than a model, and a run can have a million entries.
 @dataclass(slots=True)
 class Entry:
-    """One path. Under an attached root it reads `ROOT://path`."""
+    """One file, database, folder or link. Under an attached root, `path` is `ROOT://path`."""
 
     path: Text
     kind: Kind
@@ -42,7 +42,7 @@ class Entry:
 
 
 class DatabaseState(Model):
-    """How far a database has come, to notice later that it went backwards."""
+    """A database's health and growth counters, which later captures compare to detect rollback."""
 
     pages: int = 0
     schema_cookie: int = 0

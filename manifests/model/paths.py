@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from manifests.model.manifest import Entry
 
@@ -10,12 +10,11 @@ STATE_FOLDER = ".runsync"
 SIDECARS = ("-wal", "-shm", "-journal")
 DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".db3")
 MAX_PATH_LENGTH = 4096
-MAX_PATH_DEPTH = 256  # Python's own functions for folders recurse once a level
+MAX_PATH_DEPTH = 256  # shutil.rmtree and os.makedirs recurse once per level
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _ROOT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
-_FORBIDDEN_PART = re.compile(r"(?:^|/)(?:\.{0,2}|\.runsync)(?:/|\Z)|\0")
-_FORBIDDEN_PARTS = ("//", "/./", "/../", f"/{STATE_FOLDER}/")
+_FORBIDDEN_PARTS = ("\0", "//", "/./", "/../", f"/{STATE_FOLDER}/")
 
 
 def split_root(path: str) -> tuple[str, str]:
@@ -56,23 +55,21 @@ def is_root_name(name: str) -> bool:
 
 
 def is_plain_relative(path: str) -> bool:
-    return len(path) <= MAX_PATH_LENGTH and not _FORBIDDEN_PART.search(path)
+    return _are_plain([path])
 
 
 def first_escaping(paths: Collection[str]) -> str | None:
-    """A path that is absolute, climbs, is too long or lies under `.runsync`."""
-    # One search of all names together clears most runs far sooner than a loop does.
+    """The first path that is absolute, contains `..`, is too long or lies under `.runsync`."""
+    # Fast path: one search of all the names joined is much quicker than a search of each.
     if not _are_plain([path for path in paths if "://" not in path]):
         return next(path for path in paths if _escapes(path))
     return next((path for path in paths if "://" in path and _escapes(path)), None)
 
 
 def _are_plain(paths: list[str]) -> bool:
-    if not paths:
-        return True
-    joined = f"/{'/'.join(paths)}/"
-    is_short = max(map(len, paths)) <= MAX_PATH_LENGTH
-    return is_short and not any(part in joined for part in ("\0", *_FORBIDDEN_PARTS))
+    joined = "/".join(["", *paths, ""])
+    is_short = max(map(len, paths), default=0) <= MAX_PATH_LENGTH
+    return is_short and not any(part in joined for part in _FORBIDDEN_PARTS)
 
 
 def _escapes(path: str) -> bool:
@@ -81,7 +78,7 @@ def _escapes(path: str) -> bool:
 
 
 def first_bad_name(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
-    """The part of `first_unsafe` that a real directory can fail, so a push asks it too."""
+    """The checks of `first_unsafe` that a real directory can fail, so a push runs them too."""
     for path in [path for path in entries if len(path) > MAX_PATH_DEPTH or path.endswith(SIDECARS)]:
         if split_root(path)[1].count("/") >= MAX_PATH_DEPTH:
             return path, f"is over {MAX_PATH_DEPTH} levels deep"
@@ -91,7 +88,7 @@ def first_bad_name(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
 
 
 def first_unsafe(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
-    """A path that must not be written, and why."""
+    """The first path that a pull must not write, and why."""
     if (escaping := first_escaping(entries)) is not None:
         return escaping, "is absolute, climbs, is too long or lies under .runsync"
     for path, entry in entries.items():
@@ -104,7 +101,7 @@ def first_unsafe(entries: Mapping[str, Entry]) -> tuple[str, str] | None:
 
 
 def _fits_its_kind(entry: Entry) -> bool:
-    """Otherwise a file could claim the `identity` of a link, and be changed through that link."""
+    """A file entry with a link's `identity` could make a pull change a file through that link."""
     if entry.kind == "file":
         return _DIGEST.fullmatch(entry.blake3) is not None and not (entry.content or entry.target)
     if entry.kind == "database":
@@ -117,18 +114,11 @@ def _fits_its_kind(entry: Entry) -> bool:
     return not entry.target
 
 
-def folding(ignores_case: bool, ignores_form: bool) -> Callable[[str], str]:
-    def fold(path: str) -> str:
-        path = unicodedata.normalize("NFD", path) if ignores_form else path
-        return path.casefold() if ignores_case else path
-
-    return fold
-
-
-def first_collision(paths: Iterable[str], fold: Callable[[str], str]) -> tuple[str, str] | None:
-    """Two paths that a filesystem which folds names would take for one."""
+def first_collision(paths: Iterable[str], case: bool, form: bool) -> tuple[str, str] | None:
+    """Two paths that are one file on a filesystem that ignores `case` or Unicode `form`."""
     seen = {STATE_FOLDER: STATE_FOLDER}
     for path in paths:
-        if (other := seen.setdefault(fold(path), path)) != path:
+        name = unicodedata.normalize("NFD", path) if form else path
+        if (other := seen.setdefault(name.casefold() if case else name, path)) != path:
             return other, path
     return None

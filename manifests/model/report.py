@@ -46,7 +46,7 @@ class ErrorInfo(Model):
 
     @classmethod
     def of(cls, error: RunsyncError) -> "ErrorInfo":
-        # Only a usage error repeats what was typed, which may hold a login.
+        # A usage error quotes the user's input, which may be a URL with a password.
         message = without_secrets(error.message) if error.code == "usage" else error.message
         return cls(
             code=error.code,
@@ -83,7 +83,7 @@ def report_fields(
     accept: Sequence[str] = (),
     session: str | None = None,
 ) -> dict[str, Any]:
-    """A Report's fields, from a manifest's findings and `more` of them."""
+    """A Report's fields, from a manifest's findings and the additional ones in `more`."""
     header = manifest.header
     waivable = [code for code in accept if CODES[code].waivable]
     known = {(found.code, found.path) for found in header.findings if found.severity == "blocks"}
@@ -104,5 +104,5 @@ def report_fields(
 
 
 def stored_verdict(header: Header) -> Verdict:
-    """The verdict on the bytes alone."""
+    """The verdict on the files alone, without the checks of this machine."""
     return verdict_of(weigh(header.findings, header.sessions, None))

@@ -14,7 +14,7 @@ _JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
 HEADER_SIZE = 100
 SCHEMA_COOKIE_OFFSET = 40
 
-# These differ between a backup and the checkpointed file that holds the same pages.
+# The change counter, schema cookie and version fields differ between copies of the same pages.
 _COUNTERS = ((24, 28), (40, 44), (92, 100))
 
 
@@ -23,7 +23,7 @@ class DatabaseHeader(NamedTuple):
     pages: int  # 0 where the header's count is not valid
     schema_cookie: int
     uses_wal: bool
-    shrinks: bool
+    shrinks: bool  # auto-vacuum is on
 
     @classmethod
     def parse(cls, head: bytes) -> "DatabaseHeader":
@@ -58,12 +58,12 @@ def is_journal(file: Path | str) -> bool:
     try:
         head = read_head(file, len(_JOURNAL_MAGIC))
     except OSError:
-        return True  # for the pinning to deal with
+        return True  # `pin` meets the same error, and handles it
     return not any(head) or _JOURNAL_MAGIC.startswith(head)
 
 
 def content_piece(chunk: bytes | memoryview, offset: int, length: int, digest: str = "") -> str:
-    """A chunk's share of the content hash: most often just `digest`, its plain hash."""
+    """A chunk's part of the content hash: its hash without header counters or excess pages."""
     if length and offset >= length:
         return ""
     if length and offset + len(chunk) > length:
@@ -80,12 +80,7 @@ def join_content(pieces: Iterable[str]) -> str:
     return blake3("".join(pieces).encode()).hexdigest()
 
 
-def content_hash(file: Path) -> str:
-    with file.open("rb") as opened:
-        return content_hash_of(opened)
-
-
-def content_hash_of(stream: BinaryIO) -> str:
+def content_hash(stream: BinaryIO) -> str:
     length = DatabaseHeader.parse(stream.read(HEADER_SIZE)).length
     stream.seek(0)
     chunks = iter(lambda: stream.read(CHUNK_SIZE), b"")

@@ -12,15 +12,15 @@ from manifests.model.manifest import DatabaseState
 from manifests.sqlite.header import DatabaseHeader
 
 _NEEDS_EXTENSION = ("no such collation", "no such module", "unknown function", "no such function")
-_DISK_TROUBLE = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO}
+_DISK_ERRORS = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO}
 
 
 def uri(file: Path, options: str) -> str:
     return f"file:{quote(os.fsencode(file))}?{options}"
 
 
-def connect_still(file: Path) -> sqlite3.Connection:
-    """Read a file as it lies: no locks, no sidecars, no trace."""
+def connect_immutable(file: Path) -> sqlite3.Connection:
+    """Open in immutable mode: SQLite takes no lock, ignores any WAL and creates no file."""
     connection = sqlite3.connect(uri(file, "mode=ro&immutable=1"), uri=True)
     connection.text_factory = lambda raw: raw.decode("utf-8", "replace")
     connection.execute("PRAGMA trusted_schema=OFF")
@@ -40,15 +40,15 @@ def column_names(connection: sqlite3.Connection, table: str) -> set[str]:
     return {row[1] for row in connection.execute(f"PRAGMA table_info({quoted(table)})")}
 
 
-def raise_if_disk_trouble(error: sqlite3.Error, file: Path) -> None:
-    """A full or failing disk says nothing about the database."""
-    if number := _DISK_TROUBLE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
+def raise_if_disk_error(error: Exception, file: Path) -> None:
+    """Raise a full or failing disk as OSError, so that it is not reported as corruption."""
+    if number := _DISK_ERRORS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
         raise OSError(number, str(error), str(file)) from error
 
 
 def examine(file: Path, path: str, *, deep: bool = False) -> DatabaseState:
-    """Check the database in `file`, which the run knows as `path`."""
-    problem = _truncation(file, path) or _damage(file, path, deep)
+    """Check the database in `file`, whose name in the manifest is `path`."""
+    problem = _damage(file, path, deep)
     try:
         return describe(file).model_copy(update={"problem": problem})
     except (sqlite3.Error, UnicodeError) as error:
@@ -57,7 +57,7 @@ def examine(file: Path, path: str, *, deep: bool = False) -> DatabaseState:
 
 def describe(file: Path) -> DatabaseState:
     header = DatabaseHeader.read(file)
-    with closing(connect_still(file)) as connection:
+    with closing(connect_immutable(file)) as connection:
         tables = table_names(connection)
         query = "SELECT name, seq FROM sqlite_sequence"
         counters = connection.execute(query) if "sqlite_sequence" in tables else ()
@@ -74,7 +74,7 @@ def describe(file: Path) -> DatabaseState:
 
 
 def rollback_reason(before: DatabaseState, after: DatabaseState) -> str | None:
-    """How a database went backwards in a way that its application cannot have caused."""
+    """Evidence that `after` is an older copy: a counter fell that normal use never lowers."""
     for table, reached in before.sequences.items():
         # A table that was dropped, or rebuilt by a migration, comes with a new schema cookie.
         now = after.sequences.get(table, 0 if before.schema_cookie >= after.schema_cookie else None)
@@ -87,21 +87,16 @@ def rollback_reason(before: DatabaseState, after: DatabaseState) -> str | None:
     return None
 
 
-def _truncation(file: Path, path: str) -> Finding | None:
-    """SQLite pads a cut last page with zeros and may notice nothing."""
-    size, length = file.stat().st_size, DatabaseHeader.read(file).length
-    if size < length:
-        return finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
-    return None
-
-
 def _damage(file: Path, path: str, deep: bool) -> Finding | None:
+    size, length = file.stat().st_size, DatabaseHeader.read(file).length
+    if size < length:  # SQLite pads a truncated last page with zeros, so its check may pass
+        return finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
     pragma = "integrity_check" if deep else "quick_check"
     try:
-        with closing(connect_still(file)) as connection:
+        with closing(connect_immutable(file)) as connection:
             (answer,) = connection.execute(f"PRAGMA {pragma}(1)").fetchone()
     except sqlite3.Error as error:
-        raise_if_disk_trouble(error, file)
+        raise_if_disk_error(error, file)
         return _problem(path, str(error))
     except UnicodeError:
         return _problem(path, "its schema is garbled")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from manifests.model.manifest import DatabaseState
-from manifests.sqlite.health import connect_still, examine
+from manifests.sqlite.health import connect_immutable, examine
 from manifests.sqlite.recovery import missing_wal
 from manifests.sqlite.wal import WalIndex
 from manifests.system.files import OPEN_FLAGS
@@ -33,7 +33,7 @@ class DatabaseImage:
         return open(os.open(self._file, OPEN_FLAGS), "rb")
 
     def connect(self) -> sqlite3.Connection:
-        return connect_still(self._file)
+        return connect_immutable(self._file)
 
     def examine(self, *, deep: bool) -> DatabaseState:
         """Runs on another thread, while the image is being hashed."""

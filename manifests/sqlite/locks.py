@@ -4,8 +4,12 @@ import fcntl
 import os
 import struct
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+from manifests.system.disk import opened
+
+# The (offset, length) of the bytes that SQLite locks, in the database and in its -shm file.
 _PENDING = (2**30, 1)
 _SHARED = (2**30 + 2, 510)
 _ANY = (2**30, 512)
@@ -13,7 +17,7 @@ _WRITE_INTENT = (2**30, 2)
 _SHM_OPEN = (128, 1)
 _SHM_WRITE = (120, 1)
 
-# A lock on the open file survives the closing of other descriptors; macOS has none to offer.
+# An open file description lock survives when other descriptors are closed. macOS lacks them.
 _SET = getattr(fcntl, "F_OFD_SETLK", fcntl.F_SETLK)
 
 
@@ -29,17 +33,11 @@ def _lock_call(descriptor: int, call: int, kind: int, span: tuple[int, int]) -> 
 
 
 def _holder(path: Path | str, span: tuple[int, int]) -> int | None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except FileNotFoundError:
-        return None
-    try:
+    """None also if the file is missing, or its filesystem has no locks."""
+    with suppress(FileNotFoundError), opened(path, os.O_NONBLOCK) as descriptor, suppress(OSError):
         kind, pid = _lock_call(descriptor, fcntl.F_GETLK, fcntl.F_WRLCK, span)
-    except OSError:
-        return None  # a filesystem without locks
-    finally:
-        os.close(descriptor)
-    return None if kind == fcntl.F_UNLCK else pid
+        return None if kind == fcntl.F_UNLCK else pid
+    return None
 
 
 def wal_user(database: Path) -> int | None:
@@ -52,7 +50,7 @@ def lock_holder(database: Path) -> int | None:
     pid = wal_user(database)
     if pid is None:
         pid = _holder(database, _ANY)
-    return None if pid == -1 else pid  # -1 is a lock like ours: another runsync, reading
+    return None if pid == -1 else pid  # -1 is another runsync's read lock
 
 
 def write_lock_holder(database: Path) -> int | None:
@@ -61,10 +59,10 @@ def write_lock_holder(database: Path) -> int | None:
 
 
 def take_read_lock(descriptor: int) -> bool:
-    """Become a reader, as SQLite would, until `descriptor` is closed.
+    """Hold SQLite's SHARED lock until `descriptor` is closed.
 
-    A rollback-mode file then cannot change, and a WAL cannot be deleted, so no writer can
-    come and go unseen.
+    A rollback-mode file then cannot change, and a WAL cannot be deleted, so every writer leaves
+    evidence that the caller can check for.
     """
     try:
         _lock_call(descriptor, _SET, fcntl.F_RDLCK, _PENDING)

@@ -1,4 +1,4 @@
-"""Fold a crashed database's sidecars into a private copy of it."""
+"""Apply a crashed database's WAL or journal to a private copy, and detect lost commits."""
 
 import sqlite3
 from contextlib import closing, suppress
@@ -8,44 +8,43 @@ from manifests.base.findings import Finding, finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite import wal
 from manifests.sqlite.header import DatabaseHeader, content_hash
-from manifests.sqlite.health import describe, examine, raise_if_disk_trouble, rollback_reason, uri
+from manifests.sqlite.health import describe, examine, raise_if_disk_error, rollback_reason, uri
 
 
 def recover(copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool) -> DatabaseState:
-    """Recover `copy` in place, and say what became of it."""
+    """Recover `copy` in place, and return its state with any problem found."""
     log = Path(f"{copy}-wal")
     survey = wal.survey(log) if log.exists() else None
-    bare_state, bare_hash = None, ""
+    state_before, hash_before = None, ""
     if survey:
-        bare_hash = content_hash(copy)
-        with suppress(sqlite3.Error, UnicodeError):  # mid-checkpoint it means nothing alone
-            bare_state = describe(copy)
+        with copy.open("rb") as stream:
+            hash_before = content_hash(stream)
+        with suppress(sqlite3.Error, UnicodeError):  # unreadable alone after a cut-off checkpoint
+            state_before = describe(copy)
     try:
         frames = _open_and_checkpoint(copy)
     except (sqlite3.Error, UnicodeError) as error:
-        if isinstance(error, sqlite3.Error):
-            raise_if_disk_trouble(error, copy)
-        return DatabaseState(
-            problem=finding("database-corrupt", f"cannot be recovered: {error}", path)
-        )
+        raise_if_disk_error(error, copy)
+        failure = finding("database-corrupt", f"cannot be recovered: {error}", path)
+        return DatabaseState(problem=failure)
     state = examine(copy, path, deep=deep)
     problem = state.problem
     if survey and (lost := wal.loss(survey, index, frames)):
         problem = finding("wal-damaged", lost, f"{path}-wal")
-    elif not problem and bare_state and (rollback := rollback_reason(bare_state, state)):
+    elif not problem and state_before and (rollback := rollback_reason(state_before, state)):
         problem = finding("wal-stale", f"would roll the database back: {rollback}", f"{path}-wal")
-    without_wal = bare_hash if frames > 0 else ""
+    without_wal = hash_before if frames > 0 else ""
     return state.model_copy(update={"problem": problem, "without_wal": without_wal})
 
 
 def missing_wal(file: Path, path: str, index: wal.WalIndex | None) -> Finding | None:
-    """For a database without a WAL: its `-shm` may remember pages that it does not have."""
+    """Detect a lost WAL: the `-shm` file records commits that never reached the database."""
     if index and index.frames > index.checkpointed:
         pages = DatabaseHeader.read(file).pages
         if 0 < pages < index.pages:
             message = f"has {pages} pages, but its -shm file knows of {index.pages}"
             return finding("wal-missing", f"{message}: the -wal file was left behind", path)
-        # The -shm file may as well be left over from an older copy.
+        # Only warn, because the -shm file may be left over from an older copy.
         message = "has no -wal file, but its -shm file knows of commits in one"
         return finding("wal-missing", message, path, severity="warns")
     return None

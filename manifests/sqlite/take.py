@@ -20,15 +20,16 @@ from manifests.base.findings import finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite import locks
 from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
-from manifests.sqlite.health import raise_if_disk_trouble, uri
+from manifests.sqlite.health import raise_if_disk_error, uri
 from manifests.sqlite.image import BackedUp, DatabaseImage, InPlace, Original, Recovered, Unusable
 from manifests.sqlite.recovery import recover
 from manifests.sqlite.wal import WalIndex, read_index
+from manifests.system.disk import opened
 from manifests.system.scan import FileStat, stat_of
 from manifests.system.scratch import Scratch
 
 _TIMEOUT_SECONDS = 30.0
-# A lock held this long is exclusive locking mode, which never lets a reader in.
+# A lock held this long means exclusive locking mode, so copy without waiting for a read lock.
 _LOCK_WAIT_SECONDS = 1.0
 _COPY_BLOCK = 2**20
 _BACKUP_STEP_PAGES = 4096
@@ -79,8 +80,7 @@ def _try_to_copy(
 ) -> Pinned | None:
     """None means that a writer was in the way, and the caller should try again."""
     source = original.file
-    descriptor = os.open(source, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
+    with opened(source, os.O_NOFOLLOW) as descriptor:
         locked = locks.take_read_lock(descriptor)
         if not (locked or lock_optional):
             return None
@@ -96,8 +96,6 @@ def _try_to_copy(
         if locked and all(os.path.exists(f"{source}{end}") for end in ("-wal", "-shm")):
             return _back_up(original, scratch.new_file(), at_instant)
         return None
-    finally:
-        os.close(descriptor)
 
 
 def _logs(source: Path) -> dict[str, FileStat]:
@@ -131,8 +129,8 @@ def _copy_if_unchanged(
 
 def _copy(original: Original, descriptor: int, target: Path) -> Pinned:
     source, original = original.file, original._replace(file_stat=FileStat.of(os.fstat(descriptor)))
-    with open(descriptor, "rb", closefd=False) as opened, target.open("wb") as duplicate:
-        shutil.copyfileobj(opened, duplicate, _COPY_BLOCK)
+    with open(descriptor, "rb", closefd=False) as file, target.open("wb") as duplicate:
+        shutil.copyfileobj(file, duplicate, _COPY_BLOCK)
     logs = _logs(source)
     for end in logs:
         with suppress(FileNotFoundError):  # a writer rolled back and deleted its journal
@@ -157,7 +155,7 @@ def _back_up(original: Original, target: Path, at_instant: Callable[[], None]) -
             reader.backup(writer, pages=_BACKUP_STEP_PAGES, progress=lambda *_: None)
     except sqlite3.Error as error:
         target.unlink(missing_ok=True)
-        raise_if_disk_trouble(error, target)
+        raise_if_disk_error(error, target)
         if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             problem = finding("database-corrupt", f"cannot be read: {error}", original.path)
             return Unusable(original, DatabaseState(problem=problem))

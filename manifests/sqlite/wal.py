@@ -1,4 +1,4 @@
-"""Evidence that a write-ahead log lost commits. SQLite itself drops them without a word."""
+"""Evidence that a write-ahead log lost commits. SQLite itself discards them silently."""
 
 import os
 import struct
@@ -13,7 +13,7 @@ _INDEX_VERSION = 3007000
 
 
 class WalIndex(NamedTuple):
-    """What the `-shm` file remembers of the last commit."""
+    """What the `-shm` file records about the last commit."""
 
     frames: int
     pages: int
@@ -23,13 +23,12 @@ class WalIndex(NamedTuple):
 
 def read_index(database: Path) -> WalIndex | None:
     try:
-        head = read_head(f"{database}-shm", 2 * _INDEX_HEADER + 4)
+        head = read_head(f"{database}-shm", size := 2 * _INDEX_HEADER + 4)
     except OSError:
         return None
+    # The header is stored twice. The copies differ while SQLite is rewriting it.
     first, second = head[:_INDEX_HEADER], head[_INDEX_HEADER : 2 * _INDEX_HEADER]
-    if len(head) < 2 * _INDEX_HEADER + 4 or first != second:
-        return None
-    if struct.unpack_from("=I", head)[0] != _INDEX_VERSION:
+    if len(head) < size or first != second or struct.unpack_from("=I", head)[0] != _INDEX_VERSION:
         return None
     frames, pages = struct.unpack_from("=II", head, 16)
     return WalIndex(frames, pages, head[32:40], struct.unpack_from("=I", head, 96)[0])
@@ -38,14 +37,14 @@ def read_index(database: Path) -> WalIndex | None:
 class WalSurvey(NamedTuple):
     salt: bytes | None  # None without a valid header
     is_garbled: bool
-    commits: list[int]  # frame numbers, whether or not their checksums hold
+    commits: list[int]  # frame numbers, whether or not their checksums are valid
 
 
 def survey(wal: Path) -> WalSurvey:
     with wal.open("rb", buffering=0) as file:
         head = file.read(_WAL_HEADER)
         if not _is_valid_header(head):
-            # A power cut can leave zeros where nothing was ever acknowledged.
+            # All zeros is not damage: a power cut can leave that before the first commit.
             return WalSurvey(None, any(head), [])
         salt, step = head[16:24], _FRAME_HEADER + struct.unpack_from(">I", head, 8)[0]
         if step < 512:
@@ -75,6 +74,6 @@ def loss(wal: WalSurvey, index: WalIndex | None, recovered_frames: int) -> str |
         and index.frames > max(recovered_frames, index.checkpointed)
     ):
         return f"only {recovered_frames} of its {index.frames} committed pages can be read"
-    # One bad commit at the end may be the write that a crash tore; two cannot.
+    # A crash can tear only the last commit, so two unreadable commits mean damage.
     stranded = sum(frame > recovered_frames for frame in wal.commits)
     return f"{stranded} commits lie beyond a damaged page" if stranded > 1 else None

@@ -5,18 +5,30 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 TEMPORARY_SUFFIX = ".runsync-tmp"
 _SYNC_FILE_RANGE_WRITE = 2
 
 
+@contextmanager
+def opened(path: Path | str, flags: int = 0) -> Iterator[int]:
+    """A read-only descriptor that is closed after the block."""
+    descriptor = os.open(path, os.O_RDONLY | flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def flush(descriptor: int) -> None:
-    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+    if sys.platform == "darwin":  # fsync on macOS does not flush the drive's cache
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -24,34 +36,35 @@ def flush(descriptor: int) -> None:
 
 
 def flush_path(path: Path | str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with opened(path) as descriptor:
         flush(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def flush_filesystem(folder: Path) -> None:
-    """One call for a whole tree: an fsync per file would cost more than the download."""
+    """Flush a whole tree in one call: an fsync per file would take longer than the download."""
     if sys.platform != "linux":
         os.sync()
         flush_path(folder)
         return
     import ctypes
 
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened(folder, os.O_DIRECTORY) as descriptor:
         if _libc().syncfs(descriptor):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
-    finally:
-        os.close(descriptor)
 
 
 def hand_over(path: Path | str, like: Path) -> None:
-    """What root creates in a user's folder belongs to that user, or they could not go on."""
+    """When run as root, give `path` to the owner of `like`, who otherwise could not use it."""
     if os.geteuid() == 0 and (owner := like.stat()).st_uid != 0:
         with suppress(PermissionError):
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+
+def cache_path(kind: str, subject: Path | str) -> Path:
+    """A path in the user's cache folder that is unique to `subject`."""
+    from platformdirs import user_cache_path
+
+    return user_cache_path("runsync") / kind / blake3(os.fsencode(subject)).hexdigest(16)
 
 
 def make_folders(folder: Path, mode: int = 0o700) -> None:
@@ -84,7 +97,7 @@ def write_new(path: Path, parts: Iterable[bytes], *, durable: bool = True) -> No
 
 
 def replace_file(path: Path, parts: Iterable[bytes], *, durable: bool = True) -> None:
-    """Readers and crashes see the old file or the new one. One writer at a time."""
+    """Replace a file atomically, even across a crash. The caller must be the only writer."""
     temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
     temporary.unlink(missing_ok=True)
     write_new(temporary, parts, durable=durable)
@@ -117,7 +130,7 @@ def try_lock(descriptor: int) -> bool:
 
 
 def start_flush(descriptor: int, offset: int, length: int) -> None:
-    """Have the kernel begin to write a range out, so that the flush at the end is short."""
+    """Start writeback of a byte range without waiting, so that the final flush is short."""
     if sys.platform == "linux":
         import ctypes
 

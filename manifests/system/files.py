@@ -7,12 +7,12 @@ from blake3 import blake3
 from manifests.model.manifest import CHUNK_SIZE
 
 BLOCK_SIZE = 8 * CHUNK_SIZE
-# No wait on a FIFO, and no link followed, should one replace the file after the scan.
+# If a link or a FIFO replaced the file after the scan, do not follow it or block on it.
 OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def read_fully(descriptor: int, size: int, offset: int) -> bytes:
-    """Short only at the end of the file."""
+    """Like `os.pread`, but returns fewer than `size` bytes only at the end of the file."""
     data = os.pread(descriptor, size, offset)
     while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
         data += more

@@ -2,20 +2,11 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_NETWORK_FILESYSTEMS = (
-    "nfs",
-    "cifs",
-    "smb",
-    "9p",
-    "ceph",
-    "afs",
-    "lustre",
-    "fuse.sshfs",
-    "gluster",
-)
+_NETWORK_FS_TYPES = ("nfs", "cifs", "smb", "9p", "ceph", "afs", "lustre", "fuse.sshfs", "gluster")
 
 
 def relative_to(path: str, folder: str) -> str | None:
@@ -50,7 +41,7 @@ class PathMap:
 
     def after(self, first: "PathMap") -> "PathMap":
         """The map that applies `first` and then this one."""
-        # With /a=/b first and /b/run=/c here, /a/run must reach /c too.
+        # If `first` maps /a to /b and this maps /b/run to /c, then /a/run must map to /c.
         deeper = [
             (os.path.join(old, below), last)
             for old, new in first.pairs
@@ -70,11 +61,10 @@ def is_read_only(place: Path | str) -> bool:
 
 
 def is_on_network_filesystem(directory: Path) -> bool:
-    try:
+    with suppress(OSError):
         mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape")
-    except OSError:
-        return False
-    return filesystem_of(str(directory), mounts).startswith(_NETWORK_FILESYSTEMS)
+        return filesystem_of(str(directory), mounts).startswith(_NETWORK_FS_TYPES)
+    return False
 
 
 def filesystem_of(directory: str, mounts: str) -> str:

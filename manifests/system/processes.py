@@ -1,4 +1,4 @@
-"""Which other processes are working in a run."""
+"""Read the process table: who writes in a run, and who descends from whom."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from manifests.model.paths import STATE_FOLDER
 from manifests.system.machine import relative_to
 
-_LSOF_SECONDS = 20
+_TOOL_SECONDS = 20
 
 
 class Writer(NamedTuple):
@@ -30,7 +30,7 @@ class Writer(NamedTuple):
 def writers_under(folder: Path) -> list[Writer]:
     """Files at or below `folder` that are open for writing, as far as this user may see."""
     top = str(folder)
-    found = _from_proc(top) if sys.platform == "linux" else _from_lsof()
+    found = _writers_from_proc(top) if sys.platform == "linux" else _writers_from_lsof()
     return [
         Writer(pid, below)
         for pid, path in found
@@ -42,40 +42,27 @@ def writers_under(folder: Path) -> list[Writer]:
 
 
 def _is_own_output(path: str) -> bool:
-    """In `runsync ... >DIR/log`, the shell that holds the log is no agent."""
+    """In `runsync ... >DIR/log` the shell has the log open, and must not count as an agent."""
     with suppress(OSError):
         return any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2))
     return False
 
 
-def _from_proc(top: str) -> Iterator[tuple[int, str]]:
-    try:
-        pids = [name for name in os.listdir("/proc") if name.isdigit()]
-    except OSError:
-        return
-    for pid in pids:
+def _writers_from_proc(top: str) -> Iterator[tuple[int, str]]:
+    for pid in _pids_in_proc():
         with suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 link = f"/proc/{pid}/fd/{descriptor}"
                 with suppress(OSError):
                     path = os.readlink(link)
-                    # The link's own mode tells how the file was opened.
+                    # The link's permission bits show whether the file is open for writing.
                     is_writing = path.startswith(top) and os.lstat(link).st_mode & 0o200
                     if is_writing and os.stat(link).st_nlink:
                         yield int(pid), path
 
 
-def _from_lsof() -> Iterator[tuple[int, str]]:
-    try:
-        listing = subprocess.run(
-            ["lsof", "-nPw", "-F0pan"], capture_output=True, timeout=_LSOF_SECONDS, check=False
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return
-    yield from parse_lsof(listing)
-
-
-def parse_lsof(listing: bytes) -> Iterator[tuple[int, str]]:
+def _writers_from_lsof() -> Iterator[tuple[int, str]]:
+    listing = _output_of("lsof", "-nPw", "-F0pan")
     pid, access = 0, b""
     for field in (field.lstrip(b"\n") for field in listing.split(b"\0")):
         tag, value = field[:1], field[1:]
@@ -85,3 +72,27 @@ def parse_lsof(listing: bytes) -> Iterator[tuple[int, str]]:
             access = value
         elif tag == b"n" and access in (b"w", b"u"):
             yield pid, os.fsdecode(value)
+
+
+def process_table() -> Iterator[tuple[int, list[bytes]]]:
+    """Each process id, with its state, parent id and process group id."""
+    if sys.platform == "linux":
+        for pid in _pids_in_proc():
+            with suppress(OSError):
+                if fields := Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split():
+                    yield int(pid), fields[:3]
+    else:
+        for line in _output_of("ps", "-A", "-opid=", "-ostate=", "-oppid=", "-opgid=").splitlines():
+            yield int(line.split()[0]), line.split()[1:]
+
+
+def _pids_in_proc() -> list[str]:
+    with suppress(OSError):
+        return [name for name in os.listdir("/proc") if name.isdigit()]
+    return []
+
+
+def _output_of(*words: str) -> bytes:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(words, capture_output=True, timeout=_TOOL_SECONDS, check=False).stdout
+    return b""

@@ -22,7 +22,7 @@ Excluded = Callable[[str, bool], bool]
 
 
 class FileStat(NamedTuple):
-    """What `stat` says; any write changes it, unless it is fresh."""
+    """The fields of `stat` that any write changes, unless it comes before `settled_at_ns`."""
 
     mode: int
     size: int
@@ -38,6 +38,7 @@ class FileStat(NamedTuple):
 
     @property
     def settled_at_ns(self) -> int:
+        """The end of the clock tick of the last change. Whole seconds imply a coarse clock."""
         return self.ctime_ns + (FINE_TICK_NS if self.ctime_ns % 10**9 else COARSE_TICK_NS)
 
     def is_fresh(self) -> bool:
@@ -95,7 +96,8 @@ class Listing:
             pending.extend(reversed(folders))
 
     def add_attached(self, root: str, location: Path, paths: Iterable[str]) -> None:
-        """Add `paths` below an attached root, with the folders above and all below them."""
+        """Add `paths` below an attached root, with their parent folders and their contents."""
+        self.excluded = None  # exclude patterns apply only to the run's own directory
         for path in sorted(set(paths)):
             parts = path.split("/")
             for depth, name in enumerate(parts, 1):
@@ -114,7 +116,7 @@ class Listing:
         self.findings.append(finding("file-unreadable", f"cannot be read: {error.strerror}", path))
 
     def _add(self, path: str, name: str, full: str) -> bool:
-        """Returns whether it is a folder to enter."""
+        """List one path, or note why it is left out. Returns whether it is a folder to enter."""
         if name == STATE_FOLDER:
             if path != name:
                 self.left_out.append(LeftOut(path=path, reason="runsync"))
@@ -131,8 +133,14 @@ class Listing:
         if self.excluded and path not in self.wanted and self.excluded(path, is_folder):
             self.left_out.append(LeftOut(path=path, reason="excluded"))
             return False
-        if not is_folder and kind != stat.S_IFREG and kind != stat.S_IFLNK:
+        if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             self.left_out.append(LeftOut(path=path, reason="special"))
             return False
         self.stats[path] = file_stat
         return is_folder
+
+
+def scan(directory: Path, excludes: Sequence[str], wanted: Container[str] = ()) -> Listing:
+    listing = Listing(exclusion(excludes), wanted)
+    listing.add_tree(directory)
+    return listing

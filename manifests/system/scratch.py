@@ -1,4 +1,4 @@
-"""Private working folders that do not outlive a crash for long."""
+"""Private temporary folders. The next command removes any that a crash left behind."""
 
 import os
 import tempfile
@@ -8,13 +8,13 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from manifests.system.disk import hand_over, remove_tree, try_lock
+from manifests.system.disk import hand_over, opened, remove_tree, try_lock
 
 _PREFIX = "runsync-scratch-"
 
 
 class Scratch:
-    """Made on first use, and locked while in use, so that a later one can sweep it up."""
+    """A folder made on first use and locked while in use, so an unlocked one is abandoned."""
 
     def __init__(self, parent: Path | None = None) -> None:
         self._parent = parent
@@ -25,7 +25,7 @@ class Scratch:
 
     def __enter__(self) -> Self:
         if self._parent is not None:
-            _sweep(self._parent)
+            _remove_abandoned(self._parent)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -41,9 +41,9 @@ class Scratch:
 
     def _create(self) -> None:
         parent = self._parent or Path(tempfile.gettempdir())
-        _sweep(parent)
+        _remove_abandoned(parent)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        # Until it is locked, another process may sweep it away.
+        # Until it is locked, another process may remove it as abandoned.
         with suppress(FileNotFoundError):
             self._descriptor = os.open(folder, os.O_RDONLY)
             if try_lock(self._descriptor) and folder.exists():
@@ -54,12 +54,8 @@ class Scratch:
                 os.close(self._descriptor)
 
 
-def _sweep(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(_PREFIX + "*"):
-        with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                if try_lock(descriptor):
-                    remove_tree(folder)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), opened(folder, os.O_DIRECTORY | os.O_NOFOLLOW) as descriptor:
+            if try_lock(descriptor):
+                remove_tree(folder)

@@ -1,4 +1,4 @@
-"""Notice that a run has changed, from `stat` alone. It opens no file, so any process may do it."""
+"""Detect changes to a run by `stat` alone. No file is opened, so no SQLite lock can be lost."""
 
 import stat
 from dataclasses import dataclass
@@ -6,39 +6,36 @@ from pathlib import Path
 
 from manifests.model.manifest import Manifest
 from manifests.model.paths import parent_of, split_root
-from manifests.system.scan import Listing, exclusion
+from manifests.system.scan import scan
 
-# Further ahead than this, a time is from a wrong clock rather than a fresh write.
+# A timestamp further in the future than this comes from a wrong clock, not a recent write.
 _CLOCK_SKEW_NS = 60 * 10**9
 
 
 @dataclass(frozen=True)
 class Watch:
-    """What belongs to a run besides its directory, and what does not."""
+    """The paths to watch: the directory and its attached files, less the excluded ones."""
 
     excludes: tuple[str, ...] = ()
     attached: tuple[tuple[str, str, tuple[str, ...]], ...] = ()  # root, location, paths
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Watch":
-        tops: dict[str, list[str]] = {root: [] for root in manifest.header.roots}
-        for path in manifest.entries if tops else ():
+        roots = manifest.header.roots
+        tops: dict[str, list[str]] = {root: [] for root in roots}
+        for path in manifest.entries if roots else ():
             root, below = split_root(path)
             if root and parent_of(path) is None:
                 tops[root].append(below)
-        attached = (
-            (root, place, tuple(tops[root])) for root, place in manifest.header.roots.items()
-        )
-        return cls(tuple(manifest.header.excludes), tuple(attached))
+        attached = tuple((root, place, tuple(tops[root])) for root, place in roots.items())
+        return cls(tuple(manifest.header.excludes), attached)
 
     def fingerprint(self, directory: Path) -> int | None:
-        """None when a write is so fresh that the next might leave no trace."""
-        listing = Listing(exclusion(self.excludes))
-        listing.add_tree(directory)
-        listing.excluded = None
+        """A hash of all stats. None if a write is so recent that another might not change them."""
+        listing = scan(directory, self.excludes)
         for root, location, paths in self.attached:
             listing.add_attached(root, Path(location), paths)
-        # Readers touch a database's -shm file, and runsync's state touches the folder.
+        # Ignore -shm files, which mere readers change, and folder times, which runsync changes.
         stats = tuple(
             (path, file_stat.mode if stat.S_ISDIR(file_stat.mode) else file_stat)
             for path, file_stat in listing.stats.items()

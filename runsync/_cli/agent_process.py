@@ -3,16 +3,15 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from manifests.base.errors import UsageError
 from manifests.base.text import command
+from manifests.system.processes import process_table
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
@@ -109,30 +108,13 @@ def _descendants(family: set[int]) -> dict[int, int]:
     group = os.getpgrp()
     parents = {
         pid: int(parent)
-        for pid, (state, parent, its_group) in _processes()
+        for pid, (state, parent, its_group) in process_table()
         if int(its_group) == group and not state.startswith(b"Z")
     }
     found = family & parents.keys()
     while born := {pid for pid, parent in parents.items() if parent in found} - found:
         found |= born
     return {pid: parents[pid] for pid in found}
-
-
-def _processes() -> Iterator[tuple[int, list[bytes]]]:
-    """Each process with its state, parent and group."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            for pid in filter(str.isdigit, os.listdir("/proc")):
-                with suppress(OSError):
-                    fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
-                    if fields:
-                        yield int(pid), fields[:3]
-    else:
-        with suppress(OSError):
-            columns = ["-opid=", "-ostate=", "-oppid=", "-opgid="]
-            listing = subprocess.run(["ps", "-A", *columns], capture_output=True, check=False)
-            for line in listing.stdout.splitlines():
-                yield int(line.split()[0]), line.split()[1:]
 
 
 def _is_in_foreground() -> bool:

@@ -19,7 +19,7 @@ from manifests.directory.run import Run
 from manifests.model.compare import differences
 from manifests.model.manifest import Entry, Kind, Manifest, Time
 from manifests.model.report import Result
-from manifests.sqlite.health import connect_still, quoted, table_names
+from manifests.sqlite.health import connect_immutable, quoted, table_names
 from manifests.system.scratch import Scratch
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
@@ -193,7 +193,7 @@ def _row_counts(side: _Opened, path: str) -> dict[str, int]:
     if entry is None or entry.kind != "database":
         return {}
     try:
-        with closing(connect_still(side.source(entry))) as database:
+        with closing(connect_immutable(side.source(entry))) as database:
             return {
                 table: database.execute(f"SELECT count(*) FROM {quoted(table)}").fetchone()[0]
                 for table in table_names(database)

@@ -18,7 +18,7 @@ from manifests.contract.agent import Agent, Attachment, Destination
 from manifests.directory.state import State
 from manifests.judge.rules import run_rule
 from manifests.model.manifest import Entry, Header, Manifest
-from manifests.model.paths import first_collision, first_unsafe, folding, split_root
+from manifests.model.paths import first_collision, first_unsafe, split_root
 from manifests.system.machine import PathMap
 
 
@@ -89,7 +89,7 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
 def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
     """Refuse names that differ only in a case or Unicode form that the filesystem ignores."""
     ignored = _folding_of(probe_folder)
-    if any(ignored) and (pair := first_collision(paths, folding(*ignored))):
+    if any(ignored) and (pair := first_collision(paths, *ignored)):
         raise UsageError(
             f"{pair[0]} and {pair[1]} would be one file on this filesystem; nothing was written",
             "Pull to a filesystem that tells such names apart.",
