@@ -39,5 +39,5 @@ def refuse_changes_since(local: Captured, placement: Placement, paths: Iterable[
 
 
 def _under_link(path: str, local: RunView) -> bool:
-    """Such a path resolves outside the run, and the pull replaces the link, not that file."""
+    """A path below a link is not the run's file: the pull replaces only the link itself."""
     return any(local.entries[p].kind == "link" for p in parents_of(path) if p in local.entries)

@@ -26,23 +26,15 @@ class Placement(NamedTuple):
     to: Destination
     roots: dict[str, Path]
     entries: dict[str, Entry]  # under their new names
-    renamed: dict[str, str]  # old name -> new name
+    renames: list[Adapted]  # for the report
     workdirs: dict[str, str]  # the header's working directories, mapped to this machine
 
     def location(self, path: str) -> Path:
         root, below = split_root(path)
         return (self.roots[root] if root else self.to.directory) / below
 
-    def renames(self) -> list[Adapted]:
-        """A note for each renamed path, except those that only moved with their folder."""
-        return [
-            Adapted(path=new, change=f"renamed from {old}")
-            for old, new in self.renamed.items()
-            if old.rpartition("/")[2] != new.rpartition("/")[2] or "/" not in split_root(old)[1]
-        ]
-
     def attachments(self, agent: Agent, replaceable: Mapping[str, Entry]) -> list[Attachment]:
-        """What to capture below each root: whole folders, or only the run's files if shared."""
+        """What to capture below each root: whole folders, or in a shared root the run's files."""
         paths: dict[str, set[str]] = {root: set() for root in self.roots}
         for path, entry in (*self.entries.items(), *replaceable.items()):
             root, below = split_root(path)
@@ -82,8 +74,18 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
         kinds = {"is_folder": entry.kind == "directory", "is_link": entry.kind == "link"}
         if root and not agent.admits(root, below, **kinds):
             raise _refusal(f"{path} is not one of {agent.name}'s session files")
-    workdirs = None if as_is else run_rule(lambda: _moved_workdirs(header, agent, to, renamed), [])
-    return Placement(to, roots, entries, renamed, workdirs or {})
+    notes = [  # a path that only moved along with its folder gets no note of its own
+        Adapted(path=new, change=f"renamed from {old}")
+        for old, new in renamed.items()
+        if old.rpartition("/")[2] != new.rpartition("/")[2] or "/" not in split_root(old)[1]
+    ]
+
+    def moved_workdirs() -> dict[str, str]:
+        moved = {key: agent.moved_workdir(cwd, header, to) for key, cwd in header.workdirs.items()}
+        return {renamed.get(key, key): cwd for key, cwd in moved.items()}
+
+    workdirs = None if as_is else run_rule(moved_workdirs, [])
+    return Placement(to, roots, entries, notes, workdirs or {})
 
 
 def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:
@@ -139,44 +141,29 @@ def _earlier_moves(stored: Manifest, agent: Agent, to: Destination) -> PathMap:
     return PathMap.of((old, min(new)) for old, new in places.items() if len(new) == 1)
 
 
-def _moved_workdirs(
-    header: Header, agent: Agent, to: Destination, renamed: dict[str, str]
-) -> dict[str, str]:
-    return {
-        renamed.get(folder, folder): agent.moved_workdir(cwd, header, to)
-        for folder, cwd in header.workdirs.items()
-    }
-
-
 def _renamed(entries: dict[str, Entry], names: dict[str, str]) -> dict[str, Entry]:
     result: dict[str, Entry] = {}
     for path, entry in entries.items():
         new = names.get(path, path)
         other = result.setdefault(new, replace(entry, path=new) if new != path else entry)
         if other.identity != entry.identity:
-            raise NotResumableError(
-                f"The snapshot was refused: two different files would both become {new}",
-                "Nothing was written. Remove one of them where it was pushed, or pull --as-is.",
-            )
+            remedy = "Remove one of them where it was pushed, or pull --as-is."
+            raise _refusal(f"two different files would both become {new}", remedy)
     if unsafe := first_unsafe(result):
         raise _refusal(f"{unsafe[0]} {unsafe[1]}")
     return result
 
 
-def _refusal(reason: str) -> NotResumableError:
-    return NotResumableError(
-        f"The snapshot was refused: {reason}", "Nothing was written. Do not trust this store."
-    )
+def _refusal(reason: str, remedy: str = "Do not trust this store.") -> NotResumableError:
+    message = f"The snapshot was refused: {reason}"
+    return NotResumableError(message, f"Nothing was written. {remedy}")
 
 
 def adapted_header(header: Header, placement: Placement) -> Header:
     """The header of a run that has been adapted to this machine."""
+    cured = {name for name, code in CODES.items() if code.is_cured_by_adapting}
     here = {
-        "findings": [
-            f
-            for f in header.findings
-            if not (f.code in CODES and CODES[f.code].is_cured_by_adapting)
-        ],
+        "findings": [found for found in header.findings if found.code not in cured],
         "roots": {root: str(location) for root, location in placement.roots.items()},
         "workdirs": placement.workdirs,
         "moved": [],

@@ -29,6 +29,7 @@ def plan_pull(
 ) -> PullPlan:
     """A local file may be overwritten or removed only if `replaceable` or `journal` has it."""
     plan, staying = PullPlan({}, [], []), []
+    absent_databases = {p for p, e in wanted.items() if e.kind == "database"} - local.entries.keys()
     for path, entry in local.entries.items():
         new, before = wanted.get(path), replaceable.get(path)
         if new is not None and new.identity == entry.identity:
@@ -36,7 +37,7 @@ def plan_pull(
         states = journal.get(path, ())
         is_unchanged = before is not None and before.identity == entry.identity
         may_go = is_unchanged or entry.identity in states or ANY_STATE in states
-        if new is None and _is_stray_sidecar(path, wanted, local.entries):
+        if new is None and sidecar_owner(path) in absent_databases:
             (plan.remove if may_go else plan.strays).append(path)
         elif new is None and before is None and is_shared(path):
             staying.append(path)
@@ -58,25 +59,13 @@ def plan_pull(
     return plan
 
 
-def _is_stray_sidecar(path: str, wanted: Mapping[str, Entry], local: Mapping[str, Entry]) -> bool:
-    owner = sidecar_owner(path) or ""
-    is_database = owner in wanted and wanted[owner].kind == "database"
-    return is_database and owner not in local
-
-
 def to_write(wanted: Mapping[str, Entry], local: Manifest) -> list[Entry]:
     """The entries that differ from the local ones, and each database whose WAL is missing."""
-    here = local.entries
-    lost_wal = {
-        path
-        for path, state in local.header.databases.items()
-        if state.problem and state.problem.code == "wal-missing"
-    }
-    return [
-        entry
-        for path, entry in wanted.items()
-        if path not in here or here[path].identity != entry.identity or path in lost_wal
-    ]
+    intact = {path: entry.identity for path, entry in local.entries.items()}
+    for path, state in local.header.databases.items():
+        if state.problem and state.problem.code == "wal-missing":
+            intact.pop(path, None)
+    return [entry for path, entry in wanted.items() if intact.get(path) != entry.identity]
 
 
 def journal_states(

@@ -98,7 +98,7 @@ def preview(job: Job, local: Captured) -> Outcome:
     """What a dry run reports in place of the remaining stages."""
     wanted = job.placement.entries
     written = sum(entry.kind != "directory" for entry in to_write(wanted, local.manifest))
-    return Outcome(Manifest(job.source.manifest.header, wanted), written, job.placement.renames())
+    return Outcome(Manifest(job.source.manifest.header, wanted), written, job.placement.renames)
 
 
 def stage(job: Job, local: Captured) -> Staged:
@@ -123,7 +123,7 @@ def stage(job: Job, local: Captured) -> Staged:
         is_staged = entry.path in staging.staged
         return Path(staging.location(entry.path)) if is_staged else local.view.source(entry)
 
-    return Staged(Manifest(header, entries), locate, job.placement.renames())
+    return Staged(Manifest(header, entries), locate, job.placement.renames)
 
 
 def adapt(job: Job, staged: Staged) -> Staged:
