@@ -1,5 +1,6 @@
 """Make names and messages safe for JSON, terminals and shells."""
 
+import codecs
 import os
 import re
 import shlex
@@ -35,6 +36,13 @@ def from_json_text(text: str) -> str:
     with suppress(UnicodeError):
         return os.fsdecode(text.encode("utf-8", "surrogateescape"))
     return text
+
+
+def decode_saved_text(data: bytes, *, strict: bool = True) -> str:
+    """A file that an editor saved: UTF-16 if its BOM says so, else UTF-8. The BOM is dropped."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "strict" if strict else "replace")
+    return data.decode("utf-8-sig", "strict" if strict else "surrogateescape")
 
 
 def printable(text: str) -> str:

@@ -5,10 +5,11 @@ import re
 import sqlite3
 from collections.abc import Iterator
 
+import msgpack
+
 from manifests.agents.kit.sdk_store import SessionStore, Thread
 from manifests.agents.kit.sessions import lost_history
 from manifests.agents.langgraph.detect import LANGGRAPH_KEY, has_langgraph_tables
-from manifests.agents.langgraph.msgpack_shape import is_whole_map, is_whole_value
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
@@ -22,6 +23,7 @@ _COLUMNS = {
 _AT_CHECKPOINT = "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _STATUSES = {"__interrupt__": "paused", "__error__": "failed"}
 _WRITES = "writes@"
+_MAP_TAGS = tuple(bytes([tag]) for tag in (*range(0x80, 0x90), 0xDE, 0xDF))  # of MessagePack
 _UUID6 = r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-.*"
 _UUID_TICKS_BEFORE_1970 = 0x01B21DD213814000
 
@@ -104,7 +106,9 @@ def _check_latest(
     writes: list[tuple[object, object, object]],
     path: str,
 ) -> Iterator[Finding]:
-    is_state = kind != "msgpack" or (isinstance(checkpoint, bytes) and is_whole_map(checkpoint))
+    is_state = kind != "msgpack" or (
+        isinstance(checkpoint, bytes) and checkpoint.startswith(_MAP_TAGS)
+    )
     loads = {
         "latest checkpoint": bool(checkpoint) and is_state and _would_load(kind, checkpoint),
         "latest checkpoint's metadata": metadata is None or _would_load("json", metadata),
@@ -121,7 +125,7 @@ def _check_latest(
 def _would_load(kind: object, value: object) -> bool | None:
     """None for an encoding that only the application can read."""
     if kind == "msgpack":
-        return isinstance(value, bytes) and is_whole_value(value)
+        return isinstance(value, bytes) and _is_one_msgpack_value(value)
     if kind in ("null", "bytes", "bytearray"):
         return True
     if kind != "json":
@@ -131,6 +135,17 @@ def _would_load(kind: object, value: object) -> bool | None:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def _is_one_msgpack_value(data: bytes) -> bool:
+    """Skips the value, because decoding it as LangGraph does could import classes that it names."""
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+    unpacker.feed(data)
+    try:
+        unpacker.skip()
+    except (msgpack.UnpackException, ValueError):
+        return False
+    return bool(unpacker.tell() == len(data))
 
 
 def _microseconds(checkpoint: str) -> int | None:

@@ -1,66 +1,93 @@
 """Read the TOML file in which a user describes their own agent."""
 
-import os
 import re
 import tomllib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Container
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationError
+
+from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.agents.rules_file.globs import Glob
-from manifests.agents.rules_file.read_only_sql import NotAQueryError, refuse_unless_query
+from manifests.agents.rules_file.read_only_sql import checked_query
 from manifests.base.errors import UsageError
+from manifests.base.text import decode_saved_text
+from manifests.base.validation import Table, first_mistake, require
 from manifests.model.paths import is_plain_relative, is_root_name, split_root, under_root
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-
-_PATH_LISTS = ("required", "json", "append_only", "logins")
 _MAX_SIZE = 2**20
 
-
-class Query(NamedTuple):
-    key: str
-    database: Glob
-    sql: str
-    message: str
-
-
-class Root(NamedTuple):
-    location: str  # absolute, or from ~
-    files: list[Glob]
+_text = require(lambda v: as_text(v).strip() and "\0" not in v, "must be a string with some text")
+_root_name = require(is_root_name, "must be named with a-z, then a-z, 0-9, _ or -")
+_location = require(lambda v: f"{v}/".startswith(("/", "~/")), "must be absolute or begin with ~/")
+_some_files = require(bool, "must list the files that belong to the run")
+_root_tables = require(lambda v: isinstance(v, dict), "must be written as [roots.NAME]")
+_sql_tables = require(lambda v: isinstance(v, list), "must be written as [[sql]]")
 
 
-@dataclass(frozen=True)
-class Rules:
+def _glob(value: object, roots: Container[str]) -> Glob:
+    root, below = split_root(_text(value))
+    if below != value and root not in roots:
+        raise ValueError(f"names the root {root!r}, but there is no [roots.{root}]")
+    below = below.removeprefix("./").removesuffix("/")
+    if not is_plain_relative(below) or below.startswith("~/"):
+        raise ValueError("must be a relative path without .. or .runsync")
+    return Glob(under_root(root, below))
+
+
+def _command_word(word: str) -> str:
+    if unknown := set(PLACEHOLDER.findall(word)) - {"directory", "name"}:
+        raise ValueError(f"has {{{min(unknown)}}}; the placeholders are {{directory}} and {{name}}")
+    return word
+
+
+_Text = Annotated[str, BeforeValidator(_text)]
+_Pattern = Annotated[Glob, PlainValidator(lambda value, info: _glob(value, info.context))]
+_PatternInRoot = Annotated[Glob, PlainValidator(lambda value: _glob(value, ()))]
+_RootName = Annotated[str, AfterValidator(_root_name)]
+
+
+class Query(Table):
+    database: _Pattern
+    sql: Annotated[_Text, AfterValidator(checked_query), Field(alias="query")]
+    message: Annotated[_Text, AfterValidator(str.strip)] = "the query does not hold"
+
+
+class Root(Table):
+    location: Annotated[_Text, AfterValidator(_location)]
+    files: Annotated[list[_PatternInRoot], AfterValidator(_some_files)] = []
+
+
+class Rules(Table):
+    roots: Annotated[dict[_RootName, Root], BeforeValidator(_root_tables)] = {}
+    required: list[_Pattern] = []
+    json_files: Annotated[list[_Pattern], Field(alias="json")] = []
+    append_only: list[_Pattern] = []
+    logins: list[_Pattern] = []
+    sql: Annotated[list[Query], BeforeValidator(_sql_tables)] = []
+    resume: list[Annotated[_Text, AfterValidator(_command_word)]] = []
+
+
+class RulesFile(NamedTuple):
     file: Path
     text: str
-    required: list[Glob]
-    json: list[Glob]
-    append_only: list[Glob]
-    logins: list[Glob]
-    queries: list[Query]
-    roots: dict[str, Root]
-    resume: list[str]
+    declared: Rules
 
 
-class _KeyMistakeError(Exception):
-    """Its arguments are the key and what is wrong with it."""
-
-
-def mistake(file: Path, key: str, problem: str) -> UsageError:
-    return UsageError(f"{file}: {key} {problem}", "Mend the file; docs/agents.md lists its keys.")
+def mistake(file: Path, problem: str) -> UsageError:
+    return UsageError(f"{file}: {problem}", "Correct the file; docs/agents.md lists its keys.")
 
 
 def read_text(file: Path) -> str:
-    """The same text however an editor saved it."""
+    """The file's text, without differences in BOM, line ends or trailing spaces."""
     try:
         with file.open("rb") as opened:
             data = opened.read(_MAX_SIZE + 1)
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
         if len(data) > _MAX_SIZE:
             raise UsageError(f"{file} is too large for a rules file", "Check the path.")
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = decode_saved_text(data)
     except OSError as error:
         message = f"The rules file {file} cannot be read: {error.strerror}"
         raise UsageError(message, "Check the path given to --agent.") from None
@@ -69,102 +96,12 @@ def read_text(file: Path) -> str:
     return "\n".join(line.rstrip() for line in re.split(r"\r\n?|\n", text)).rstrip() + "\n"
 
 
-def parse_rules(file: Path, text: str) -> Rules:
+def parse_rules(file: Path, text: str) -> RulesFile:
     try:
         document = tomllib.loads(text)
+        roots = as_dict(document.get("roots"))
+        return RulesFile(file, text, Rules.model_validate(document, context=roots))
+    except ValidationError as error:
+        raise mistake(file, first_mistake(error, Rules)) from None
     except (ValueError, RecursionError) as error:
-        raise mistake(file, "the file", f"is not valid TOML: {error}") from None
-    try:
-        _table(document, "", (*_PATH_LISTS, "sql", "roots", "resume"))
-        roots = _roots(document.get("roots", {}))
-        paths = {key: _globs(document.get(key, []), key, roots) for key in _PATH_LISTS}
-        queries = _queries(document.get("sql", []), roots)
-        resume = _resume(document.get("resume", []))
-    except _KeyMistakeError as error:
-        raise mistake(file, *error.args) from None
-    return Rules(file, text, queries=queries, roots=roots, resume=resume, **paths)
-
-
-def _table(value: object, key: str, known: Collection[str]) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise _KeyMistakeError(key, "must be a table")
-    for name in value:
-        if name not in known:
-            problem = f"is not a known key; here they are {', '.join(known)}"
-            if key and name in (*_PATH_LISTS, "resume"):
-                problem = "must come before the first [table]"
-            raise _KeyMistakeError(f"{key}.{name}" if key else name, problem)
-    return value
-
-
-def _text(value: object, key: str) -> str:
-    if value is None:
-        raise _KeyMistakeError(key, "is missing")
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise _KeyMistakeError(key, "must be a string with some text")
-    return value
-
-
-def _texts(value: object, key: str) -> list[str]:
-    if not isinstance(value, list):
-        raise _KeyMistakeError(key, 'must be a list of strings, such as ["a", "b"]')
-    return [_text(item, f"{key}[{number}]") for number, item in enumerate(value, 1)]
-
-
-def _glob(text: str, key: str, roots: dict[str, Root]) -> Glob:
-    root, below = split_root(text)
-    if below != text and root not in roots:
-        raise _KeyMistakeError(key, f"names the root {root!r}, but there is no [roots.{root}]")
-    below = below.removeprefix("./").removesuffix("/")
-    if not is_plain_relative(below) or below.startswith("~/"):
-        raise _KeyMistakeError(key, "must be a relative path without .. or .runsync")
-    return Glob(under_root(root, below))
-
-
-def _globs(value: object, key: str, roots: dict[str, Root]) -> list[Glob]:
-    return [_glob(text, f"{key}[{n}]", roots) for n, text in enumerate(_texts(value, key), 1)]
-
-
-def _roots(value: object) -> dict[str, Root]:
-    if not isinstance(value, dict):
-        raise _KeyMistakeError("roots", "must be written as [roots.NAME]")
-    roots = {}
-    for name, fields in value.items():
-        key = f"roots.{name}"
-        if not is_root_name(name):
-            raise _KeyMistakeError(key, "must be named with a-z, then a-z, 0-9, _ or -")
-        table = _table(fields, key, ("location", "files"))
-        location = _text(table.get("location"), f"{key}.location")
-        if not (os.path.isabs(location) or location.partition("/")[0] == "~"):
-            raise _KeyMistakeError(f"{key}.location", "must be absolute or begin with ~/")
-        if not (files := _globs(table.get("files", []), f"{key}.files", {})):
-            raise _KeyMistakeError(f"{key}.files", "must list the files that belong to the run")
-        roots[name] = Root(location, files)
-    return roots
-
-
-def _queries(value: object, roots: dict[str, Root]) -> list[Query]:
-    if not isinstance(value, list):
-        raise _KeyMistakeError("sql", "must be written as [[sql]]")
-    queries = []
-    for number, fields in enumerate(value, 1):
-        key = f"sql[{number}]"
-        table = _table(fields, key, ("database", "query", "message"))
-        database = _glob(_text(table.get("database"), f"{key}.database"), f"{key}.database", roots)
-        sql = _text(table.get("query"), f"{key}.query")
-        try:
-            refuse_unless_query(sql)
-        except NotAQueryError as error:
-            raise _KeyMistakeError(f"{key}.query", str(error)) from None
-        message = _text(table.get("message", "the query does not hold"), f"{key}.message")
-        queries.append(Query(key, database, sql, message.strip()))
-    return queries
-
-
-def _resume(value: object) -> list[str]:
-    words = _texts(value, "resume")
-    for number, word in enumerate(words, 1):
-        if unknown := sorted(set(PLACEHOLDER.findall(word)) - {"directory", "name"}):
-            problem = f"has {{{unknown[0]}}}; the placeholders are {{directory}} and {{name}}"
-            raise _KeyMistakeError(f"resume[{number}]", problem)
-    return words
+        raise mistake(file, f"the file is not valid TOML: {error}") from None

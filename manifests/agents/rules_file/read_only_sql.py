@@ -25,12 +25,12 @@ _PRAGMAS = (
 _SYNTAX_ERRORS = ("syntax error", "incomplete input", "unrecognized token")
 
 
-class NotAQueryError(Exception):
+class NotAQueryError(ValueError):
     """The SQL itself is at fault, whatever the database holds."""
 
 
-def refuse_unless_query(sql: str) -> None:
-    """As far as that can be told without the database."""
+def checked_query(sql: str) -> str:
+    """Refuse anything but one read-only statement, as far as an empty database can show."""
     if not re.match(rf"{_COMMENTS}(SELECT|WITH|VALUES)\b", sql, re.IGNORECASE | re.DOTALL):
         raise NotAQueryError("must be a SELECT")
     for end in (found.end() for found in re.finditer(";", sql)):
@@ -44,6 +44,7 @@ def refuse_unless_query(sql: str) -> None:
             empty.execute(f"EXPLAIN {sql}")
         except sqlite3.Error as error:
             _raise_if_not_a_query(error)
+    return sql
 
 
 def holds(database: sqlite3.Connection, sql: str) -> bool:

@@ -5,11 +5,12 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from sqlite3 import Connection
 
 from blake3 import blake3
 
 from manifests.agents.kit.json_values import load_json
-from manifests.agents.rules_file.file import PLACEHOLDER, Query, Root, Rules, mistake, read_text
+from manifests.agents.rules_file.file import PLACEHOLDER, Query, Root, RulesFile, mistake, read_text
 from manifests.agents.rules_file.globs import Glob, any_matches
 from manifests.agents.rules_file.read_only_sql import NotAQueryError, holds
 from manifests.base.errors import UsageError
@@ -25,19 +26,20 @@ _JSON_LINES = (".jsonl", ".ndjson")
 
 
 class Described(Agent):
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: RulesFile) -> None:
         # With its suffix, the name can never pass for that of a built-in agent.
         self.name = f"{rules.file.stem}.toml"
         self.rules = rules
-        self._databases = [query.database for query in rules.queries]
-        self._needed = [*rules.required, *rules.json, *rules.append_only, *self._databases]
+        self._declared = own = rules.declared
+        self._databases = [query.database for query in own.sql]
+        self._needed = [*own.required, *own.json_files, *own.append_only, *self._databases]
 
     def is_index(self, path: str) -> bool:
-        is_named = path.endswith(".json") and any_matches(self.rules.json, path)
+        is_named = path.endswith(".json") and any_matches(self._declared.json_files, path)
         return is_named or super().is_index(path)
 
     def is_login(self, path: str) -> bool:
-        return any_matches(self.rules.logins, path) or super().is_login(path)
+        return any_matches(self._declared.logins, path) or super().is_login(path)
 
     def needs(self, path: str) -> bool:
         if path.endswith("/"):
@@ -52,35 +54,35 @@ class Described(Agent):
 
     def attachments(self, view: RunView) -> list[Attachment]:
         attachments = []
-        for name, root in self.rules.roots.items():
+        for name, root in self._declared.roots.items():
             location, run = _location(root, view.path_map), view.directory
             if location.is_relative_to(run) or run.is_relative_to(location):
-                raise mistake(self.rules.file, f"roots.{name}.location", f"overlaps the run {run}")
+                raise mistake(self.rules.file, f"roots.{name}.location overlaps the run {run}")
             attachments.append(Attachment(name, location, list(_find(location, "", root.files))))
         return attachments
 
     def inspect(self, view: RunView) -> Inspection:
         findings = [
             finding("file-missing", f"is missing, and {self.name} requires it", glob.text)
-            for glob in self.rules.required
+            for glob in self._declared.required
             if not _is_present(view, glob) and not _logins_left_out(view, glob)
         ]
-        for path in _files(view, self.rules.json):
+        for path in _files(view, self._declared.json_files):
             if path.endswith(_JSON_LINES):
                 findings += _check_lines(view, path)
             else:
                 load_json(view, path, object, findings)
-        for query in self.rules.queries:
+        for number, query in enumerate(self._declared.sql, 1):
             for path in _files(view, [query.database]):
                 if (database := view.database(path)) is not None:
-                    findings += self._check_query(query, database, path)
+                    findings += self._check_query(f"sql[{number}]", query, database, path)
         return Inspection(findings)
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
         return [
             finding("history-rolled-back", f"may only grow, but {change}", path)
             for path, earlier in before.entries.items()
-            if earlier.kind == "file" and any_matches(self.rules.append_only, path)
+            if earlier.kind == "file" and any_matches(self._declared.append_only, path)
             if (change := _change_to_prefix(view, earlier))
         ]
 
@@ -92,7 +94,7 @@ class Described(Agent):
                 path,
                 remedy="Put it there, or push with --include-logins.",
             )
-            for glob in self.rules.required
+            for glob in self._declared.required
             for path in _logins_left_out(view, glob)
             if not view.location(path).exists()
         ]
@@ -111,33 +113,35 @@ class Described(Agent):
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         values = {"directory": str(directory), "name": directory.name}
-        words = [PLACEHOLDER.sub(lambda found: values[found[1]], w) for w in self.rules.resume]
+        words = [PLACEHOLDER.sub(lambda found: values[found[1]], w) for w in self._declared.resume]
         return f"{command('cd', directory)} && {command(*words)}" if words else None
 
     def root_location(self, root: str, origin: str, to: Destination) -> Path:
-        if root not in self.rules.roots:
-            raise mistake(self.rules.file, f"roots.{root}", "is missing, and the snapshot uses it")
-        return _location(self.rules.roots[root], to.asked)
+        if root not in self._declared.roots:
+            raise mistake(self.rules.file, f"roots.{root} is missing, and the snapshot uses it")
+        return _location(self._declared.roots[root], to.asked)
 
     def admits(self, root: str, path: str, *, is_folder: bool, is_link: bool) -> bool:
-        files = self.rules.roots[root].files
+        files = self._declared.roots[root].files
         if is_folder:
             return any(glob.leads_through(path) for glob in files)
         return not is_link and any_matches(files, path)
 
     def covers(self, file: Path) -> bool:
         """Whether `file` lies in an attached root."""
-        return any(file.is_relative_to(_location(r, PathMap())) for r in self.rules.roots.values())
+        return any(
+            file.is_relative_to(_location(r, PathMap())) for r in self._declared.roots.values()
+        )
 
-    def _check_query(self, query: Query, db: sqlite3.Connection, path: str) -> Iterator[Finding]:
+    def _check_query(self, key: str, query: Query, db: Connection, path: str) -> Iterator[Finding]:
         try:
             if not holds(db, query.sql):
-                yield finding("rule-broken", f"{query.message} ({query.key})", path)
+                yield finding("rule-broken", f"{query.message} ({key})", path)
         except NotAQueryError as error:
-            raise mistake(self.rules.file, f"{query.key}.query", str(error)) from None
+            raise mistake(self.rules.file, f"{key}.query {error}") from None
         except sqlite3.Error as error:
             lacks_something = str(error).startswith(("no such table", "no such column"))
-            message = f"{query.key} cannot be run: {as_fact(str(error), 200)}"
+            message = f"{key} cannot be run: {as_fact(str(error), 200)}"
             yield finding("rule-broken" if lacks_something else "rules-failed", message, path)
 
 
