@@ -61,9 +61,8 @@ def judge_machine(
     findings += run_rule(lambda: agent.inspect_machine(view, header), findings) or []
     wrote = header.facts.get("version")
     if wrote and (installed := agent.installed_version()) and installed != wrote:
-        findings.append(
-            finding("version-differs", f"{agent.name} {wrote} wrote this run; {installed} is here")
-        )
+        message = f"{agent.name} {wrote} wrote this run, and {installed} is installed here"
+        findings.append(finding("version-differs", message))
     return findings + filesystem_warnings(view)
 
 
@@ -101,9 +100,8 @@ def _cleaned(fact: Fact) -> Fact:
 
 def _files_alone(baseline: Manifest) -> Manifest:
     """Other rules' marks mean nothing to these, but a log that was longer then still was."""
-    return replace(
-        baseline, header=baseline.header.model_copy(update={"marks": {}, "sessions": []})
-    )
+    header = baseline.header.model_copy(update={"marks": {}, "sessions": []})
+    return replace(baseline, header=header)
 
 
 def _check_databases(
@@ -114,9 +112,8 @@ def _check_databases(
     ignored = {left.path for left in view.left_out if left.reason == "excluded"}
     for path in expected:
         if not view.has_file(path) and (path in required or path not in ignored):
-            yield finding(
-                "database-missing", f"the session database is missing{agent.without_database}", path
-            )
+            message = f"the session database is missing{agent.without_database}"
+            yield finding("database-missing", message, path)
     for path, entry in view.entries.items():
         if entry.kind != "file" or path in view.databases:
             continue

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from manifests.agents.archon import worktrees
@@ -78,19 +78,12 @@ def moved(recorded: str, header: Header, to: Destination) -> str:
 def adapt_home(adaptation: Adaptation) -> None:
     if (rows := Rows.of(adaptation.view)) is None:
         return
-    homes = rows.homes
-    known: dict[str, str] = {}
 
+    @cache
     def move(path: str) -> str:
-        if path not in known:
-            belows = (relative_to(os.path.normpath(path), home) for home in homes)
-            below = next((each for each in belows if each is not None), None)
-            known[path] = (
-                moved(path, adaptation.header, adaptation.to)
-                if below is None
-                else str(adaptation.to.directory / below)
-            )
-        return known[path]
+        if rows.home_of(os.path.normpath(path)) is None:
+            return moved(path, adaptation.header, adaptation.to)
+        return str(adaptation.to.directory / (rows.inside(path) or ""))
 
     _rewrite_rows(adaptation, rows, move)
     _repoint_sources(adaptation, move)

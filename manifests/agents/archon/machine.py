@@ -61,23 +61,18 @@ def _check_home(rows: Rows) -> Iterator[Finding]:
             yield found.as_warning() if view.live else found
     for root, place in view.roots.items():
         if setting := PROVIDERS[root].setting_for(place).strip():
-            yield finding(
-                "transcript-misplaced",
-                f"{PROVIDERS[root].title} does not look in {place} unless it is told to",
-                remedy=f"Set {setting} for Archon and for runsync.",
-                severity="warns",
-            )
+            message = f"{PROVIDERS[root].title} does not look in {place} by default"
+            remedy = f"Set {setting} for Archon and for runsync."
+            yield finding("transcript-misplaced", message, remedy=remedy, severity="warns")
 
 
 def _check_status(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     if run.status == "running":
-        yield run.finding(
-            "session-not-resumable",
-            "its process is gone, but Archon refuses a run that is still marked running",
-            remedy="Push this home and pull it, here or elsewhere, which marks the run failed.",
-            # A home that awaits its pull is judged as it would be afterwards.
-            severity="warns" if old_home(rows, run, mapped=False) else "blocks",
-        )
+        message = "its process is gone, but Archon refuses a run that is still marked running"
+        remedy = "Push this home and pull it, here or elsewhere, which marks the run failed."
+        found = run.finding("session-not-resumable", message, remedy=remedy)
+        # A home that was moved by hand must be pulled anyway, and that pull fixes the status.
+        yield found.as_warning() if old_home(rows, run, mapped=False) else found
     elif run.status == "pending":
         yield run.finding("session-not-resumable", "it never started", remedy=_START_ANEW)
     elif run.status not in ("failed", "paused"):

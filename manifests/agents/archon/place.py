@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.archon.rows import Rows, WorkflowRun
-from manifests.agents.archon.sessions import ProviderSessions, about
+from manifests.agents.archon.sessions import ProviderSessions
 from manifests.agents.archon.stores import PROVIDERS, Handle, project_folder
 from manifests.agents.archon.worktrees import is_same
 from manifests.agents.kit.home import awaits_pull
@@ -88,4 +88,4 @@ def _check_folder(rows: Rows, handle: Handle, path: str) -> Iterator[Finding]:
         return
     problem = f"is not in the folder for {cwd}, so Archon could not resume the exact session"
     remedy = f"Move the files of {place} into {right}"
-    yield about(handle, "transcript-misplaced", problem, path, remedy=remedy)
+    yield handle.finding("transcript-misplaced", problem, path, remedy=remedy)

@@ -21,14 +21,13 @@ from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, schema_pro
 from manifests.agents.archon.sessions import ProviderSessions, workdir
 from manifests.agents.archon.source import Sources
 from manifests.agents.archon.stores import PROVIDERS, attachments_of
-from manifests.agents.kit.detection import matches_any
+from manifests.agents.kit.detection import matches_any, provider_home
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_path
 from manifests.agents.kit.project_folders import folder_renamer
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import command
-from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
@@ -50,6 +49,7 @@ class Archon(Agent):
     name = "archon"
     # Otherwise a copy could hold a row that marks a node completed, but not the node's output.
     follows_databases = staticmethod(lambda path: path not in DATABASE_FILES)
+    adapt = staticmethod(adapt_home)
 
     def is_index(self, path: str) -> bool:
         return False
@@ -84,14 +84,9 @@ class Archon(Agent):
             findings += [*_check_run(rows, run), *of_source]
             if not run.is_in_container:
                 findings += sessions.check_named(run, nodes)
-        checkouts = {
-            _key(run.id): workdir(rows, run.working_path)
-            for run in rows.unfinished
-            if run.working_path
-        }
-        repositories = {
-            f"codebase {name}": workdir(rows, cwd) for name, cwd in rows.repositories.items() if cwd
-        }
+        places = {_key(run.id): run.working_path for run in rows.unfinished}
+        places |= {f"codebase {name}": cwd for name, cwd in rows.repositories.items()}
+        workdirs = {key: workdir(rows, path) for key, path in places.items() if path}
         return Inspection(
             rows.with_parents(findings),
             facts=_facts(rows),
@@ -100,7 +95,7 @@ class Archon(Agent):
                 for name, r in rows.runs.items()
             ],
             marks={**sessions.marks, **{_key(name): events.get(name, 0) for name in rows.runs}},
-            workdirs={**sessions.workdirs(), **checkouts, **repositories},
+            workdirs={**sessions.workdirs(), **workdirs},
             finished=bool(rows.runs) and not rows.unfinished,
         )
 
@@ -129,7 +124,7 @@ class Archon(Agent):
         if uses_postgres(view):
             message = "DATABASE_URL is set, so Archon keeps its runs in Postgres and not here"
             remedy = (
-                "Move the Postgres database with its own tools; if it is not Archon's, unset it."
+                "Move that database with Postgres's tools; if it is not Archon's, unset the URL."
             )
             return [finding("session-unchecked", message, remedy=remedy)]
         if DATABASE not in view.entries:
@@ -154,8 +149,7 @@ class Archon(Agent):
             return None
         if header.moved and header.directory == str(directory):
             return None  # it awaits a pull
-        home = os.path.expanduser(os.environ.get("ARCHON_HOME") or "~/.archon")
-        is_default = os.path.realpath(home) == str(directory)
+        is_default = provider_home("ARCHON_HOME", ".archon") == directory
         settings = "" if is_default else f"ARCHON_HOME={command(directory)} "
         for root in sorted(header.roots.keys() & PROVIDERS.keys()):
             settings += PROVIDERS[root].setting_for(Path(header.roots[root]))
@@ -166,10 +160,8 @@ class Archon(Agent):
         if (provider := PROVIDERS.get(root)) is None:
             return None
         origin = os.path.normpath(as_path(origin) or "/")
-        if (
-            to.asked.covers(origin)
-            and (asked := Path(to.asked(origin))).name == provider.store_name
-        ):
+        asked = Path(to.asked(origin))
+        if to.asked.covers(origin) and asked.name == provider.store_name:
             return asked
         if origin in dict(to.asked.pairs):
             raise UsageError(
@@ -193,9 +185,6 @@ class Archon(Agent):
                 if cwd != old or not provider.is_folder_for(name, cwd):
                     names[folder] = under_root(root, provider.folder_for(cwd))
         return folder_renamer(names)
-
-    def adapt(self, adaptation: Adaptation) -> None:
-        adapt_home(adaptation)
 
 
 def _key(run: str) -> str:

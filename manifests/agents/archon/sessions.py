@@ -22,7 +22,7 @@ from manifests.agents.kit.project_folders import UNPROVEN, UNPROVEN_REMEDY
 from manifests.agents.kit.transcripts import Transcript
 from manifests.agents.pi.provider import PI
 from manifests.base.codes import RESTORE, Severity
-from manifests.base.findings import Finding, finding
+from manifests.base.findings import Finding
 
 _FORKING = (PI.name, CLAUDE.name)
 _START_ANEW = "Restore archon.db from a good copy, or start the workflow anew."
@@ -86,54 +86,37 @@ class ProviderSessions:
                 if now.setdefault(name, 0) < before[name]:
                     file = path.removesuffix(".jsonl") + (name.removeprefix(mark) or ".jsonl")
                     problem = cut_short(before[name], now[name])
-                    yield about(handle, "history-rolled-back", problem, file)
+                    yield handle.finding("history-rolled-back", problem, file)
 
     def _check_file(self, handle: Handle, resumer: str | None) -> Iterator[Finding]:
         provider, path = PROVIDERS.get(handle.provider), self.path_of(handle)
         if provider is None or (path and not path.endswith(".jsonl")):
             problem = "is kept in a form that runsync cannot check"
             severity: Severity = "unchecked" if handle.run else "warns"
-            yield about(handle, "session-unchecked", problem, path, severity=severity)
+            yield handle.finding("session-unchecked", problem, path, severity=severity)
             return
         if path is None:
             remedy = f"If {provider.title} keeps it elsewhere, set {provider.variable}. {RESTORE}"
             problem = f"has no file{_prediction(handle, resumer)}"
-            yield about(handle, "transcript-missing", problem, None, remedy=remedy)
+            yield handle.finding("transcript-missing", problem, None, remedy=remedy)
             return
         transcript = provider.read(self.rows.view, path)
         self.marks[_mark(handle)] = transcript.entries
         for code, problem in transcript.damage():
             prediction = _prediction(handle, resumer) if transcript.id == "" else ""
-            yield about(handle, code, problem + prediction, path)
+            yield handle.finding(code, problem + prediction, path)
         if transcript.id and transcript.id != handle.session:
-            yield about(handle, "history-damaged", "has the header of another session", path)
+            yield handle.finding("history-damaged", "has the header of another session", path)
         elif transcript.id != "" and transcript.roles != {"user", "assistant"}:
             problem = "has lost its turns, and Archon would go on without them"
-            yield about(handle, "history-missing", problem, path)
+            yield handle.finding("history-missing", problem, path)
         if provider.is_unproven(os.path.basename(project_folder(path) or ""), transcript):
-            yield about(handle, "session-unchecked", UNPROVEN, path, remedy=UNPROVEN_REMEDY)
+            yield handle.finding("session-unchecked", UNPROVEN, path, remedy=UNPROVEN_REMEDY)
         for session, name, subagent in self._subagents:
             if session == handle.session:
                 self.marks[f"{_mark(handle)}/{name}"] = subagent.entries
                 for code, problem in subagent.damage():
-                    yield about(handle, code, f"has a sub-agent that {problem}", subagent.path)
-
-
-def about(
-    handle: Handle,
-    code: str,
-    problem: str,
-    path: str | None,
-    *,
-    remedy: str | None = None,
-    severity: Severity | None = None,
-) -> Finding:
-    """Only a named resume fails without its session; otherwise Archon starts a fresh one."""
-    message = f"{handle.provider} session {handle.session} of {handle.owner} {problem}"
-    severity = severity or (None if handle.kind == "named" else "warns")
-    if handle.run is None:
-        return finding(code, message, path, remedy=remedy, severity=severity)
-    return handle.run.finding(code, message, path, remedy=remedy, severity=severity)
+                    yield handle.finding(code, f"has a sub-agent that {problem}", subagent.path)
 
 
 def workdir(rows: Rows, recorded: str) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.claude_code.provider import CLAUDE
@@ -15,6 +15,7 @@ from manifests.agents.kit.detection import head_of
 from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.agents.kit.provider import Provider
 from manifests.agents.pi.provider import PI
+from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Attachment
 from manifests.contract.view import RunView
 from manifests.model.paths import is_plain_relative, split_root
@@ -34,6 +35,12 @@ class Handle(NamedTuple):
     owner: str  # for messages
     node: str = ""
     run: WorkflowRun | None = None  # the unfinished run that would use it
+
+    def finding(self, code: str, problem: str, path: str | None, **more: Any) -> Finding:
+        """Only a named session's loss stops a run. Archon replaces any other with a fresh one."""
+        more.setdefault("severity", None if self.kind == "named" else "warns")
+        message = f"{self.provider} session {self.session} of {self.owner} {problem}"
+        return (self.run.finding if self.run else finding)(code, message, path, **more)
 
 
 def handles(rows: Rows) -> list[Handle]:

@@ -10,8 +10,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from manifests.agents.kit.detection import head_of
 from manifests.agents.kit.json_values import as_path
-from manifests.sqlite.header import read_head
 from manifests.system import disk
 
 GITDIR = b"gitdir: "
@@ -125,9 +125,7 @@ def _follow(file: Path, prefix: bytes = b"") -> str:
 
 
 def _read(file: Path) -> bytes:
-    with suppress(OSError):
-        return read_head(file, LONGEST_LINK) if _is_plain_file(file) else b""
-    return b""
+    return head_of(file, LONGEST_LINK) if _is_plain_file(file) else b""
 
 
 def _is_plain_file(file: Path) -> bool:

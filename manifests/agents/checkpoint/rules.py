@@ -25,9 +25,7 @@ class Checkpoint(Agent):
         return is_named_like_checkpoint(path)
 
     def inspect(self, view: RunView) -> Inspection:
-        named = sorted(
-            filter(is_named_like_checkpoint, view.entries), key=lambda path: (len(path), path)
-        )
+        named = sorted(filter(self.needs, view.entries), key=lambda path: (len(path), path))
         files = list(filter(view.has_file, named))
         if named and not files:
             message = "is a link or a folder, so no checkpoint travels with the run"
@@ -67,12 +65,9 @@ def _number(document: dict[str, Any], key: str) -> int | None:
 
 def _check(document: dict[str, Any], path: str) -> Iterator[Finding]:
     if document.get("version") != _VERSION:
-        yield finding(
-            "json-invalid",
-            f"is not of version {_VERSION}; {_AFRESH}",
-            path,
-            remedy="Resume it with the release that wrote it, or restore an earlier snapshot.",
-        )
+        message = f"is not of version {_VERSION}; {_AFRESH}"
+        remedy = "Resume it with the release that wrote it, or restore an earlier snapshot."
+        yield finding("json-invalid", message, path, remedy=remedy)
         return
     messages = as_dict(document.get("agent_state")).get("messages")
     targets = as_dict(document.get("scan_config")).get("targets")

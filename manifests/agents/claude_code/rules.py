@@ -29,7 +29,6 @@ class ClaudeCode(ProjectFolders):
     name = "claude-code"
     provider = CLAUDE
     folder_pattern = FOLDER
-    when_misplaced = "blocks"
 
     def is_transcript(self, path: str) -> bool:
         return super().is_transcript(path) and self.is_in_project_folder(path)

@@ -55,16 +55,12 @@ class Codex(ProviderHome):
             found.ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
             message = f"lists the thread {session}, whose rollout is not here"
             findings.append(finding("transcript-missing", message, index, session=session))
-        findings += [
-            finding(
-                "session-inconsistent",
-                f"is not in {index}, so the picker may not offer it",
-                located[session][0],
-                session=session,
-                remedy="Resume it by its id.",
+        message = f"is not in {index}, so Codex's picker may not offer it"
+        for session in sorted(located.keys() - threads.keys()):
+            path, remedy = located[session][0], "Resume it by its id."
+            findings.append(
+                finding("session-inconsistent", message, path, session=session, remedy=remedy)
             )
-            for session in sorted(located.keys() - threads.keys())
-        ]
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         index = codex_index.index_in(view)

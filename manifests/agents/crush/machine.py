@@ -7,13 +7,13 @@ import shutil
 import sqlite3
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from manifests.agents.crush.detect import LOCK
-from manifests.agents.crush.parts import SHELL_COMMAND, parse_parts
+from manifests.agents.crush.parts import CANNOT_LOAD, SHELL_COMMAND, parse_parts
 from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
@@ -103,31 +103,24 @@ def _is_flocked(file: Path) -> bool:
 
 def too_old(view: RunView, path: str, header: Header) -> Iterator[Finding]:
     """Sessions that a later Crush could continue, but not the one installed here."""
+
+    def block(code: str, ids: Iterable[str | None], problem: str, remedy: str) -> list[Finding]:
+        text = f"Crush {installed_version()} {problem}"
+        return [finding(code, text, path, session=s, remedy=remedy, severity="blocks") for s in ids]
+
     waiting = [f.session for f in header.findings if f.code == "tool-call-unanswered"]
     # In a live run the result is still to come.
     if waiting and is_older_than(_FILLS_IN_TOOL_RESULTS) and not (view.on_disk and view.live):
-        for session in waiting:
-            yield finding(
-                "tool-call-unanswered",
-                f"Crush {installed_version()} would send the call without a result, "
-                "which strict model APIs refuse",
-                path,
-                session=session,
-                remedy="Install Crush 0.57 or later; if your provider allows such a call, "
-                "pass --accept tool-call-unanswered.",
-                severity="blocks",
-            )
+        problem = "would send the tool call without a result, which strict model APIs refuse"
+        remedy = "Install Crush 0.57 or later; if your provider allows such a call, "
+        remedy += "pass --accept tool-call-unanswered."
+        yield from block("tool-call-unanswered", waiting, problem, remedy)
     if header.sessions and (database := view.database(path)) is not None:
         users = _sessions_with_shell_commands(database) & {s.id for s in header.sessions}
-        for session in sorted(users) if users and is_older_than(_KNOWS_SHELL_COMMANDS) else ():
-            yield finding(
-                "session-not-resumable",
-                f"Crush {installed_version()} does not know {SHELL_COMMAND} parts, and would stop "
-                'with "failed to get session messages"',
-                path,
-                session=session,
-                remedy="Install Crush 0.78 or later.",
-            )
+        if users and is_older_than(_KNOWS_SHELL_COMMANDS):
+            problem = f'does not know {SHELL_COMMAND} parts, and would stop with "{CANNOT_LOAD}"'
+            remedy = "Install Crush 0.78 or later."
+            yield from block("session-not-resumable", sorted(users), problem, remedy)
 
 
 def _sessions_with_shell_commands(database: sqlite3.Connection) -> set[str]:

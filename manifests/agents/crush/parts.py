@@ -3,7 +3,10 @@
 import json
 from typing import Any, NamedTuple
 
+from manifests.agents.kit.json_values import refuse_constant
+
 SHELL_COMMAND = "shell_command"
+CANNOT_LOAD = "failed to get session messages"  # Crush's error for parts that it cannot decode
 
 
 def _texts(*names: str) -> dict[str, type]:
@@ -35,11 +38,7 @@ class UnknownPartError(ValueError):
     """A part of a type that no Crush up to 0.90 knows."""
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(name)
-
-
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
 def parse_value(stored: object) -> Any:

@@ -31,6 +31,7 @@ class Crush(Agent):
     shares_directory = True
     # These configuration files can hold API keys, and no session needs them.
     logins = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
+    installed_version = staticmethod(machine.installed_version)
 
     def own_folder(self, directory: Path) -> str | None:
         return None if is_crush_folder(directory, os.listdir(directory)) else FOLDER
@@ -87,9 +88,6 @@ class Crush(Agent):
         if header.sessions and (project := _project(view.directory, path)):
             findings += machine.stale_reads(database, header.sessions[0].id, project)
         return findings
-
-    def installed_version(self) -> str | None:
-        return machine.installed_version()
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
         words = ["crush"]

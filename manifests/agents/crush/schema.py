@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Collection, Iterator
 
+from manifests.base.codes import Severity
 from manifests.base.findings import Finding, finding
 from manifests.sqlite.health import column_names
 
@@ -57,13 +58,9 @@ def check_schema(applied: set[int], columns: set[str], path: str) -> Iterator[Fi
     for version, added in _MIGRATIONS.items():
         if version in applied and (absent := [name for name in added if name not in columns]):
             message = f"records migration {version} but lacks its column {absent[0]}"
-            # A migration that we do not know may have dropped it on purpose.
-            yield finding(
-                "schema-mismatch",
-                message,
-                path,
-                severity="unchecked" if is_newer(applied) else None,
-            )
+            # A newer migration may have dropped the column on purpose.
+            severity: Severity = "unchecked" if is_newer(applied) else "blocks"
+            yield finding("schema-mismatch", message, path, severity=severity)
             return
         if version not in applied and (early := [name for name in added if name in columns]):
             message = f"has {early[0]} without migration {version}, which Crush would run again"

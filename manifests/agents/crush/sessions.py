@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from manifests.agents.crush.parts import UnknownPartError, parse_parts, parse_value
+from manifests.agents.crush.parts import CANNOT_LOAD, UnknownPartError, parse_parts, parse_value
 from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
@@ -122,8 +122,7 @@ def check_session(session: Conversation, path: str, *, newer_schema: bool) -> It
         return finding(code, message, path, session=session.id)
 
     if problem := session.unreadable or (not newer_schema and session.unknown_part):
-        refusal = 'Crush would stop with "failed to get session messages"'
-        yield found("history-damaged", f"{problem}; {refusal}")
+        yield found("history-damaged", f'{problem}; Crush would stop with "{CANNOT_LOAD}"')
         return
     if session.unknown_part:
         yield found("session-unchecked", f"{session.unknown_part}, perhaps from a newer Crush")

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView
@@ -22,6 +22,11 @@ def load_json(view: RunView, path: str, shape: type, findings: list[Finding]) ->
         findings.append(finding("json-invalid", f"does not hold {expected}", path))
         return None
     return document
+
+
+def refuse_constant(name: str) -> NoReturn:
+    """For `parse_constant`: NaN and Infinity are JSON only to Python."""
+    raise ValueError(name)
 
 
 def as_dict(value: object) -> dict[str, Any]:

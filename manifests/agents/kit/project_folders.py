@@ -1,14 +1,13 @@
 """Pi and Claude Code find a session in a folder that is named after the project's path."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from manifests.agents.kit.detection import matches
 from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
 from manifests.agents.kit.json_values import as_path
-from manifests.base.codes import Severity
 from manifests.base.findings import Finding, finding, select_session
 from manifests.base.text import command
 from manifests.contract.agent import Destination, Inspection
@@ -19,17 +18,17 @@ from manifests.system.machine import PathMap
 
 TOP = "."  # the folder, in `workdirs`, of a run that is one project's folder
 
-UNPROVEN = "was moved to a path so long that Claude Code may look for it under another name"
+UNPROVEN = "was moved to a path so long that the agent may look for it under another name"
 UNPROVEN_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
 
 
 class ProjectFolders(ProviderHome):
     folder_pattern: str  # a project's folder, as a path in the run
-    when_misplaced: Severity
+    opens_any_path = False  # if so, a transcript in the wrong folder only warns
 
     def is_in_project_folder(self, path: str) -> bool:
         folder = folder_of(path)
-        return folder == TOP or re.fullmatch(self.folder_pattern, folder, re.DOTALL) is not None
+        return folder == TOP or matches(self.folder_pattern, folder)
 
     def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
         for session in found.ranked:
@@ -42,7 +41,10 @@ class ProjectFolders(ProviderHome):
                 if cwds := fitting or (list(transcript.cwds) if is_loose else []):
                     inspection.workdirs.setdefault(folder, cwds[0])
                 if self.provider.is_unproven(place.name, transcript):
-                    inspection.findings.append(unproven(transcript.path, session))
+                    path, remedy = transcript.path, UNPROVEN_REMEDY
+                    inspection.findings.append(
+                        finding("session-unchecked", UNPROVEN, path, session=session, remedy=remedy)
+                    )
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         located, findings = self.locate(view), list[Finding]()
@@ -51,8 +53,7 @@ class ProjectFolders(ProviderHome):
                 list(self.check_copy(view, header, path, session.id))
                 for path in self._fullest(view, located.get(session.id, []))
             ]
-            best = min(copies, key=len) if copies else []
-            findings += best
+            findings += min(copies, key=len) if copies else []
         return findings
 
     def _fullest(self, view: RunView, copies: list[str]) -> list[str]:
@@ -80,16 +81,14 @@ class ProjectFolders(ProviderHome):
             yield awaits_pull(message, path, session)
         elif not (is_in_store and is_named_right):
             store = place.parent if is_in_store else provider.store()
-            yield finding(
-                "transcript-misplaced",
-                f"is not where {provider.title} looks for the sessions of {cwd or 'a project'}",
-                path,
-                session=session,
-                remedy=f"Move or pull its folder to {store / provider.folder_for(cwd)}"
-                if cwd
-                else f"Move its folder into {store}",
-                severity=self.when_misplaced,
+            remedy = f"Move its folder into {store}"
+            if cwd:
+                remedy = f"Move or pull its folder to {store / provider.folder_for(cwd)}"
+            message = (
+                f"is not where {provider.title} looks for the sessions of {cwd or 'a project'}"
             )
+            found = finding("transcript-misplaced", message, path, session=session, remedy=remedy)
+            yield found.as_warning() if self.opens_any_path else found
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         if (chosen := select_session(header.sessions, session)) is None:
@@ -132,7 +131,7 @@ class ProjectFolders(ProviderHome):
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}
         for folder, cwd in header.workdirs.items():
-            is_named = re.fullmatch(self.folder_pattern, folder, re.DOTALL) and as_path(cwd)
+            is_named = matches(self.folder_pattern, folder) and as_path(cwd)
             if is_named and (new := self.moved_workdir(cwd, header, to)) != cwd:
                 names[folder] = os.path.join(os.path.dirname(folder), self.provider.folder_for(new))
         return folder_renamer(names)
@@ -148,7 +147,3 @@ def folder_renamer(names: Mapping[str, str]) -> Callable[[str], str]:
         return path if folder is None else names[folder] + path[len(folder) :]
 
     return rename
-
-
-def unproven(path: str, session: str) -> Finding:
-    return finding("session-unchecked", UNPROVEN, path, session=session, remedy=UNPROVEN_REMEDY)

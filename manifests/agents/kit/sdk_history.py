@@ -1,6 +1,7 @@
 """The OpenAI Agents SDK's session tables, which Strix uses too."""
 
 import sqlite3
+from collections import Counter
 from typing import NamedTuple
 
 from manifests.contract.view import parse_json
@@ -17,7 +18,7 @@ class History(NamedTuple):
 
 def read_histories(database: sqlite3.Connection, table: str = MESSAGES) -> dict[str, History]:
     name = quoted(table)
-    unreadable: dict[str, int] = {}
+    unreadable = Counter[str]()
     # SQLite's parser is the quick sieve; Python's, which the SDK uses, has the last word.
     doubtful = (
         f"SELECT session_id, message_data FROM {name} WHERE json_valid(message_data) IS NOT 1"
@@ -26,9 +27,9 @@ def read_histories(database: sqlite3.Connection, table: str = MESSAGES) -> dict[
         try:
             parse_json(data)
         except (ValueError, TypeError):
-            unreadable[str(session)] = unreadable.get(str(session), 0) + 1
+            unreadable[str(session)] += 1
     totals = f"SELECT session_id, count(*), max(rowid) FROM {name} GROUP BY session_id"
     return {
-        str(session): History(items, unreadable.get(str(session), 0), last_row)
+        str(session): History(items, unreadable[str(session)], last_row)
         for session, items, last_row in database.execute(totals)
     }

@@ -1,9 +1,10 @@
 """A library's session store: a database of any name, anywhere in the run, known by its tables."""
 
-import sqlite3
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from sqlite3 import Connection
 
 from manifests.agents.kit.sessions import gone_sessions, progress_mark
 from manifests.base.findings import Finding, Session, finding
@@ -30,15 +31,10 @@ class Thread:
 class SessionStore(Agent, ABC):
     items_fact: str
     if_lost: str  # what the library does with a session that is not there
+    has_tables: Callable[[Connection], bool]
 
     @abstractmethod
-    def has_tables(self, database: sqlite3.Connection) -> bool:
-        """Any one of the library's tables is enough."""
-
-    @abstractmethod
-    def read(
-        self, database: sqlite3.Connection, path: str, findings: list[Finding]
-    ) -> list[Thread]:
+    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
         """Trouble with the database as a whole goes into `findings`."""
 
     def required_databases(self, view: RunView) -> list[str]:
@@ -80,6 +76,6 @@ class SessionStore(Agent, ABC):
                     findings.append(finding("database-missing", message, path))
         return findings
 
-    def _stores(self, view: RunView) -> dict[str, sqlite3.Connection]:
+    def _stores(self, view: RunView) -> dict[str, Connection]:
         opened = ((path, view.database(path)) for path in sorted(view.databases))
         return {path: db for path, db in opened if db is not None and self.has_tables(db)}

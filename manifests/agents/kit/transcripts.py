@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from manifests.agents.kit.json_values import as_path, as_text
+from manifests.agents.kit.json_values import as_path, as_text, refuse_constant
 from manifests.contract.view import RunView
 
 TURNS = ("user", "assistant")
@@ -63,11 +63,7 @@ def parse_entry(line: bytes, errors: str = "replace") -> dict[str, Any] | None:
     return entry if isinstance(entry, dict) else None
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(name)
-
-
-_DECODER = json.JSONDecoder(parse_int=float, parse_constant=_refuse_constant)
+_DECODER = json.JSONDecoder(parse_int=float, parse_constant=refuse_constant)
 
 
 def read_entries(

@@ -2,8 +2,8 @@
 
 import json
 import re
-import sqlite3
 from collections.abc import Iterator
+from sqlite3 import Connection
 
 import msgpack
 
@@ -32,13 +32,9 @@ class LangGraph(SessionStore):
     name = "langgraph"
     items_fact = "checkpoints"
     if_lost = "LangGraph would start again from the first node"
+    has_tables = staticmethod(has_langgraph_tables)
 
-    def has_tables(self, database: sqlite3.Connection) -> bool:
-        return has_langgraph_tables(database)
-
-    def read(
-        self, database: sqlite3.Connection, path: str, findings: list[Finding]
-    ) -> list[Thread]:
+    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
         present = {table: column_names(database, table) for table in _COLUMNS}
         if not present["checkpoints"]:
             message = f"lacks the table checkpoints; {self.if_lost}"
@@ -73,9 +69,7 @@ class LangGraph(SessionStore):
         return findings
 
 
-def _read_threads(
-    database: sqlite3.Connection, path: str, *, has_writes: bool
-) -> dict[str, Thread]:
+def _read_threads(database: Connection, path: str, *, has_writes: bool) -> dict[str, Thread]:
     threads: dict[str, Thread] = {}
     latest = (
         "SELECT thread_id, checkpoint_ns, max(checkpoint_id), count(*) FROM checkpoints "

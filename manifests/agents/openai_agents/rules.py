@@ -1,6 +1,6 @@
 """The OpenAI Agents SDK's `SQLiteSession`. The application may rename its two tables."""
 
-import sqlite3
+from sqlite3 import Connection
 
 from manifests.agents.kit.sdk_history import MESSAGES, read_histories
 from manifests.agents.kit.sdk_store import SessionStore, Thread
@@ -18,13 +18,9 @@ class OpenAIAgents(SessionStore):
     name = "openai-agents"
     items_fact = "items"
     if_lost = "the SDK would begin a new conversation without a word"
+    has_tables = staticmethod(has_sdk_tables)
 
-    def has_tables(self, database: sqlite3.Connection) -> bool:
-        return has_sdk_tables(database)
-
-    def read(
-        self, database: sqlite3.Connection, path: str, findings: list[Finding]
-    ) -> list[Thread]:
+    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
         tables = sdk_message_tables(database)
         if not tables:
             message = f"lacks the table {MESSAGES}, or columns of it; {self.if_lost}"
@@ -38,9 +34,7 @@ class OpenAIAgents(SessionStore):
         return list(threads.values())
 
 
-def _add_histories(
-    threads: dict[str, Thread], database: sqlite3.Connection, table: str, path: str
-) -> None:
+def _add_histories(threads: dict[str, Thread], database: Connection, table: str, path: str) -> None:
     written_at = f"SELECT created_at FROM {quoted(table)} WHERE rowid = ?"
     for name, history in read_histories(database, table).items():
         thread = threads.setdefault(name, Thread(name))
@@ -52,7 +46,7 @@ def _add_histories(
             thread.findings.append(finding("history-damaged", message, path))
 
 
-def _listed_sessions(database: sqlite3.Connection, message_tables: list[str]) -> set[str]:
+def _listed_sessions(database: Connection, message_tables: list[str]) -> set[str]:
     parents = {
         key[2]
         for table in message_tables

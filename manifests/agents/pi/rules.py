@@ -21,21 +21,17 @@ class Pi(ProjectFolders):
     provider = PI
     logins = ("auth.json", "agent/auth.json", "oauth.json", "agent/oauth.json")
     folder_pattern = FOLDER
-    when_misplaced = "warns"  # `pi --session FILE` opens a file anywhere
+    opens_any_path = True  # with `pi --session FILE`
 
     def is_transcript(self, path: str) -> bool:
         return path.endswith(".jsonl") and self.is_in_project_folder(path)
 
     def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
         super().inspect_rest(view, inspection, found)
+        message = "holds no reply, though Pi seldom writes a file before the first one"
+        remedy = "Unless the session has only just begun, copy the file again."
         inspection.findings += [
-            finding(
-                "history-not-started",
-                "holds no reply, though Pi seldom writes a file before the first one",
-                transcript.path,
-                session=session,
-                remedy="Unless the session has only just begun, copy the file again.",
-            )
+            finding("history-not-started", message, transcript.path, session=session, remedy=remedy)
             for session, transcripts in found.read.items()
             for transcript in transcripts
             if transcript.roles == {"user"}

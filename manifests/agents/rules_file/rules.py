@@ -87,28 +87,22 @@ class Described(Agent):
         ]
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        message = "is a required login file, and was left out"
+        remedy = "Put it there, or push with --include-logins."
         findings = [
-            finding(
-                "path-missing",
-                "is a required login file, and was left out",
-                path,
-                remedy="Put it there, or push with --include-logins.",
-            )
+            finding("path-missing", message, path, remedy=remedy)
             for glob in self._declared.required
             for path in _logins_left_out(view, glob)
             if not view.location(path).exists()
         ]
+        file = self.rules.file
         with suppress(UsageError):
-            if self.rules.file.is_file() and read_text(self.rules.file) != self.rules.text:
-                findings.append(
-                    finding(
-                        "rules-unavailable",
-                        f"{self.rules.file} changed where a pull can write, so the rules "
-                        "remembered from before were used",
-                        remedy="Read it, copy it out of the run, and give the copy to --agent.",
-                        severity="warns",
-                    )
+            if file.is_file() and read_text(file) != self.rules.text:
+                message = (
+                    f"{file} changed where a pull can write, so the remembered rules were used"
                 )
+                remedy = "Read it, copy it out of the run, and give the copy to --agent."
+                findings.append(finding("rules-unavailable", message, remedy=remedy).as_warning())
         return findings
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """What a Strix run needs outside its directory: clones, local targets and Strix itself."""
 
+import json
 import os
 import re
 import shutil
@@ -8,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from manifests.agents.kit.json_values import as_dict, as_path, as_text, dicts_in
+from manifests.agents.kit.json_values import as_dict, as_path, as_text, dicts_in, load_json
+from manifests.agents.strix.detect import RECORD
+from manifests.base.codes import Severity
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact
 from manifests.contract.agent import Attachment, Destination
@@ -31,21 +34,25 @@ class Reference(NamedTuple):
     holder: dict[str, Any]
     key: str
     what: str
-    needed: bool
+    if_missing: Severity = "blocks"
 
     @property
     def path(self) -> str:
         return as_text(self.holder.get(self.key))
 
 
+def read_record(view: RunView) -> dict[str, Any]:
+    return as_dict(load_json(view, RECORD, dict, []))
+
+
 def _references(record: dict[str, Any]) -> Iterator[Reference]:
-    found = [Reference(record, "workspace_mount", "working directory", True)]
+    found = [Reference(record, "workspace_mount", "working directory")]
     for target in dicts_in(record.get("targets_info")):
         details = as_dict(target.get("details"))
-        found.append(Reference(details, "target_path", "local target", True))
-        found.append(Reference(details, _CLONE_KEY, "cloned repository", True))
+        found.append(Reference(details, "target_path", "local target"))
+        found.append(Reference(details, _CLONE_KEY, "cloned repository"))
     for file in dicts_in(record.get("workspace_files")):
-        found.append(Reference(file, "source_path", "workspace file", False))
+        found.append(Reference(file, "source_path", "workspace file", "warns"))
     return (reference for reference in found if reference.path)
 
 
@@ -84,31 +91,19 @@ def clones(view: RunView, record: dict[str, Any]) -> list[Attachment]:
 
 
 def missing_clones(view: RunView, record: dict[str, Any]) -> list[Finding]:
-    """A clone that is gone cannot travel. Whether that stops a resume is up to each machine."""
-    return [
-        finding(
-            "file-missing",
-            "the cloned repository is not part of this run's files",
-            under_root(CLONES, name),
-            remedy="Clone it again at the path in run.json wherever you resume.",
-            severity="warns",
-        )
-        for _, name in _clone_paths(view, record)
-        if not view.has_folder(under_root(CLONES, name))
-    ]
+    """Only a warning: `missing_paths` blocks the resume on a machine that lacks the clone."""
+    message = "the cloned repository is not part of this run's files"
+    remedy = "Clone it again at the path in run.json wherever you resume."
+    paths = (under_root(CLONES, name) for _, name in _clone_paths(view, record))
+    missing = (path for path in paths if not view.has_folder(path))
+    return [finding("file-missing", message, p, remedy=remedy, severity="warns") for p in missing]
 
 
-def missing_paths(view: RunView, record: dict[str, Any]) -> list[Finding]:
-    return [
-        finding(
-            "path-missing",
-            f"the {reference.what} {view.path_map(reference.path)} is not on this machine",
-            "run.json",
-            severity="blocks" if reference.needed else "warns",
-        )
-        for reference in _references(record)
-        if not os.path.exists(os.path.expanduser(view.path_map(reference.path)))
-    ]
+def missing_paths(view: RunView, record: dict[str, Any]) -> Iterator[Finding]:
+    for reference in _references(record):
+        if not os.path.exists(os.path.expanduser(path := view.path_map(reference.path))):
+            message = f"the {reference.what} {path} is not on this machine"
+            yield finding("path-missing", message, RECORD, severity=reference.if_missing)
 
 
 def clones_location(origin: str, to: Destination) -> Path:
@@ -118,9 +113,9 @@ def clones_location(origin: str, to: Destination) -> Path:
     return Path(to.asked(parent), to.directory.name)
 
 
-def repoint(record: dict[str, Any], adaptation: "Adaptation") -> list[tuple[str, str]]:
-    """Rewrite `record` for the destination. Returns the (old, new) paths."""
-    view, to, moves = adaptation.view, adaptation.to, {}
+def repoint(adaptation: "Adaptation") -> None:
+    """Rewrite the paths in run.json for the destination."""
+    view, to, record, moves = adaptation.view, adaptation.to, read_record(adaptation.view), {}
     for reference in _references(record):
         old, name = reference.path, os.path.basename(reference.path)
         if reference.key == _CLONE_KEY and view.has_folder(under_root(CLONES, name)):
@@ -133,7 +128,10 @@ def repoint(record: dict[str, Any], adaptation: "Adaptation") -> list[tuple[str,
         for key in ("workspace_mount", "target_path", _CLONE_KEY, "source_path"):
             if (old := as_text(holder.get(key))) in moves:
                 holder[key] = moves[old]
-    return list(moves.items())
+    if moves:
+        adaptation.write(RECORD, json.dumps(record, indent=2).encode())
+    for old, new in moves.items():
+        adaptation.note(RECORD, f"{old} is now {new}")
 
 
 def installed_version() -> str | None:

@@ -1,24 +1,21 @@
 """Strix: `strix_runs/<name>/`, an agent graph in JSON and each agent's history in SQLite."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in, load_json
 from manifests.agents.kit.sdk_history import MESSAGES, History, read_histories
 from manifests.agents.strix import outside
 from manifests.agents.strix.detect import DATABASE, GRAPH, RECORD
+from manifests.agents.strix.outside import read_record
 from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import command, count
 from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.sqlite.health import table_names
-
-if TYPE_CHECKING:
-    from manifests.contract.adaptation import Adaptation
 
 FINDINGS = "vulnerabilities.json"
 SARIF = "findings.sarif"
@@ -37,6 +34,8 @@ class Strix(Agent):
     without_database = '; Strix would say "missing SDK session database"'
     own_roots = (outside.CLONES,)
     follows_databases = staticmethod(lambda path: path.startswith("vulnerabilities/"))
+    installed_version = staticmethod(outside.installed_version)
+    adapt = staticmethod(outside.repoint)
 
     def is_index(self, path: str) -> bool:
         return path in _LOADED or path == SARIF
@@ -51,7 +50,7 @@ class Strix(Agent):
         return [DATABASE]
 
     def attachments(self, view: RunView) -> list[Attachment]:
-        return outside.clones(view, _record(view))
+        return outside.clones(view, read_record(view))
 
     def inspect(self, view: RunView) -> Inspection:
         findings = [
@@ -96,10 +95,7 @@ class Strix(Agent):
         return findings
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        return outside.missing_paths(view, _record(view))
-
-    def installed_version(self) -> str | None:
-        return outside.installed_version()
+        return list(outside.missing_paths(view, read_record(view)))
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
         resume = command("strix", f"--resume={directory.name}")
@@ -117,17 +113,6 @@ class Strix(Agent):
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         return outside.moved(cwd, to)
-
-    def adapt(self, adaptation: "Adaptation") -> None:
-        record = _record(adaptation.view)
-        if changes := outside.repoint(record, adaptation):
-            adaptation.write(RECORD, json.dumps(record, indent=2).encode())
-            for old, new in changes:
-                adaptation.note(RECORD, f"{old} is now {new}")
-
-
-def _record(view: RunView) -> dict[str, Any]:
-    return as_dict(load_json(view, RECORD, dict, []))
 
 
 def _histories(view: RunView) -> dict[str, History] | None:
@@ -189,22 +174,18 @@ def _check_histories(
     for agent in agents:
         label = f"agent {agent} ({names[agent]})" if agent in names else f"agent {agent}"
         if agent not in histories and agent in authors:
-            yield finding(
-                "history-missing", f"has no history for {label}, which has worked", DATABASE
-            )
+            message = f"has no history for {label}, although other files show that it has worked"
+            yield finding("history-missing", message, DATABASE)
         elif agent not in histories:
             yield finding("history-not-started", f"has no history yet for {label}", DATABASE)
         elif unreadable := histories[agent].unreadable:
             message = f"{label} has {count(unreadable, 'item')} that Strix would skip as not JSON"
             yield finding("history-damaged", message, DATABASE)
     for agent in strangers:
-        # With its task alone it was spawned as the run was captured, and its parent will ask again.
-        yield finding(
-            "index-stale",
-            f"lacks agent {agent}, which has {count(histories[agent].items, 'item')} of history",
-            GRAPH,
-            severity="blocks" if histories[agent].items > 1 else "warns",
-        )
+        items = histories[agent].items
+        message = f"lacks agent {agent}, which has {count(items, 'item')} of history"
+        # An agent with only its task was spawned during the capture. Its parent will spawn another.
+        yield finding("index-stale", message, GRAPH, severity="blocks" if items > 1 else "warns")
 
 
 def _check_reports(
