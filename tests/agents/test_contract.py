@@ -1,0 +1,129 @@
+"""What holds for every agent in the table. Each needs a module in samples/."""
+
+import random
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import runsync
+from manifests.agents import table
+from tests.support.runs import blocking, copy_run, execute, tree
+from tests.support.transcripts import become
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+SECRET = "sk-must-stay-on-this-machine"
+# The other agents whose modules an agent may load, as in import-linter's contract.
+DRIVES = {"archon": {"claude_code", "codex", "pi"}}
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "zeroed": lambda data: bytes(len(data)),
+    "random": lambda data: random.randbytes(len(data)),
+    "middle garbled": lambda data: data[:110] + b"\xff\n" * (len(data) // 3) + data[-20:],
+}
+
+
+def folder_of(agent):
+    return agent.replace("-", "_")
+
+
+@pytest.fixture(params=table.AGENTS)
+def agent(request):
+    return request.param
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))  # hide the agents that are installed here
+    return become(monkeypatch, tmp_path / "ann")
+
+
+@pytest.fixture
+def sample(agent, user):
+    return import_module(f"tests.agents.samples.{folder_of(agent)}").make(user)
+
+
+def test_every_folder_with_a_detect_module_is_in_the_table():
+    folders = {file.parent.name for file in Path(table.__file__).parent.glob("*/detect.py")}
+    assert folders == set(map(folder_of, table.AGENTS))
+
+
+def test_the_sample_is_detected_and_resumable(agent, sample):
+    result = runsync.check(sample.run)
+    assert (result.agent, result.verdict) == (agent, "resumable")
+    assert table.named(agent).name == agent
+
+
+def test_it_is_resumable_under_another_path_and_home(agent, sample, user, store, monkeypatch):
+    pushed = runsync.push(sample.run, store)
+    other = become(monkeypatch, user.with_name("bob"))
+    for folder in sample.outside:
+        copy_run(folder, other / folder.relative_to(user))
+    user.rename(user.with_name("out of reach"))
+    there = other / sample.run.relative_to(user)
+    for result in (pushed, runsync.pull(store, there), runsync.check(there)):
+        assert (result.agent, result.verdict) == (agent, "resumable")
+        assert [(s.id, s.items) for s in result.sessions] == [
+            (s.id, s.items) for s in pushed.sessions
+        ]
+
+
+def test_reading_it_changes_nothing(sample, user, store):
+    def files():
+        # Not folders: a push creates .runsync, which changes the mtime of the run's directory.
+        return {path: state for path, state in tree(user).items() if state[2] is not None}
+
+    before, files_before = tree(user), files()
+    runsync.check(sample.run)
+    assert tree(user) == before
+    runsync.push(sample.run, store)
+    assert files() == files_before
+
+
+def test_logins_stay_behind(sample, store, tmp_path):
+    logins = (*sample.logins, ".credentials.json")
+    for login in logins:
+        (sample.run / login).write_text(f'{{"key": "{SECRET}"}}')
+    assert runsync.push(sample.run, store).resumable
+    runsync.pull(store, there := tmp_path / "there", as_is=True)
+    assert (there / sample.history.relative_to(sample.run)).exists()
+    assert [login for login in logins if (there / login).exists()] == []
+    assert SECRET not in str(tree(there))
+
+
+def test_lost_history_is_noticed(sample):
+    assert runsync.manifest(sample.run).resumable
+    sample.forget()
+    assert blocking(runsync.check(sample.run)) & {"history-rolled-back", "history-missing"}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_history_gives_a_finding_and_no_crash(agent, sample, damage):
+    if Path(f"{sample.history}-wal").exists():
+        execute(sample.history, "PRAGMA wal_checkpoint(TRUNCATE)")  # or the WAL hides the damage
+    assert runsync.manifest(sample.run).resumable
+    sample.history.write_bytes(DAMAGE[damage](sample.history.read_bytes()))
+    result = runsync.check(sample.run)
+    assert (result.agent, result.verdict) == (agent, "not-resumable")
+    assert "rules-failed" not in {found.code for found in result.findings}
+
+
+def loaded_rules(call):
+    """The agent folders from which a call imports more than detect.py."""
+    code = "import runsync, sys, runsync._process.isolation as i; i.declare_own_process(); "
+    code += f"runsync.{call}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    parts = [m.split(".")[2:] for m in modules if m.startswith("manifests.agents.")]
+    return {folder for folder, *module in parts if module not in ([], ["detect"])} - {"kit"}
+
+
+def test_of_unrelated_agents_only_detection_is_imported(agent, sample):
+    loaded = loaded_rules(f"check({str(sample.run)!r})")
+    assert loaded - DRIVES.get(agent, set()) == {folder_of(agent)}
+
+
+def test_a_generic_run_imports_no_rules(run, store):
+    assert loaded_rules(f"push({str(run)!r}, {str(store)!r})") == set()
