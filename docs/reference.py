@@ -59,7 +59,7 @@ def _codes():
         ]
         for name, code in sorted(CODES.items())
     )
-    return table(["Code", "Usual weight", "Meaning", "Remedy"], rows)
+    return table(["Code", "Default severity", "Meaning", "Remedy"], rows)
 
 
 def _public():

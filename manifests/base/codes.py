@@ -1,4 +1,4 @@
-"""Every finding code, with its usual weight, meaning and remedy. The codes are API."""
+"""Every finding code, with its default severity, meaning and remedy. The codes are API."""
 
 from typing import Literal, NamedTuple
 
@@ -30,17 +30,17 @@ CODES = {
     ),
     "run-salvaged": Code(
         "blocks",
-        "The directory came from --salvage, and lacks something.",
+        "The directory was pulled with --salvage, and some of its data is missing.",
         "Pull a resumable snapshot; or, to go on as it is, push with --accept run-salvaged.",
     ),
     "completeness-unchecked": Code(
         "warns",
-        "No earlier manifest tells how much history there should be.",
+        "There is no earlier manifest to compare with, so lost history may go unnoticed.",
         "Move runs with `runsync push`, or run `runsync manifest DIR` before copying them.",
     ),
     "rules-failed": Code(
         "unchecked",
-        "The agent's files have a shape that its rules do not know.",
+        "The agent's files are in a format that its rules do not know.",
         "Check that --agent is right, or upgrade runsync.",
     ),
     "rules-unavailable": Code(
@@ -50,7 +50,7 @@ CODES = {
     ),
     "network-filesystem": Code(
         "warns",
-        "Locks on a network filesystem cannot be trusted.",
+        "Locks on a network filesystem may not show a writer on another machine.",
         "Make sure that no other machine is writing to the run.",
     ),
     "expectation-unmet": Code(
@@ -63,8 +63,8 @@ CODES = {
     ),
     "not-writable": Code(
         "blocks",
-        "This user cannot write what the agent must.",
-        "Mend the owner or mode with chown or chmod.",
+        "This user lacks write access to a file or folder that the agent must write.",
+        "Correct the owner or mode with chown or chmod.",
         is_local=True,
     ),
     "path-missing": Code(
@@ -85,7 +85,7 @@ CODES = {
     "file-unreadable": Code(
         "blocks",
         "A file or folder cannot be read.",
-        "Mend its permissions, or leave it out with --exclude.",
+        "Correct its permissions, or leave it out with --exclude.",
     ),
     "link-outside": Code(
         "blocks",
@@ -95,14 +95,14 @@ CODES = {
     "file-unstable": Code(
         "warns",
         "A file was rewritten every time it was read.",
-        "Try again when the agent is quieter, or leave it out with --exclude.",
+        "Try again when the agent writes less often, or leave it out with --exclude.",
     ),
     "index-moving": Code(
         "warns",
         "An index file may be a moment older than the databases.",
         "Push again once the agent has stopped.",
     ),
-    "json-invalid": Code("blocks", "A JSON file is not what the agent can load.", RESTORE),
+    "json-invalid": Code("blocks", "The agent cannot load a JSON file.", RESTORE),
     # Databases
     "database-missing": Code("blocks", "A session database is absent.", RESTORE),
     "database-empty": Code("blocks", "A session database holds nothing.", RESTORE),
@@ -137,7 +137,7 @@ CODES = {
         "There is less history than the last resumable manifest recorded.",
         f"{RESTORE} If you meant it, push with --accept history-rolled-back.",
     ),
-    "index-stale": Code("blocks", "An index file is older than what it lists.", RESTORE),
+    "index-stale": Code("blocks", "An index file is older than the database.", RESTORE),
     "session-missing": Code(
         "blocks",
         "The session asked for is not in the run.",
@@ -166,13 +166,13 @@ CODES = {
     ),
     "session-unchecked": Code(
         "unchecked",
-        "A session is kept somewhere, or in a form, that runsync cannot check.",
+        "A session is stored in a place or a format that runsync cannot check.",
         "Check it with the agent's own tools, then pass --accept session-unchecked.",
     ),
     "session-inconsistent": Code(
         "warns",
-        "A session's bookkeeping is off in a way that the agent survives.",
-        "Resume it, and look over what the agent remembers.",
+        "A session's metadata is inconsistent, but the agent can still resume it.",
+        "Resume it, and check that the agent still has its history.",
     ),
     "session-gone": Code(
         "warns",
@@ -189,7 +189,7 @@ CODES = {
         "A project file is newer than the agent's last read of it.",
         "Expect the agent to read it again before it writes; copy with mtimes to avoid that.",
     ),
-    "schema-mismatch": Code("blocks", "A database's tables do not fit its migrations.", RESTORE),
+    "schema-mismatch": Code("blocks", "A database's tables contradict its migrations.", RESTORE),
     "schema-newer": Code(
         "warns",
         "A database has migrations that runsync does not know.",
@@ -228,7 +228,7 @@ CODES = {
     ),
     "run-moved": Code(
         "blocks",
-        "The run still records the paths of another place.",
+        "The run was moved, and still records the paths of its old location.",
         "Push it with --map OLD=NEW and pull it, which rewrites them.",
         is_local=True,
         is_cured_by_adapting=True,

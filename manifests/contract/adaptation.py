@@ -1,4 +1,4 @@
-"""The edits that fit a staged run to the machine that it is pulled to."""
+"""The edits that a pull makes to a staged run so that it works on this machine."""
 
 import os
 import sqlite3
@@ -17,7 +17,7 @@ from manifests.system.files import hash_prefix
 
 
 class Adapted(Model):
-    """One change made to fit this machine."""
+    """One change that a pull made so that the run works on this machine."""
 
     path: Text
     change: Text
@@ -27,7 +27,7 @@ class Adapted(Model):
 class Adaptation:
     """Edits go to staged copies and update `view`; the destination is not touched.
 
-    `header` is the stored one. `stage` returns a path's staged copy, making it if need be.
+    `header` is the snapshot's. `stage` returns a path's staged copy, and creates it if needed.
     """
 
     view: RunView
@@ -35,7 +35,7 @@ class Adaptation:
     to: Destination
     stage: Callable[[str], Path]
     notes: list[Adapted] = field(default_factory=list)
-    # Run once the files are in place; each returns what it changed outside the run.
+    # Called once the files are installed. Each returns the changes that it made outside the run.
     afterwards: list[Callable[[], list[Adapted]]] = field(default_factory=list)
 
     def note(self, path: str, change: str) -> None:
@@ -47,7 +47,7 @@ class Adaptation:
 
     @contextmanager
     def database(self, path: str) -> Iterator[sqlite3.Connection]:
-        """A transaction on the staged database. Open it only if a row must change."""
+        """A transaction on the staged database. It costs a copy and a hash, so open it to write."""
         self.view.close()
         with (
             self._editing(path) as file,

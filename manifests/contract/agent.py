@@ -1,4 +1,4 @@
-"""What runsync asks of an agent's rules. The defaults suit a run of an unknown agent."""
+"""The interface of an agent's rules, in four parts. The defaults are the generic rules."""
 
 import os
 import sqlite3
@@ -26,7 +26,7 @@ class Inspection:
     findings: list[Finding] = field(default_factory=list)
     facts: dict[str, Fact] = field(default_factory=dict)
     sessions: list[Session] = field(default_factory=list)  # the most recent first
-    marks: dict[str, int] = field(default_factory=dict)  # for `compare`, next time
+    marks: dict[str, int] = field(default_factory=dict)  # progress counters, for a later `compare`
     workdirs: dict[str, str] = field(default_factory=dict)  # folder or role -> an outside path
     finished: bool = False
 
@@ -43,14 +43,14 @@ class Destination(NamedTuple):
     """Where a pull is going."""
 
     directory: Path
-    asked: PathMap  # the user's --map alone
+    asked: PathMap  # only the user's --map
     move: PathMap  # recorded paths to this machine's: --map, the directory and the home
-    # Recorded paths to where the directory has had them so far. An earlier snapshot had a say
-    # in these, so they never place an attached root.
+    # Maps recorded paths to where earlier pulls into this directory put them. Those paths came
+    # partly from the store and are untrusted, so they never choose an attached root's location.
     settled: PathMap = PathMap()
 
     def as_before(self, *spellings: str) -> str | None:
-        """Where the directory has had a recorded path, unless --map names it or that is gone."""
+        """Where an earlier pull put a path, if that place exists and --map does not override it."""
         if any(map(self.asked.covers, spellings)):
             return None
         places = (self.asked(self.settled(path)) for path in spellings if self.settled.covers(path))

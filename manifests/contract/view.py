@@ -25,11 +25,11 @@ _QUERY_SECONDS = 300  # a pulled database can define a view whose query never en
 
 
 class FileMovedError(Exception):
-    """A live file no longer holds what was captured."""
+    """A file changed after it was captured, so the capture must start again."""
 
 
 class TooLargeError(Exception):
-    """A JSON document or line that will not be loaded into memory."""
+    """A JSON document or line is too large to load into memory."""
 
 
 @dataclass
@@ -73,7 +73,7 @@ class RunView:
 
     @property
     def live(self) -> bool:
-        """A held lock, a file open for writing, or a change seen."""
+        """Whether a process holds a lock or has a file open to write, or a file just changed."""
         return self.change_seen or bool(self.lock_holders) or bool(self.writers)
 
     def has_file(self, path: str) -> bool:
@@ -93,7 +93,7 @@ class RunView:
         return (self.roots[root] if root else self.directory) / below
 
     def inside(self, recorded: str) -> str | None:
-        """The run's own name for an absolute path that the agent recorded, if it is in the run."""
+        """An absolute path that the agent recorded, relative to the run; None if it is outside."""
         path = os.path.normpath(self.path_map(recorded))
         found = relative_to(path, str(self.directory))
         if found is None and os.path.isabs(path) and "\0" not in path:
@@ -120,7 +120,7 @@ class RunView:
             raise FileMovedError(path) from None
 
     def head(self, path: str, size: int) -> bytes:
-        """The first bytes, to recognise a file by."""
+        """The file's first bytes, not checked against its hash."""
         with self.open(path) as file:
             return file.read(size)
 

@@ -1,4 +1,4 @@
-"""Run the rules again on a snapshot's own bytes: the stored verdict is only the store's word."""
+"""Run the rules again on a snapshot's bytes, because a verdict from the store is untrusted."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ def origin_view(
     source: Callable[[Entry], Path],
     databases: dict[str, DatabaseState],
 ) -> RunView:
-    """The run as it lay on the machine that pushed it."""
+    """A view of the snapshot at the paths that it had on the machine that pushed it."""
     roots = {root: Path(location) for root, location in header.roots.items()}
     moved = PathMap.of(header.moved)
     return RunView(
@@ -35,7 +35,7 @@ def origin_view(
 def database_states(
     header: Header, entries: Mapping[str, Entry], examined: Mapping[str, DatabaseState]
 ) -> dict[str, DatabaseState]:
-    """What was seen at the source, such as a damaged WAL, cannot be seen again here."""
+    """Keep problems found at the source, such as a damaged WAL: the stored copy hides them."""
     stored = {path: state for path, state in header.databases.items() if path in entries}
     states = {path: state for path, state in stored.items() if state.problem}
     for path, state in examined.items():
@@ -46,7 +46,7 @@ def database_states(
 
 
 def rejudged(header: Header, agent: Agent, view: RunView, accept: Sequence[str]) -> Header:
-    """`header` with today's findings, and those that only the source could make."""
+    """`header` with fresh findings, plus the stored ones that the rules did not find again."""
     now = judge_bytes(agent, view, None)
     accepted = [*accept, *(found.code for found in header.findings if found.accepted)]
     again = {(found.code, found.path, found.session) for found in now.findings}

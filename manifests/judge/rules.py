@@ -1,4 +1,4 @@
-"""The rules for every run, and the running of an agent's own."""
+"""Apply the checks that hold for every run, and then the agent's own rules."""
 
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,11 +20,11 @@ from manifests.system.machine import is_on_network_filesystem
 
 Answer = TypeVar("Answer")
 
-_MOST_FACT_ITEMS = 100
+_MAX_FACT_ITEMS = 100
 
 
 def run_rule(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | None:
-    """Rules read whatever lies in a run. What they cannot follow is unchecked, not a crash."""
+    """A run can hold any bytes, so an error in a rule becomes a finding instead of a crash."""
     try:
         return rule()
     except (FileMovedError, RunsyncError, OSError):
@@ -36,7 +36,7 @@ def run_rule(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | No
 
 
 def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspection:
-    """`baseline` is the last resumable manifest."""
+    """The findings that are the same on every machine. `baseline`: the last resumable manifest."""
     if all(entry.kind == "directory" for entry in view.entries.values()):
         return Inspection([finding("run-empty", "the directory holds no file")])
     required = run_rule(lambda: agent.required_databases(view), []) or []
@@ -47,7 +47,7 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     findings += inspection.findings
     if baseline is not None:
         findings += _compare_databases(agent, view, baseline, required)
-        before = baseline if baseline.header.agent == agent.name else _files_alone(baseline)
+        before = baseline if baseline.header.agent == agent.name else _without_marks(baseline)
         findings += run_rule(lambda: agent.compare(view, inspection, before), findings) or []
     inspection.findings = list({found.identity: found for found in findings}.values())
     inspection.facts = {name: _cleaned(value) for name, value in inspection.facts.items()}
@@ -68,7 +68,12 @@ def judge_machine(
 
 def filesystem_warnings(view: RunView) -> list[Finding]:
     if view.databases and is_on_network_filesystem(view.directory):
-        return [finding("network-filesystem", "locks here may miss a writer on another machine")]
+        return [
+            finding(
+                "network-filesystem",
+                "the run is on a network filesystem, whose locks may hide a writer",
+            )
+        ]
     return []
 
 
@@ -94,12 +99,12 @@ def _comparable(value: str) -> str:
 
 def _cleaned(fact: Fact) -> Fact:
     if isinstance(fact, list):
-        return [as_fact(item) for item in fact[:_MOST_FACT_ITEMS]]
+        return [as_fact(item) for item in fact[:_MAX_FACT_ITEMS]]
     return as_fact(fact) if isinstance(fact, str) else fact
 
 
-def _files_alone(baseline: Manifest) -> Manifest:
-    """Other rules' marks mean nothing to these, but a log that was longer then still was."""
+def _without_marks(baseline: Manifest) -> Manifest:
+    """For a baseline that other rules made: only its files can be compared, not its counters."""
     header = baseline.header.model_copy(update={"marks": {}, "sessions": []})
     return replace(baseline, header=header)
 
@@ -118,9 +123,9 @@ def _check_databases(
         if entry.kind != "file" or path in view.databases:
             continue
         if path in expected or is_named_like_database(path):
-            found = _check_impostor(view, path, path in expected)
+            found = _check_headerless(view, path, path in expected)
         elif path.endswith("-wal"):
-            found = _check_lone_wal(view, path)
+            found = _check_orphaned_wal(view, path)
         else:
             continue
         if found:
@@ -132,7 +137,7 @@ def _check_databases(
             yield state.problem if matters else state.problem.as_warning()
 
 
-def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
+def _check_headerless(view: RunView, path: str, expected: bool) -> Finding | None:
     """For a file that is named or known as a database but lacks SQLite's header."""
     size, wal = view.entries[path].size, f"{path}-wal"
     if size <= 1:
@@ -141,7 +146,7 @@ def _check_impostor(view: RunView, path: str, expected: bool) -> Finding | None:
     if expected:
         return finding("database-corrupt", "does not begin with SQLite's header", path)
     if view.has_file(wal) and view.head(wal, 4) in WAL_MAGIC:
-        return finding("database-unchecked", "has a WAL but no header: encrypted, or damaged", path)
+        return finding("database-unchecked", "has a WAL but no header: encrypted or damaged", path)
     if size % 512 == 0 and not path.endswith("Thumbs.db"):
         return finding("database-unchecked", "has whole pages but not SQLite's header", path)
     return None
@@ -170,7 +175,7 @@ def _check_links(agent: Agent, view: RunView) -> Iterator[Finding]:
             yield finding("link-outside", f"is a link to {entry.target}, not in the run", path)
 
 
-def _check_lone_wal(view: RunView, path: str) -> Finding | None:
+def _check_orphaned_wal(view: RunView, path: str) -> Finding | None:
     owner = path.removesuffix("-wal")
     if owner in view.entries or any(left.path == owner for left in view.left_out):
         return None
@@ -188,7 +193,7 @@ def _compare_databases(
         if now is None or not (matters and now.is_sound and before.is_sound):
             continue
         if _lacks_wal(view, path, baseline):
-            yield finding("wal-missing", "is as it was without its -wal file's commits", path)
+            yield finding("wal-missing", "lacks the commits that were in its -wal file", path)
         elif before.has_rows and not now.has_rows:
             yield finding("database-empty", "held rows and now holds none", path)
         elif rollback := rollback_reason(before, now):

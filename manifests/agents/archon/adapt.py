@@ -1,4 +1,4 @@
-"""Fit a pulled Archon home to this machine: rows, links, worktrees and provider folders."""
+"""Adapt a pulled Archon home to this machine: rows, links, worktrees and provider folders."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -67,7 +67,7 @@ def moved(recorded: str, header: Header, to: Destination) -> str:
     if to.asked.covers(recorded) or to.asked.covers(origin):
         return to.move(recorded)
     guess = to.move(recorded)
-    # The finding on a missing repository shows the guess, so --map may name that too.
+    # The finding about a missing repository shows the guessed path, so --map may name that too.
     if to.asked.covers(guess):
         return to.asked(guess)
     if place := to.as_before(recorded, origin):
@@ -139,7 +139,7 @@ def _repoint_worktrees(adaptation: Adaptation, move: Move) -> None:
         repository = worktrees.repository_of(admin)
         return move(repository) + admin[len(repository) :]
 
-    # A repository that Archon cloned lies in the home, and its side of each link with it.
+    # A repository that Archon cloned is inside the home, so its links to worktrees move too.
     for path in view.files(rf"{_CHECKOUTS}/\.git/worktrees/[^/]+/gitdir"):
         repoint(path, b"", move)
     for path in view.files(rf"{_CHECKOUTS}/\.git"):

@@ -1,4 +1,4 @@
-"""What an Archon run needs of this machine and this moment: its status, repository and rights."""
+"""Check an Archon run on this machine: its status, its repository and write access."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -17,17 +17,17 @@ from manifests.base.findings import Finding, finding
 from manifests.base.text import command
 from manifests.system.machine import is_read_only
 
-_UNDER_WAY = ("pending", "running")
+_IN_PROGRESS = ("pending", "running")
 _START_ANEW = "Start the workflow anew, or choose another run with --session."
 
 
 def branch_tips(rows: Rows, earlier: Mapping[str, str]) -> dict[str, str]:
-    """A commit that the repository here lacks stays on record until it arrives."""
+    """Each run's commit. If the repository here lacks the recorded one, that one is kept."""
     tips = {}
     for run in rows.unfinished:
         admin, known = _admin(rows, run), earlier.get(run.id, "")
-        is_awaited = known and not (admin and worktrees.has_commit(admin, known))
-        if tip := known if is_awaited or not admin else worktrees.tip_of(admin) or known:
+        is_missing_here = known and not (admin and worktrees.has_commit(admin, known))
+        if tip := known if is_missing_here or not admin else worktrees.tip_of(admin) or known:
             tips[run.id] = tip
     return tips
 
@@ -40,12 +40,12 @@ def _admin(rows: Rows, run: WorkflowRun) -> str:
 def check_machine(rows: Rows, commits: Mapping[str, str]) -> list[Finding]:
     view, sessions = rows.view, ProviderSessions(rows)
     findings: list[Finding] = []
-    own: list[Finding] = []  # a parent starts such a child again
+    own: list[Finding] = []  # these do not block a parent, which restarts such a child
     for run in rows.unfinished:
         if not run.is_in_container and old_home(rows, run, mapped=True) is None:
             checkout = [*_check_checkout(rows, run)] or _check_commit(rows, run, commits)
             needs = [*checkout, *_check_files(sessions, run)]
-            if view.live and run.status in _UNDER_WAY:
+            if view.live and run.status in _IN_PROGRESS:
                 findings += [found.as_warning() for found in needs]
             else:
                 findings += [*needs, *_check_status(rows, run)]
@@ -101,7 +101,7 @@ def _check_files(sessions: ProviderSessions, run: WorkflowRun) -> Iterator[Findi
     for handle in sessions.handles:
         if handle.run is run and (path := sessions.path_of(handle)):
             found = check_writable(view, path, run.id)
-            yield from found if handle.kind == "named" else map(Finding.as_warning, found)
+            yield from found if handle.kind == "required" else map(Finding.as_warning, found)
             if handle.provider == CLAUDE.name:
                 yield from claude_expiry.check_age(view, path, run.id, view.roots["claude"].parent)
 
@@ -113,7 +113,7 @@ def _check_checkout(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
         return
     place, name = rows.here(run.working_path), rows.inside(run.working_path)
     if not os.path.isdir(place):
-        if not rows.lost_checkout(run):  # which the rules on the bytes have reported
+        if not rows.lost_checkout(run):  # `inspect` already reports that case
             yield _missing(run, "working directory", place)
     elif is_read_only(place):
         yield run.finding("not-writable", f"{place} is read-only for this user")
@@ -161,7 +161,7 @@ def _check_commit(rows: Rows, run: WorkflowRun, commits: Mapping[str, str]) -> l
 
 
 def _links_back(rows: Rows, admin: str, place: str) -> bool:
-    """An old path counts only while the home awaits its pull."""
+    """Whether the repository points to this worktree, directly or through --map."""
     target, link = worktrees.target_of(admin), os.path.join(place, ".git")
     return any(worktrees.is_same(each, link) for each in (target, rows.view.path_map(target)))
 

@@ -1,4 +1,4 @@
-"""Is an Archon home the one that Archon would use, and where its rows say that it is?"""
+"""Check that Archon would use this home's database, and that its recorded paths lead here."""
 
 import os
 import re
@@ -10,13 +10,13 @@ from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.archon.sessions import ProviderSessions
 from manifests.agents.archon.stores import PROVIDERS, Handle, project_folder
 from manifests.agents.archon.worktrees import is_same
-from manifests.agents.kit.home import awaits_pull
+from manifests.agents.kit.home import needs_pull
 from manifests.base.findings import Finding
 from manifests.base.text import command
 from manifests.contract.view import RunView
 from manifests.system.machine import relative_to
 
-# As dotenv reads it, which skips a BOM.
+# Matches an assignment as Archon's dotenv library parses it, which skips a BOM.
 _SETS_DATABASE_URL = re.compile(
     rb"(?:^|\r)(?:\xef\xbb\xbf)?[ \t]*(?:export[ \t]+)?DATABASE_URL(?:[ \t]*=|: )[ \t\"'`]*[\w$]",
     re.M,
@@ -33,7 +33,7 @@ def uses_postgres(view: RunView) -> bool:
 
 
 def old_home(rows: Rows, run: WorkflowRun, *, mapped: bool) -> str | None:
-    """The home that the run's paths lead to instead of this one, with or without --map."""
+    """The other home that the run's paths point into, if any. `mapped` applies --map first."""
     view = rows.view
     for recorded in filter(None, (run.source_root, run.working_path)):
         if (below := rows.inside(recorded)) is not None:
@@ -49,8 +49,8 @@ def check_place(rows: Rows) -> list[Finding]:
         if (home := old_home(rows, run, mapped=False)) is None:
             continue
         if old_home(rows, run, mapped=True) is None:
-            message = f"the rows still name {home}; this is judged as it would be once adapted"
-            findings.append(awaits_pull(message))
+            message = f"the rows still name {home}; the verdict assumes that a pull rewrites them"
+            findings.append(needs_pull(message))
             continue
         lost.add(run.id)
         option = command("--map", "=".join(_shortest_map(home, rows.view.directory)))
@@ -58,7 +58,7 @@ def check_place(rows: Rows) -> list[Finding]:
         findings.append(run.finding("run-moved", f"its paths lead to {home}", remedy=remedy))
     sessions = ProviderSessions(rows)
     for handle in sessions.handles:
-        is_judged = handle.kind != "past" and not (handle.run and handle.run.id in lost)
+        is_judged = handle.kind != "unused" and not (handle.run and handle.run.id in lost)
         if is_judged and handle.cwd and (path := sessions.path_of(handle)):
             findings += _check_folder(rows, handle, path)
     return rows.with_parents(list({found.identity: found for found in findings}.values()))
@@ -84,7 +84,7 @@ def _check_folder(rows: Rows, handle: Handle, path: str) -> Iterator[Finding]:
         relative_to(handle.cwd, end) is not None for pair in view.path_map.pairs for end in pair
     ):
         message = f"{provider.title}'s folders are not yet named after the new paths"
-        yield awaits_pull(message)
+        yield needs_pull(message)
         return
     problem = f"is not in the folder for {cwd}, so Archon could not resume the exact session"
     remedy = f"Move the files of {place} into {right}"

@@ -79,7 +79,7 @@ class Rows:
 
     @classmethod
     def of(cls, view: RunView) -> "Rows | None":
-        """None for a database that is absent, unsound or of a shape that is not known."""
+        """None if the database is missing, corrupt or has an unknown schema."""
         database = view.database(DATABASE)
         return cls(view, database) if database and not schema_problem(database) else None
 
@@ -153,12 +153,13 @@ class Rows:
 
     @cached_property
     def homes(self) -> list[str]:
-        """Every path under which the rows know this directory, the longest first."""
+        """Every path that this home has had according to its rows, the longest first."""
         homes = {str(self.view.directory)}
         for run in self.runs.values():
             own = map(_OWN_PATH.fullmatch, (run.output_root, run.source_root))
             homes.update(found[1] for found in own if found)
-            # Older runs record no path but this one, which may also be the user's own checkout.
+            # Older runs record only a working path. That could be the user's own checkout, so it
+            # counts only if this home holds it.
             found = _CHECKOUT.fullmatch(run.working_path)
             if found and run.working_path[len(found[1]) + 1 :] in self.view.entries:
                 homes.add(found[1])
@@ -168,7 +169,7 @@ class Rows:
         return next((home for home in self.homes if relative_to(recorded, home) is not None), None)
 
     def inside(self, recorded: str) -> str | None:
-        """The run's own name for a recorded path. The disk is not asked."""
+        """A recorded path relative to the home, or None if it is outside. Reads no file."""
         recorded = os.path.normpath(recorded)
         if (home := self.home_of(recorded)) is not None:
             return relative_to(recorded, home)
@@ -180,7 +181,7 @@ class Rows:
         return self.view.path_map(recorded) if below is None else str(self.view.directory / below)
 
     def lost_checkout(self, run: WorkflowRun) -> str | None:
-        """A working directory that should be in the home. One behind a link is outside it."""
+        """The run's working directory, if it is missing from the home and not behind a link."""
         entries = self.view.entries
         name = self.inside(run.working_path) if run.working_path else None
         if not name or name in entries:
@@ -188,7 +189,7 @@ class Rows:
         return None if any(p in entries and entries[p].target for p in parents_of(name)) else name
 
     def with_parents(self, findings: list[Finding]) -> list[Finding]:
-        """A run waits for its children, so what stops one stops it too."""
+        """Copy each blocking finding to the run's parents, which wait for their children."""
         return findings + [
             found.model_copy(update={"session": parent.id, "message": f"child {found.message}"})
             for found in findings

@@ -64,7 +64,7 @@ class Archon(Agent):
         return path == DATABASE
 
     def required_databases(self, view: RunView) -> list[str]:
-        """A home that uses Postgres has none, which only its own machine can tell."""
+        """A home that uses Postgres has no archon.db, so `inspect_origin` reports its absence."""
         return [DATABASE] if DATABASE in view.entries else []
 
     def attachments(self, view: RunView) -> list[Attachment]:
@@ -72,18 +72,20 @@ class Archon(Agent):
 
     def inspect(self, view: RunView) -> Inspection:
         if DATABASE not in view.entries:
-            return Inspection([finding("session-unchecked", f"no run is known without {DATABASE}")])
+            return Inspection(
+                [finding("session-unchecked", f"runs cannot be listed without {DATABASE}")]
+            )
         if (rows := Rows.of(view)) is None:
             database = view.database(DATABASE)
             problem = schema_problem(database) if database else None
             return Inspection([problem] if problem else [])
         sessions, sources, events = ProviderSessions(rows), Sources(rows), rows.event_counts()
-        findings = list(sessions.check_kept())
+        findings = list(sessions.check_optional())
         for run in rows.unfinished:
             of_source, nodes = sources.inspect(run)
             findings += [*_check_run(rows, run), *of_source]
             if not run.is_in_container:
-                findings += sessions.check_named(run, nodes)
+                findings += sessions.check_required(run, nodes)
         places = {_key(run.id): run.working_path for run in rows.unfinished}
         places |= {f"codebase {name}": cwd for name, cwd in rows.repositories.items()}
         workdirs = {key: workdir(rows, path) for key, path in places.items() if path}
@@ -135,7 +137,7 @@ class Archon(Agent):
         return branch_tips(rows, earlier) if (rows := Rows.of(view)) else {}
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        # A capture has asked these already; a pull has not.
+        # A capture has already called `inspect_origin` on this machine, but a pull has not.
         findings = [] if view.on_disk else self.inspect_origin(view)
         rows = None if uses_postgres(view) else Rows.of(view)
         return findings + (check_machine(rows, header.commits) if rows else [])
@@ -148,7 +150,7 @@ class Archon(Agent):
         if run is None or (checkout := header.workdirs.get(_key(run.id))) is None:
             return None
         if header.moved and header.directory == str(directory):
-            return None  # it awaits a pull
+            return None  # the home was moved by hand, and needs a pull to rewrite its paths
         is_default = provider_home("ARCHON_HOME", ".archon") == directory
         settings = "" if is_default else f"ARCHON_HOME={command(directory)} "
         for root in sorted(header.roots.keys() & PROVIDERS.keys()):
@@ -188,7 +190,7 @@ class Archon(Agent):
 
 
 def _key(run: str) -> str:
-    """A run's name in a header's marks (its events) and workdirs (its checkout)."""
+    """A run's key in a header's `marks` (its event count) and `workdirs` (its checkout)."""
     return f"run {run}"
 
 
@@ -205,16 +207,18 @@ def _check_run(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     for node, data in rows.progress(run).completed.items():
         if spill := as_path(data.get("node_output_spill_path")):
             path, size = rows.inside(spill) or spill, data.get("node_output_original_bytes")
-            clipped = "so later nodes would get it clipped"
+            consequence = "so later nodes would get it truncated"
             if not view.has_file(path):
-                yield run.finding("file-missing", f"node {node}'s output is gone, {clipped}", path)
+                yield run.finding(
+                    "file-missing", f"node {node}'s output is gone, {consequence}", path
+                )
             elif isinstance(size, int) and size != view.entries[path].size:
-                message = f"node {node}'s output is no longer {size:,} bytes, {clipped}"
+                message = f"node {node}'s output is no longer {size:,} bytes, {consequence}"
                 yield run.finding("history-damaged", message, path)
 
 
 def _lost_artifacts(view: RunView, run: WorkflowRun, missing: list[str]) -> Iterator[Finding]:
-    """For a run that has not stirred since the manifest, so that no node can have removed them."""
+    """Call only for a run with no new events, where no node can have deleted an artifact."""
     left_out = tuple(f"{left.path}/" for left in view.left_out)
     for path in missing:
         is_own = f"/artifacts/runs/{run.id}/" in path and not path.endswith(SIDECARS)

@@ -1,4 +1,4 @@
-"""Would each provider give an Archon run its earlier turns back? Judged from the bytes."""
+"""Check that each provider could load the transcripts that an Archon run will resume."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from manifests.agents.archon.stores import (
 from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.claude_code.rules import read_subagents
 from manifests.agents.kit.home import cut_short
-from manifests.agents.kit.project_folders import UNPROVEN, UNPROVEN_REMEDY
+from manifests.agents.kit.project_folders import LONG_PATH, LONG_PATH_REMEDY
 from manifests.agents.kit.transcripts import Transcript
 from manifests.agents.pi.provider import PI
 from manifests.base.codes import RESTORE, Severity
@@ -43,7 +43,9 @@ class ProviderSessions:
 
     @cached_property
     def _subagents(self) -> list[tuple[str, str, Transcript]]:
-        in_use = {h.session for h in self.handles if h.kind != "past" and h.provider == CLAUDE.name}
+        in_use = {
+            h.session for h in self.handles if h.kind != "unused" and h.provider == CLAUDE.name
+        }
         return list(read_subagents(self.rows.view, in_use))
 
     def path_of(self, handle: Handle) -> str | None:
@@ -56,28 +58,28 @@ class ProviderSessions:
                 found.setdefault(folder, workdir(self.rows, handle.cwd))
         return found
 
-    def check_named(self, run: WorkflowRun, nodes: list[Node]) -> Iterator[Finding]:
+    def check_required(self, run: WorkflowRun, nodes: list[Node]) -> Iterator[Finding]:
         progress = self.rows.progress(run)
-        own = {h.node: h for h in self.handles if h.kind == "named" and h.run is run}
+        own = {h.node: h for h in self.handles if h.kind == "required" and h.run is run}
         resumers = {}
         for node in still_to_run(nodes, progress.completed):
             if node.resumes in progress.completed:
                 resumers[node.resumes] = node.id
                 started_on = progress.providers.get(node.resumes, "")
                 yield from _check_row(run, node, own.get(node.resumes), started_on)
-        # A row that the workflow, as read here, does not explain is taken to be needed.
-        spent = {node.resumes for node in nodes} - resumers.keys()
+        # To be safe, a session counts as needed unless every node that resumes it has finished.
+        not_needed = {node.resumes for node in nodes} - resumers.keys()
         for name, handle in own.items():
-            if name in progress.completed and name not in spent:
+            if name in progress.completed and name not in not_needed:
                 yield from self._check_file(handle, resumers.get(name))
 
-    def check_kept(self) -> Iterator[Finding]:
+    def check_optional(self) -> Iterator[Finding]:
         for handle in self.handles:
-            if handle.kind == "kept":
+            if handle.kind == "optional":
                 yield from self._check_file(handle, None)
 
     def compare(self, now: dict[str, int], before: dict[str, int]) -> Iterator[Finding]:
-        """`now` gains the sub-agents that vanished, so that they are remembered."""
+        """Adds a mark of 0 to `now` for each missing sub-agent, so that its loss is remembered."""
         for handle in self.handles:
             mark, path = _mark(handle), self.path_of(handle)
             if path is None or mark not in now:
@@ -91,27 +93,27 @@ class ProviderSessions:
     def _check_file(self, handle: Handle, resumer: str | None) -> Iterator[Finding]:
         provider, path = PROVIDERS.get(handle.provider), self.path_of(handle)
         if provider is None or (path and not path.endswith(".jsonl")):
-            problem = "is kept in a form that runsync cannot check"
+            problem = "is stored in a format that runsync cannot check"
             severity: Severity = "unchecked" if handle.run else "warns"
             yield handle.finding("session-unchecked", problem, path, severity=severity)
             return
         if path is None:
             remedy = f"If {provider.title} keeps it elsewhere, set {provider.variable}. {RESTORE}"
-            problem = f"has no file{_prediction(handle, resumer)}"
+            problem = f"has no file{_consequence(handle, resumer)}"
             yield handle.finding("transcript-missing", problem, None, remedy=remedy)
             return
         transcript = provider.read(self.rows.view, path)
         self.marks[_mark(handle)] = transcript.entries
         for code, problem in transcript.damage():
-            prediction = _prediction(handle, resumer) if transcript.id == "" else ""
-            yield handle.finding(code, problem + prediction, path)
+            consequence = _consequence(handle, resumer) if transcript.id == "" else ""
+            yield handle.finding(code, problem + consequence, path)
         if transcript.id and transcript.id != handle.session:
             yield handle.finding("history-damaged", "has the header of another session", path)
         elif transcript.id != "" and transcript.roles != {"user", "assistant"}:
             problem = "has lost its turns, and Archon would go on without them"
             yield handle.finding("history-missing", problem, path)
-        if provider.is_unproven(os.path.basename(project_folder(path) or ""), transcript):
-            yield handle.finding("session-unchecked", UNPROVEN, path, remedy=UNPROVEN_REMEDY)
+        if provider.has_uncertain_folder(os.path.basename(project_folder(path) or ""), transcript):
+            yield handle.finding("session-unchecked", LONG_PATH, path, remedy=LONG_PATH_REMEDY)
         for session, name, subagent in self._subagents:
             if session == handle.session:
                 self.marks[f"{_mark(handle)}/{name}"] = subagent.entries
@@ -120,7 +122,7 @@ class ProviderSessions:
 
 
 def workdir(rows: Rows, recorded: str) -> str:
-    """As a header holds it: a place in the home goes by the directory that was captured."""
+    """The path to store in a header. A path inside the home is rebased on the run's directory."""
     return recorded if rows.inside(recorded) is None else rows.here(recorded)
 
 
@@ -128,8 +130,8 @@ def _mark(handle: Handle) -> str:
     return f"{handle.provider} {handle.session}"
 
 
-def _prediction(handle: Handle, resumer: str | None) -> str:
-    if handle.kind != "named":
+def _consequence(handle: Handle, resumer: str | None) -> str:
+    if handle.kind != "required":
         return ", so a fresh session would take its place"
     who = f"node {resumer}" if resumer else "the node that resumes it"
     if handle.provider == PI.name:

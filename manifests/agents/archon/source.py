@@ -1,4 +1,4 @@
-"""The copy of its workflows that an Archon run froze: is it whole, and who resumes whom?"""
+"""Verify the workflow files that an Archon run captured, and read which node resumes which."""
 
 import hashlib
 import os
@@ -16,8 +16,8 @@ from manifests.contract.view import RunView
 _MANIFEST = "manifest.json"
 _SCOPES = ("project/", "global/", "bundled/")  # the first to define a name wins
 _MODEL_TIERS = ("small", "medium", "large")
-_MOST_NODES = 10_000
-_DEEPEST_INCLUDE = 8
+_MAX_NODES = 10_000
+_MAX_INCLUDE_DEPTH = 8
 
 
 class Node(NamedTuple):
@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 @dataclass
 class Sources:
-    """Every capture in a home. Runs mostly freeze the same files, which are parsed once."""
+    """The captured workflows in a home. Many runs capture the same files, which are parsed once."""
 
     rows: Rows
     _nodes: dict[tuple[str, str], list[Node] | None] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Sources:
         return found
 
     def inspect(self, run: WorkflowRun) -> tuple[list[Finding], list[Node]]:
-        """There are no nodes if the capture cannot be trusted, or the run made none."""
+        """The findings and the workflow's nodes. A damaged or absent capture gives no nodes."""
         if "workflow_source" not in run.metadata:
             return [], []
         view, root = self.rows.view, self.rows.inside(run.source_root)
@@ -64,10 +64,10 @@ class Sources:
         elif manifest["digest"] != digest:
             problem = "a file was added to the captured workflow, changed or removed"
         else:
-            return self._inspect_whole(run, root, digest, manifest)
+            return self._inspect_intact(run, root, digest, manifest)
         return [run.finding("source-changed", problem, root)], []
 
-    def _inspect_whole(
+    def _inspect_intact(
         self, run: WorkflowRun, root: str, digest: str, manifest: dict[str, Any]
     ) -> tuple[list[Finding], list[Node]]:
         findings, engine = [], as_text(manifest.get("engine_version"))
@@ -94,7 +94,7 @@ def still_to_run(nodes: list[Node], completed: Collection[str]) -> list[Node]:
 
 def _digest(view: RunView, root: str, names: list[str]) -> str:
     digest = hashlib.sha256()
-    # JavaScript sorts by UTF-16 units.
+    # Archon sorts the names in JavaScript, which compares UTF-16 units.
     for name in sorted(names, key=lambda name: name.encode("utf-16-be", "surrogatepass")):
         if name != _MANIFEST:
             content = hashlib.sha256()
@@ -126,7 +126,7 @@ class _Workflows:
         document = self._find(workflow)
         for node in dicts_in(document.get("nodes")):
             self._seen += 1
-            if self._seen > _MOST_NODES or depth > _DEEPEST_INCLUDE:
+            if self._seen > _MAX_NODES or depth > _MAX_INCLUDE_DEPTH:
                 raise _UnreadableWorkflowError
             name, listed = prefix + _scalar(node.get("id")), node.get("depends_on")
             own = [prefix + _scalar(each) for each in listed] if isinstance(listed, list) else []

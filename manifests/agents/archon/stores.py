@@ -26,9 +26,13 @@ CODEX_HOME = "/codex-home/"
 
 
 class Handle(NamedTuple):
-    """`named`: another node resumes it. `kept`: Archon goes on without it. `past`: not in use."""
+    """A provider session that a row refers to.
 
-    kind: Literal["named", "kept", "past"]
+    `required`: another node resumes it. `optional`: Archon would replace it with a fresh one.
+    `unused`: nothing will resume it.
+    """
+
+    kind: Literal["required", "optional", "unused"]
     provider: str
     session: str
     cwd: str
@@ -37,25 +41,25 @@ class Handle(NamedTuple):
     run: WorkflowRun | None = None  # the unfinished run that would use it
 
     def finding(self, code: str, problem: str, path: str | None, **more: Any) -> Finding:
-        """Only a named session's loss stops a run. Archon replaces any other with a fresh one."""
-        more.setdefault("severity", None if self.kind == "named" else "warns")
+        """Only a required session can block a run, so a finding about any other is a warning."""
+        more.setdefault("severity", None if self.kind == "required" else "warns")
         message = f"{self.provider} session {self.session} of {self.owner} {problem}"
         return (self.run.finding if self.run else finding)(code, message, path, **more)
 
 
 def handles(rows: Rows) -> list[Handle]:
-    """Those of unfinished runs first."""
-    found = [*_named(rows), *_of_paused_loops(rows), *_persisted(rows), *_of_chats(rows)]
+    """Every session that the rows refer to, starting with those of unfinished runs."""
+    found = [*_of_nodes(rows), *_of_paused_loops(rows), *_persisted(rows), *_of_chats(rows)]
     usable = (h for h in found if h.session.strip() and not (h.run and h.run.is_in_container))
     return sorted(usable, key=lambda handle: handle.run is None)
 
 
-def _named(rows: Rows) -> Iterator[Handle]:
+def _of_nodes(rows: Rows) -> Iterator[Handle]:
     columns = "workflow_run_id node_id provider provider_session_id"
     for name, node, provider, session in rows.texts("workflow_run_node_sessions", columns):
         if (run := rows.runs.get(name)) is not None:
-            handle = Handle("past", provider, session, run.working_path, f"node {node}", node)
-            yield handle if run.is_finished else handle._replace(kind="named", run=run)
+            handle = Handle("unused", provider, session, run.working_path, f"node {node}", node)
+            yield handle if run.is_finished else handle._replace(kind="required", run=run)
 
 
 def _of_paused_loops(rows: Rows) -> Iterator[Handle]:
@@ -65,11 +69,13 @@ def _of_paused_loops(rows: Rows) -> Iterator[Handle]:
         if session and node not in rows.progress(run).completed:
             started_on = rows.progress(run).providers.get(node, "")
             provider = as_text(approval.get("sessionProvider")) or started_on
-            handle = Handle("kept", provider, session, run.working_path, f"loop {node}", node, run)
+            handle = Handle(
+                "optional", provider, session, run.working_path, f"loop {node}", node, run
+            )
             if provider:
                 yield handle
             else:  # take the file from whichever provider has it
-                yield from (handle._replace(kind="past", provider=name) for name in PROVIDERS)
+                yield from (handle._replace(kind="unused", provider=name) for name in PROVIDERS)
 
 
 def _persisted(rows: Rows) -> Iterator[Handle]:
@@ -83,7 +89,7 @@ def _persisted(rows: Rows) -> Iterator[Handle]:
         )
         cwd = rows.runs[last].working_path if last in rows.runs else rows.conversations.get(scope)
         owner = f"node {node} of {workflow} (persist_session)"
-        yield Handle("kept", provider, session, cwd or "", owner, node, next(users, None))
+        yield Handle("optional", provider, session, cwd or "", owner, node, next(users, None))
 
 
 def _of_chats(rows: Rows) -> Iterator[Handle]:
@@ -91,7 +97,7 @@ def _of_chats(rows: Rows) -> Iterator[Handle]:
     for *names, active in rows.select("sessions", columns):
         chat, provider, session = map(as_text, names)
         cwd = rows.conversations.get(chat, "")
-        yield Handle("kept" if active else "past", provider, session, cwd, f"chat {chat[:8]}")
+        yield Handle("optional" if active else "unused", provider, session, cwd, f"chat {chat[:8]}")
 
 
 def attachments_of(rows: Rows) -> list[Attachment]:
@@ -127,7 +133,7 @@ class _Store:
         return found
 
     def files_of(self, handle: Handle, rows: Rows) -> list[str]:
-        """The copy that Archon would use; failing that any, to be reported as misplaced."""
+        """The copy that Archon would use, or else any copy, which is then reported as misplaced."""
         provider = self.provider
         cwds = [provider.seen_as(cwd) for cwd in (handle.cwd, rows.here(handle.cwd)) if handle.cwd]
         copies = self._by_id.get(handle.session) or self._renamed(handle.session, cwds)
@@ -138,7 +144,7 @@ class _Store:
         return [path, *self._walk(path.removesuffix(".jsonl") + "/", 32)]
 
     def _renamed(self, session: str, cwds: list[str]) -> list[str]:
-        """Pi reads the header of every file in the folder, whatever its name."""
+        """Find a transcript that was renamed. Pi would still load it, by the id in its header."""
         folders = [self.provider.folder_for(cwd) for cwd in cwds]
         paths = (path for folder in folders if folder for path in self._walk(f"{folder}/", 0))
         return [path for path in paths if self.provider.id_of(path, self._head) == session]
@@ -147,7 +153,7 @@ class _Store:
         return head_of(self.place / path, size)
 
     def _walk(self, folder: str, depth: int) -> Iterator[str]:
-        """Only what a pull would admit, so no links."""
+        """List only the files that a pull would accept, which excludes links."""
         children = []
         if not os.path.islink(self.place / folder):
             with suppress(OSError), os.scandir(self.place / folder) as listing:
@@ -156,10 +162,10 @@ class _Store:
             path = folder + child.name
             if child.is_dir(follow_symlinks=False) and depth:
                 yield from self._walk(f"{path}/", depth - 1)
-            elif child.is_file(follow_symlinks=False) and self._may_travel(path):
+            elif child.is_file(follow_symlinks=False) and self._is_allowed(path):
                 yield path
 
-    def _may_travel(self, path: str) -> bool:
+    def _is_allowed(self, path: str) -> bool:
         return is_plain_relative(path) and self.provider.admits(path, is_folder=False)
 
 
@@ -175,5 +181,5 @@ def transcripts_in(view: RunView) -> dict[tuple[str, str], str]:
 
 
 def project_folder(path: str) -> str | None:
-    """The folder named after a cwd that an attached transcript lies in."""
+    """An attached transcript's folder, if its provider names folders after the project."""
     return path.rpartition("/")[0] if split_root(path)[0] in (PI.name, CLAUDE.name) else None

@@ -56,9 +56,9 @@ def is_same(one: str, other: str) -> bool:
 
 
 def may_repair(admin: str, name: str) -> bool:
-    """Whether an admin folder was left behind by the worktree that the run knows as `name`.
+    """Whether an admin folder (`.git/worktrees/ID`) belonged to the run's worktree `name`.
 
-    One whose worktree is still there, is locked, or had another name belongs to somebody else.
+    If its worktree still exists, is locked or had another name, a repair would break that one.
     """
     if not is_admin_folder(admin) or os.path.lexists(os.path.join(admin, "locked")):
         return False
@@ -68,12 +68,12 @@ def may_repair(admin: str, name: str) -> bool:
 
 
 def repair(worktree: str, name: str) -> str | None:
-    """Returns the file that now points to `worktree`, if one had to and might be changed."""
+    """Point the repository back at `worktree`, if that is safe. Returns the file that changed."""
     admin = admin_of(worktree)
     if not may_repair(admin, name):
         return None
     file = Path(admin, "gitdir")
-    with suppress(OSError):  # the rules for this machine then report the broken link
+    with suppress(OSError):  # `inspect_machine` then reports the broken link
         mode = stat.S_IMODE(file.stat().st_mode)
         disk.replace_file(file, [os.fsencode(os.path.join(worktree, ".git")), b"\n"])
         file.chmod(mode)
@@ -102,12 +102,12 @@ def tip_of(admin: str) -> str:
 
 
 def has_commit(admin: str, commit: str) -> bool:
-    """Objects borrowed from another repository are taken on trust."""
+    """A repository with alternates is assumed to have the commit: those are not searched."""
     objects = Path(admin).parent.parent / "objects"
     places = (objects / commit[:2] / commit[2:], objects / "info/alternates")
     if tip_of(admin) == commit or any(map(os.path.exists, places)):
         return True
-    for index in objects.glob("pack/*.idx"):  # which lists its objects' names in binary
+    for index in objects.glob("pack/*.idx"):  # a pack index lists object ids in binary
         with (
             suppress(OSError, ValueError),
             index.open("rb") as file,

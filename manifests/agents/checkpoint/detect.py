@@ -30,7 +30,7 @@ def is_named_like_checkpoint(path: str) -> bool:
 
 
 def could_be_checkpoint(head: bytes) -> bool:
-    """It has the keys, or is too damaged to show them. Other programs use the name too."""
+    """Other programs use such names too, so the file must have the keys or be broken JSON."""
     if any(key in head.replace(b"\0", b"") for key in _KEYS):
         return True
     if len(head) == HEAD_SIZE:
@@ -38,7 +38,7 @@ def could_be_checkpoint(head: bytes) -> bool:
     try:
         json.loads(head)
     except json.JSONDecodeError as error:
-        return error.msg != "Extra data"  # that would be JSON lines
+        return error.msg != "Extra data"  # extra data means JSON Lines, from another program
     except (ValueError, RecursionError):
         return True
     return False

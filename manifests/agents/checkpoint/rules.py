@@ -28,7 +28,7 @@ class Checkpoint(Agent):
         named = sorted(filter(self.needs, view.entries), key=lambda path: (len(path), path))
         files = list(filter(view.has_file, named))
         if named and not files:
-            message = "is a link or a folder, so no checkpoint travels with the run"
+            message = "is a link or a folder, so a copy would hold no checkpoint"
             return Inspection([finding("file-missing", message, named[0])])
         if not files:
             message = "there is no checkpoint file: the run is complete, or will start afresh"
@@ -52,7 +52,7 @@ class Checkpoint(Agent):
                 message = f"the iteration fell from {reached} to {now.marks[path]}"
                 findings.append(finding("history-rolled-back", message, path))
             elif path not in now.marks and now.marks and path not in reported:
-                # Another file, such as a backup, must not stand in for it unnoticed.
+                # Report the loss even though another file, such as a backup, holds a checkpoint.
                 code = "json-invalid" if path in view.entries else "checkpoint-gone"
                 findings.append(finding(code, "no longer holds the checkpoint", path))
         return findings
@@ -84,7 +84,7 @@ def _check(document: dict[str, Any], path: str) -> Iterator[Finding]:
 
 
 def _facts(document: dict[str, Any]) -> dict[str, Fact]:
-    """Picked key by key: `agent_state` also holds the sandbox's token."""
+    """Only chosen keys become facts, because `agent_state` also holds the sandbox's token."""
     config = as_dict(document.get("scan_config"))
     targets = config.get("targets")
     iteration, most = _number(document, "iteration"), _number(document, "max_iterations")
@@ -97,7 +97,7 @@ def _facts(document: dict[str, Any]) -> dict[str, Fact]:
 
 
 def _target(target: object) -> str:
-    """Plain text, or an object like those of Strix's `targets_info`."""
+    """A target is plain text, or an object like those of Strix's `targets_info`."""
     details = as_dict(as_dict(target).get("details"))
     places = (details.get(key) for key in ("target_url", "target_repo", "target_path", "target_ip"))
     return next(filter(None, map(as_text, (target, as_dict(target).get("original"), *places))), "?")

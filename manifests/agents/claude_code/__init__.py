@@ -1,1 +1,1 @@
-"""Claude Code."""
+"""Claude Code: one transcript per session, in a folder per project."""

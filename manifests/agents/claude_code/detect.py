@@ -23,7 +23,7 @@ def is_claude_code(directory: Path, paths: Collection[str]) -> bool:
     named = transcripts_among(paths, FOLDER, FILE_NAME)
     if directory == provider_home(*HOME) or are_in_store(directory, named, "projects"):
         return True
-    # Other programs name their logs after a UUID too.
+    # Other programs also name their logs after a UUID, so look for one of Claude Code's keys.
     return is_session_folder(named, paths, _BESIDE_SESSIONS) and any(
         b'"parentUuid"' in head_of(directory / path) for path in named[:20]
     )

@@ -1,4 +1,4 @@
-"""Claude Code deletes transcripts by their mtime, which a faithful restore would keep."""
+"""Claude Code deletes transcripts with an old mtime, so a pull must not restore old mtimes."""
 
 import json
 import time
@@ -15,7 +15,7 @@ from manifests.contract.view import RunView
 _DEFAULT_DAYS = 30
 _SECOND_NS = 10**9
 _DAY_NS = 86_400 * _SECOND_NS
-# Younger files have most of their time left, and keep their dates.
+# Files younger than this keep their mtimes, because their deletion is still far off.
 _RENEWED_FROM_DAYS = 7
 
 
@@ -36,7 +36,7 @@ def check_age(view: RunView, path: str, session: str, home: Path) -> list[Findin
 
 
 def renew(adaptation: Adaptation, paths: Sequence[str]) -> None:
-    """All or none, and in their old order: `claude --continue` takes the newest file."""
+    """Touch all the files or none, in their old order: `claude --continue` takes the newest."""
     entries, now = adaptation.view.entries, time.time_ns()
     newest_first = sorted(paths, key=lambda path: entries[path].mtime_ns, reverse=True)
     if not paths or now - entries[newest_first[-1]].mtime_ns < _RENEWED_FROM_DAYS * _DAY_NS:

@@ -44,7 +44,7 @@ class _Claude(Provider):
             return any(f"{name[:_LONGEST_FOLDER]}-" == n[:before_hash] for n in _folder_names(cwd))
         return name in _folder_names(cwd)
 
-    def is_unproven(self, folder_name: str, transcript: Transcript) -> bool:
+    def has_uncertain_folder(self, folder_name: str, transcript: Transcript) -> bool:
         """A hashed name is known to be right only if Claude Code itself wrote the file there."""
         is_native = any(self.is_folder_for(folder_name, cwd) for cwd in transcript.cwds)
         return len(folder_name) > _LONGEST_FOLDER and not is_native
@@ -66,7 +66,7 @@ class _Claude(Provider):
                 leaf = uuid
             elif entry.get("subtype") == "compact_boundary":
                 kept_by_compaction += _first_kept(as_dict(entry.get("compactMetadata")))
-        # Claude Code hangs these below the summary, whatever parent they name.
+        # Claude Code links the entries that a compaction kept to the summary, not to their parents.
         parents.update({uuid: None for uuid in kept_by_compaction if uuid in parents})
         transcript.is_chain_broken = is_chain_broken(parents, leaf)
         return transcript

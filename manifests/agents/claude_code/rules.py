@@ -8,7 +8,7 @@ from manifests.agents.claude_code import expiry as claude_expiry
 from manifests.agents.claude_code.detect import FOLDER
 from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.kit.detection import UUID, matches_any
-from manifests.agents.kit.home import Found, cut_short
+from manifests.agents.kit.home import FoundSessions, cut_short
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.project_folders import ProjectFolders
 from manifests.agents.kit.transcripts import Transcript
@@ -40,11 +40,13 @@ class ClaudeCode(ProjectFolders):
         return super().needs(path) or _is_subagent_folder(path) or bool(_SUBAGENT.search(path))
 
     def holds_conversation(self, transcript: Transcript) -> bool:
-        """Claude Code also leaves files of summaries or snapshots alone, and empty ones."""
+        """Claude Code also writes empty files, and files with only summaries or snapshots."""
         return bool(transcript.roles or transcript.bad_line or transcript.is_torn)
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
-        super().inspect_rest(view, inspection, found)
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
+        super().inspect_other_files(view, inspection, found)
         for session, name, transcript in read_subagents(view, found.ranked):
             mark = f"{session}/{name}"
             inspection.marks[mark] = max(transcript.entries, inspection.marks.get(mark, 0))
@@ -58,7 +60,7 @@ class ClaudeCode(ProjectFolders):
         located, listed = self.locate(view), {session.id for session in now.sessions}
         for mark, reached in before.header.marks.items():
             session, _, name = mark.partition("/")
-            # A mark that stays is remembered, so the loss is reported until it is mended.
+            # A missing sub-agent keeps a mark of 0, so its loss is reported until it is restored.
             if name and session in listed and now.marks.setdefault(mark, 0) < reached:
                 path = f"{located[session][0].removesuffix('.jsonl')}/{name}"
                 message = cut_short(reached, now.marks[mark]) if view.has_file(path) else "is gone"
@@ -86,9 +88,9 @@ class ClaudeCode(ProjectFolders):
 def read_subagents(
     view: RunView, sessions: Collection[str]
 ) -> Iterator[tuple[str, str, Transcript]]:
-    """The session, the file's name below the session's folder, and what it holds."""
+    """Each sub-agent's session id, its path in the session's folder, and its transcript."""
     for path, entry in view.entries.items():
         if entry.has_bytes and (found := _SUBAGENT.search(path)) and found[1] in sessions:
             transcript = CLAUDE.read(view, path)
-            transcript.is_chain_broken = False  # it may start from an entry of its parent's
+            transcript.is_chain_broken = False  # its first parent may be in the main transcript
             yield found[1], found[2], transcript

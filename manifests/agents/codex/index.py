@@ -20,12 +20,12 @@ class Thread(NamedTuple):
 
 
 def index_in(view: RunView, home: str = "") -> str | None:
-    """The newest generation: an upgrade leaves the older one behind. `home` ends in a slash."""
+    """The highest-numbered index, since an upgrade leaves the old one. `home` ends in a slash."""
     return max(view.files(re.escape(home) + INDEX), key=lambda p: (len(p), p), default=None)
 
 
 def read_threads(view: RunView, index: str) -> dict[str, Thread] | None:
-    """None for an index that is damaged, or of a shape that is not known."""
+    """None for an index that is damaged, or has an unknown schema."""
     database = view.database(index)
     columns = column_names(database, "threads") if database else set()
     if database is None or not columns >= {"id", "rollout_path"}:
@@ -41,12 +41,12 @@ def read_threads(view: RunView, index: str) -> dict[str, Thread] | None:
 
 
 def rollout_of(thread: Thread, paths: list[str]) -> str:
-    """Of a session's files, the one that its row means."""
+    """Of a session's files, the one that its row in the index points to."""
     return next((path for path in paths if thread.rollout_path.endswith(f"/{path}")), paths[0])
 
 
 def repoint(adaptation: Adaptation, index: str, located: Mapping[str, list[str]]) -> None:
-    """Left alone, Codex would fail to resume, or append to the files of the old home."""
+    """Rewrite the index's paths, or Codex would fail to resume or append to the old home."""
     view, to = adaptation.view, adaptation.to
     paths, cwds = [], []
     for session, thread in (read_threads(view, index) or {}).items():
@@ -67,5 +67,5 @@ def repoint(adaptation: Adaptation, index: str, located: Mapping[str, list[str]]
 
 
 def uncompressed(path: str, thread: Thread) -> str:
-    """A row may go on naming the plain file after Codex has compressed it."""
+    """Codex may compress a rollout and leave the name without .zst in its row."""
     return path if thread.rollout_path.endswith(".zst") else path.removesuffix(".zst")

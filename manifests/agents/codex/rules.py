@@ -9,7 +9,7 @@ from manifests.agents.codex.detect import INDEX, is_codex_rollout
 from manifests.agents.codex.index import Thread
 from manifests.agents.codex.provider import CODEX
 from manifests.agents.kit.detection import matches, matches_any
-from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
 from manifests.agents.kit.installed import installed_version
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
@@ -32,10 +32,12 @@ class Codex(ProviderHome):
         return matches(INDEX, path)
 
     def required_databases(self, view: RunView) -> list[str]:
-        """Codex does without an index, but not with a file that only has its name."""
+        """Codex works without an index, but an index file that exists must be a sound database."""
         return list(filter(None, [codex_index.index_in(view)]))
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
         findings, located = inspection.findings, self.locate(view)
         for session in located.keys() - found.ranked.keys():
             path = located[session][0]
@@ -50,7 +52,7 @@ class Codex(ProviderHome):
             return
         for session in sorted(threads.keys() - located.keys()):
             thread = threads[session]
-            # With no time to go by, it may be the newest.
+            # A thread with no time could be the newest, so it ranks first and its loss blocks.
             rank = (not thread.is_archived, thread.updated or float("inf"), 0)
             found.ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
             message = f"lists the thread {session}, whose rollout is not here"
@@ -99,7 +101,7 @@ def _check_row(view: RunView, session: str, thread: Thread, paths: list[str]) ->
         return
     message = f"is not the file that the index sends Codex to, {thread.rollout_path or 'none'}"
     if os.path.realpath(view.path_map(thread.rollout_path) or "/") == file:
-        yield awaits_pull(message, path, session)
+        yield needs_pull(message, path, session)
     else:
         remedy = "Push this home and pull it, which rewrites the index."
         yield finding("transcript-misplaced", message, path, session=session, remedy=remedy)

@@ -1,4 +1,4 @@
-"""What Crush needs of this machine: write access, free locks, and a version that will do."""
+"""What Crush needs of this machine: write access, free locks, and a recent enough version."""
 
 import fcntl
 import os
@@ -29,7 +29,7 @@ TAKES_SESSION_FLAG = (0, 51)
 
 _FILLS_IN_TOOL_RESULTS = (0, 57)
 _KNOWS_SHELL_COMMANDS = (0, 78)
-# Crush's own transactions take milliseconds, and each of them changes the WAL.
+# Crush's transactions take milliseconds, so a lock held this long with no write is stuck.
 _STUCK_SECONDS = 2.0
 
 
@@ -40,8 +40,8 @@ def installed_version() -> str | None:
 
 
 @lru_cache(maxsize=4)
-def _version_of(program: str, _stamp: FileStat | None) -> str | None:
-    """Crush, unlike the other agents, answers at once and writes nothing."""
+def _version_of(program: str, _stat: FileStat | None) -> str | None:
+    """`crush --version` is quick and writes nothing. `_stat` makes the cache miss on an upgrade."""
     try:
         answer = subprocess.run(
             [program, "--version"],
@@ -57,9 +57,9 @@ def _version_of(program: str, _stamp: FileStat | None) -> str | None:
 
 
 def is_older_than(release: tuple[int, int]) -> bool:
-    """False if there is no Crush here, or it does not tell its version."""
+    """False if there is no Crush here, or its version is unknown."""
     version = installed_version()
-    # A build from source calls itself 0.0.0.
+    # A build from source reports 0.0.0, which says nothing about its age.
     return version is not None and (0, 0) < tuple(map(int, version.split(".")[:2])) < release
 
 
@@ -109,7 +109,7 @@ def too_old(view: RunView, path: str, header: Header) -> Iterator[Finding]:
         return [finding(code, text, path, session=s, remedy=remedy, severity="blocks") for s in ids]
 
     waiting = [f.session for f in header.findings if f.code == "tool-call-unanswered"]
-    # In a live run the result is still to come.
+    # While Crush is running, the tool's result may still arrive.
     if waiting and is_older_than(_FILLS_IN_TOOL_RESULTS) and not (view.on_disk and view.live):
         problem = "would send the tool call without a result, which strict model APIs refuse"
         remedy = "Install Crush 0.57 or later; if your provider allows such a call, "

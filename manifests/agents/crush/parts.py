@@ -13,7 +13,7 @@ def _texts(*names: str) -> dict[str, type]:
     return dict.fromkeys(names, str)
 
 
-# Go ignores other fields, and lets these be absent or null, but not of another type.
+# Go ignores unknown fields. These may be absent or null, but a wrong type fails the session.
 _FIELDS: dict[str, dict[str, type]] = {
     "text": _texts("text"),
     "reasoning": {**_texts("thinking", "signature"), "started_at": int, "finished_at": int},
@@ -52,7 +52,7 @@ def parse_value(stored: object) -> Any:
 
 
 def parse_parts(stored: object) -> list[Part]:
-    """Raises ValueError for what makes Crush give up the whole session."""
+    """Raises ValueError for a message that would keep Crush from loading its session."""
     parts = parse_value(stored)
     if stored is None or not isinstance(parts, list | None):
         raise ValueError("is not a list of parts")

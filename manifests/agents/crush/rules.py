@@ -52,13 +52,13 @@ class Crush(Agent):
         applied = schema.applied_migrations(database)
         columns = schema.present_columns(database)
         findings = list(schema.check_schema(applied, columns, path))
-        everyone = {}
+        by_id = {}
         if schema.is_readable(columns):
             findings += _check_integrity(database, path)
-            everyone = read_conversations(database, columns)
+            by_id = read_conversations(database, columns)
         elif findings:
             return Inspection(findings)
-        inspection = _inspect_sessions(everyone, path, schema.is_newer(applied))
+        inspection = _inspect_sessions(by_id, path, schema.is_newer(applied))
         inspection.findings[:0] = findings
         known = {"schema": str(max(applied, default="")), "version": _server_version(view, path)}
         inspection.facts |= {name: value for name, value in known.items() if value}
@@ -84,7 +84,7 @@ class Crush(Agent):
             *machine.held_locks(view, path),
             *machine.too_old(view, path, header),
         ]
-        # Later work overtakes what older sessions read, so that would always warn.
+        # Check only the newest session: files nearly always changed after an older one read them.
         if header.sessions and (project := _project(view.directory, path)):
             findings += machine.stale_reads(database, header.sessions[0].id, project)
         return findings
@@ -105,14 +105,14 @@ def _database_path(directory: Path, paths: Container[str]) -> str:
 
 
 def _project(directory: Path, path: str) -> Path | None:
-    """None for a data folder of another name, which could belong anywhere."""
+    """The project's directory. None for a renamed data folder, whose project is unknown."""
     if path == IN_PROJECT:
         return directory
     return directory.parent if directory.name == FOLDER else None
 
 
 def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Finding]:
-    # Crush finds a session's messages through an index, which quick_check does not compare.
+    # Crush finds a session's messages through an index, and quick_check does not verify indexes.
     (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
     if answer != "ok":
         yield finding("database-corrupt", f"fails SQLite's check: {answer.splitlines()[-1]}", path)
@@ -124,18 +124,18 @@ def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Findin
         yield finding("history-missing", message, path)
 
 
-def _inspect_sessions(everyone: dict[str, Conversation], path: str, newer: bool) -> Inspection:
-    listed = [each for each in everyone.values() if each.parent is None]
-    # Times are whole seconds, so ties are common; the later created then stays ahead.
+def _inspect_sessions(by_id: dict[str, Conversation], path: str, newer: bool) -> Inspection:
+    listed = [each for each in by_id.values() if each.parent is None]
+    # Times are whole seconds, so ties are common. The stable sort keeps the newer session first.
     listed.sort(key=lambda each: each.updated_at, reverse=True)
     if not listed:
         return Inspection([finding("database-empty", "holds no session to resume", path)])
     findings: list[Finding] = []
     marks = {progress_mark(each.id): 0 for each in listed}
-    for each in everyone.values():
-        if (owner := owner_of(each, everyone)) is None:
+    for each in by_id.values():
+        if (owner := owner_of(each, by_id)) is None:
             continue
-        marks[progress_mark(owner.id)] += each.settled
+        marks[progress_mark(owner.id)] += each.permanent
         if each is not owner:
             findings += check_sub_agent(each, owner, path)
         elif each.is_well_typed:
@@ -169,7 +169,7 @@ def _facts(listed: list[Conversation]) -> dict[str, Fact]:
 
 
 def _server_version(view: RunView, path: str) -> str:
-    """Only a Crush server leaves its version behind."""
+    """Only Crush in server mode records its version, in the lock file."""
     lock = os.path.join(os.path.dirname(path), LOCK)
     version = as_text(as_dict(load_json(view, lock, dict, [])).get("version"))
     found = re.search(r"\d+\.\d+\.\d+", version)

@@ -1,4 +1,4 @@
-"""Crush's migrations, and whether a database's tables fit the ones that it records."""
+"""Crush's migrations, and whether a database's tables match the migrations that it records."""
 
 import sqlite3
 from collections.abc import Collection, Iterator
@@ -7,7 +7,7 @@ from manifests.base.codes import Severity
 from manifests.base.findings import Finding, finding
 from manifests.sqlite.health import column_names
 
-_LEDGER = "goose_db_version"
+_VERSION_TABLE = "goose_db_version"
 _FIRST_COLUMNS = {
     "sessions": "id parent_session_id title message_count prompt_tokens completion_tokens cost "
     "updated_at created_at",
@@ -27,10 +27,12 @@ _MIGRATIONS = {
 
 
 def applied_migrations(database: sqlite3.Connection) -> set[int]:
-    if not column_names(database, _LEDGER) >= {"id", "version_id", "is_applied"}:
+    if not column_names(database, _VERSION_TABLE) >= {"id", "version_id", "is_applied"}:
         return set()
-    # A version's last row counts: an undone migration may have two.
-    rows = dict(database.execute(f"SELECT version_id, is_applied FROM {_LEDGER} ORDER BY id"))
+    # A migration that was rolled back can have two rows, and the last one gives its state.
+    rows = dict(
+        database.execute(f"SELECT version_id, is_applied FROM {_VERSION_TABLE} ORDER BY id")
+    )
     return {version for version, applied in rows.items() if applied and isinstance(version, int)}
 
 

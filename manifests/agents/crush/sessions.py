@@ -1,4 +1,4 @@
-"""Read Crush's sessions as Crush would, and say what stands in the way of each."""
+"""Read Crush's sessions as Crush would, and report what would keep each from resuming."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _SESSION_NUMBERS = "message_count prompt_tokens completion_tokens cost updated_a
 
 @dataclass
 class Conversation:
-    """A row of `sessions`, and what its messages add up to."""
+    """A row of `sessions`, with totals from its messages."""
 
     id: str
     parent: str | None
@@ -26,7 +26,7 @@ class Conversation:
     todos: object
     is_well_typed: bool
     messages: int = 0
-    settled: int = 0  # leaves out what Crush may take back: summaries and unfinished replies
+    permanent: int = 0  # excludes summaries and unfinished replies, which Crush may delete
     has_summary: bool = False
     provider: str = ""
     model: str = ""
@@ -41,7 +41,7 @@ class Conversation:
 
 
 def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[str, Conversation]:
-    """The last created first. `columns` are those present: an older schema lacks some."""
+    """The sessions, newest first. `columns` are those that exist: an older schema lacks some."""
 
     def optional(*names: str) -> str:
         return ", ".join(name if name in columns else "NULL" for name in names)
@@ -81,12 +81,12 @@ def _add_message(conversation: Conversation, message: sqlite3.Row) -> None:
     is_reply = message["role"] == "assistant"
     conversation.messages += 1
     if not message["is_summary"] and not (is_reply and message["finished_at"] is None):
-        conversation.settled += 1
+        conversation.permanent += 1
     if is_reply:
         conversation.provider = as_text(message["provider"])
         conversation.model = as_text(message["model"])
     if conversation.summary and message["id"] == conversation.summary:
-        # The model is sent nothing from before the summary.
+        # Crush sends the model nothing from before the summary, so earlier open calls are harmless.
         conversation.has_summary = True
         conversation.open_calls.clear()
     label = f"message {conversation.messages}"
@@ -106,14 +106,14 @@ def _add_message(conversation: Conversation, message: sqlite3.Row) -> None:
                 conversation.answered.add(as_text(data.get("tool_call_id")))
 
 
-def owner_of(conversation: Conversation, everyone: dict[str, Conversation]) -> Conversation | None:
-    """The top-level session; None for a sub-agent that outlived a deleted one."""
+def owner_of(conversation: Conversation, by_id: dict[str, Conversation]) -> Conversation | None:
+    """The top-level session; None for a sub-agent whose parent session was deleted."""
     seen = set()
     while conversation.parent is not None:
-        if conversation.id in seen or conversation.parent not in everyone:
+        if conversation.id in seen or conversation.parent not in by_id:
             return None
         seen.add(conversation.id)
-        conversation = everyone[conversation.parent]
+        conversation = by_id[conversation.parent]
     return conversation
 
 
@@ -142,7 +142,7 @@ def check_session(session: Conversation, path: str, *, newer_schema: bool) -> It
 
 
 def check_sub_agent(child: Conversation, owner: Conversation, path: str) -> Iterator[Finding]:
-    """Crush never continues one: the owner's own history holds its answer."""
+    """Only a warning: Crush never resumes a sub-agent, and the parent session has its answer."""
     if problem := child.unreadable or child.unknown_part:
         message = f"sub-agent {child.id} cannot be shown: {problem}"
         yield finding("session-inconsistent", message, path, session=owner.id)

@@ -1,4 +1,4 @@
-"""What the rules for Pi, Claude Code and Codex share: a folder of transcripts, one a session."""
+"""Rules for agents whose home holds one transcript file per session."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
 from manifests.system.machine import is_read_only
 
-Rank = tuple[bool, float, int]  # a session that a plain resume could pick, its time, its mtime
+Rank = tuple[bool, float, int]  # whether a plain resume could pick it, its last time, its mtime
 
 
-class Found(NamedTuple):
-    """By session id."""
+class FoundSessions(NamedTuple):
+    """The sessions in a run, by id."""
 
     read: dict[str, list[Transcript]]
-    ranked: dict[str, tuple[Rank, Session]]  # those that will be listed
+    ranked: dict[str, tuple[Rank, Session]]  # the sessions to list, with their sort keys
 
 
 class ProviderHome(Agent):
@@ -54,13 +54,13 @@ class ProviderHome(Agent):
             read[session] = [self.provider.read(view, p) for p in paths if p.endswith(".jsonl")]
             if not read[session]:
                 continue
-            fullest = max(read[session], key=lambda transcript: transcript.entries)
-            inspection.marks[session] = fullest.entries
-            if self.holds_conversation(fullest):
-                ranked[session] = self._rank(view, fullest), _session(session, fullest)
+            longest = max(read[session], key=lambda transcript: transcript.entries)
+            inspection.marks[session] = longest.entries
+            if self.holds_conversation(longest):
+                ranked[session] = self._rank(view, longest), _session(session, longest)
                 for transcript in read[session]:
                     inspection.findings += self._check(session, transcript)
-        self.inspect_rest(view, inspection, Found(read, ranked))
+        self.inspect_other_files(view, inspection, FoundSessions(read, ranked))
         newest_first = sorted(ranked.values(), key=lambda pair: (pair[0], pair[1].id), reverse=True)
         inspection.sessions = [session for _, session in newest_first]
         inspection.facts = self._facts(inspection.sessions, read)
@@ -73,8 +73,10 @@ class ProviderHome(Agent):
     def holds_conversation(self, transcript: Transcript) -> bool:
         return True
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
-        """Add what lies beside the transcripts, and any session known only from there."""
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
+        """Check the files other than transcripts, and add sessions that only those files name."""
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
         located, earlier = self.locate(view), before.header.sessions
@@ -101,7 +103,7 @@ class ProviderHome(Agent):
         if transcript.id and transcript.id != session:
             problems.append(("history-damaged", "has the header of another session"))
         if not transcript.roles and transcript.id != "":
-            problems.append(("history-missing", "holds no turn, so it would resume with none"))
+            problems.append(("history-missing", "holds no turn, so a resume would start empty"))
         for code, message in problems:
             yield finding(code, message, transcript.path, session=session)
 
@@ -117,8 +119,8 @@ def cut_short(reached: int, now: int) -> str:
     return f"was cut short: it had {count(reached, 'entry', 'entries')} and has {now:,}"
 
 
-def awaits_pull(message: str, path: str | None = None, session: str | None = None) -> Finding:
-    """For a run that was moved by hand, and is sound once --map has been applied."""
+def needs_pull(message: str, path: str | None = None, session: str | None = None) -> Finding:
+    """The warning for a run that was moved by hand, and will work once a pull applies --map."""
     remedy = "Push it with the same --map and pull it before you resume."
     return finding("run-moved", message, path, session=session, remedy=remedy, severity="warns")
 
@@ -134,13 +136,13 @@ def check_writable(view: RunView, path: str, session: str) -> list[Finding]:
 
 
 def _session(session: str, transcript: Transcript) -> Session:
-    # The project stands for a title, since a prompt can hold a secret.
+    # The title is the project's path, because the first prompt could hold a secret.
     title = as_fact(next(iter(transcript.cwds), ""))
     return Session(id=session, title=title, items=transcript.entries)
 
 
 def _keep_listed(sessions: list[Session], cut: Session, *, was_newest: bool) -> None:
-    """Losing its last turns must not make the newest session pass for an old one, or for none."""
+    """Keep a shortened session listed, and first if it was, so that its finding still blocks."""
     place = next((n for n, session in enumerate(sessions) if session.id == cut.id), None)
     if place is None:
         sessions.append(cut.model_copy(update={"items": 0}))

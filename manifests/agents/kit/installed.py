@@ -1,4 +1,4 @@
-"""A program's version, read from where it is installed. Starting it could write or phone home."""
+"""Read a program's version from its files. Running it could write files or send telemetry."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from manifests.agents.kit.json_values import as_dict, as_text
 
-_LEVELS = 4
+_PARENTS_SEARCHED = 4
 
 
 def installed_version(program: str) -> str | None:
@@ -19,7 +19,7 @@ def installed_version(program: str) -> str | None:
     in_path = rf"/{re.escape(program)}[\w-]*/(?:versions/)?(\d+\.\d+\.\d+)(?:/|$)"
     if version := re.search(in_path, str(place)):
         return version[1]
-    for folder in place.parents[:_LEVELS]:
+    for folder in place.parents[:_PARENTS_SEARCHED]:
         with suppress(OSError, ValueError):
             package = as_dict(json.loads((folder / "package.json").read_bytes()))
             if program in as_text(package.get("name")):

@@ -1,4 +1,4 @@
-"""Pi and Claude Code find a session in a folder that is named after the project's path."""
+"""Rules for agents that look for a session in a folder named after the project's path."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.kit.detection import matches
-from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
 from manifests.agents.kit.json_values import as_path
 from manifests.base.findings import Finding, finding, select_session
 from manifests.base.text import command
@@ -16,10 +16,10 @@ from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import parents_of
 from manifests.system.machine import PathMap
 
-TOP = "."  # the folder, in `workdirs`, of a run that is one project's folder
+TOP = "."  # the key in `workdirs` when the run's directory is itself one project's folder
 
-UNPROVEN = "was moved to a path so long that the agent may look for it under another name"
-UNPROVEN_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
+LONG_PATH = "was moved to a path so long that the agent may look for it under another name"
+LONG_PATH_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
 
 
 class ProjectFolders(ProviderHome):
@@ -30,20 +30,24 @@ class ProjectFolders(ProviderHome):
         folder = folder_of(path)
         return folder == TOP or matches(self.folder_pattern, folder)
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
         for session in found.ranked:
             for transcript in found.read[session]:
                 folder = folder_of(transcript.path)
                 place = view.directory / folder
                 fitting = [c for c in transcript.cwds if self.provider.is_folder_for(place.name, c)]
-                # Outside a store, a folder's name says nothing about the project.
+                # A folder outside the agent's store can have any name, so any cwd may be its own.
                 is_loose = folder == TOP and place.parent.name != self.provider.store_name
                 if cwds := fitting or (list(transcript.cwds) if is_loose else []):
                     inspection.workdirs.setdefault(folder, cwds[0])
-                if self.provider.is_unproven(place.name, transcript):
-                    path, remedy = transcript.path, UNPROVEN_REMEDY
+                if self.provider.has_uncertain_folder(place.name, transcript):
+                    path, remedy = transcript.path, LONG_PATH_REMEDY
                     inspection.findings.append(
-                        finding("session-unchecked", UNPROVEN, path, session=session, remedy=remedy)
+                        finding(
+                            "session-unchecked", LONG_PATH, path, session=session, remedy=remedy
+                        )
                     )
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
@@ -51,13 +55,14 @@ class ProjectFolders(ProviderHome):
         for session in header.sessions:
             copies = [
                 list(self.check_copy(view, header, path, session.id))
-                for path in self._fullest(view, located.get(session.id, []))
+                for path in self._longest(view, located.get(session.id, []))
             ]
-            findings += min(copies, key=len) if copies else []
+            best = min(copies, key=len) if copies else []
+            findings += best
         return findings
 
-    def _fullest(self, view: RunView, copies: list[str]) -> list[str]:
-        """A copy with fewer entries is no way to resume, however well it is placed."""
+    def _longest(self, view: RunView, copies: list[str]) -> list[str]:
+        """Only the copies with the most entries count: resuming a shorter one would lose turns."""
         if len(copies) < 2:
             return copies
         entries = {path: self.provider.read(view, path).entries for path in copies}
@@ -78,7 +83,7 @@ class ProjectFolders(ProviderHome):
             yield finding("path-missing", message, path, session=session, remedy=remedy)
         elif not is_named_right and folder != TOP and view.path_map.covers(recorded):
             message = f"is still filed under {recorded}, where {provider.title} will not look"
-            yield awaits_pull(message, path, session)
+            yield needs_pull(message, path, session)
         elif not (is_in_store and is_named_right):
             store = place.parent if is_in_store else provider.store()
             remedy = f"Move its folder into {store}"
@@ -111,10 +116,10 @@ class ProjectFolders(ProviderHome):
         origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
         if place := to.as_before(cwd, origin):
             return self.provider.seen_as(place)
-        is_told = to.asked.covers(cwd) or to.asked.covers(origin)
-        # A guess from the new home must not take sessions away from a project that is here.
+        is_mapped = to.asked.covers(cwd) or to.asked.covers(origin)
+        # Guess a path under the new home only if the project is not at its recorded path.
         is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
-        return self.provider.seen_as(guess if is_told or is_likely else origin)
+        return self.provider.seen_as(guess if is_mapped or is_likely else origin)
 
     def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
         """A project's folder has another name on each machine, but the same transcripts."""
@@ -122,7 +127,7 @@ class ProjectFolders(ProviderHome):
         return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
 
     def _folders_by_file(self, manifest: Manifest) -> dict[str, str]:
-        """A transcript that lies in several folders tells nothing."""
+        """Each transcript's folder. One that is in several folders identifies none of them."""
         found: dict[str, list[str]] = {}
         for path in filter(self.is_transcript, manifest.entries):
             found.setdefault(os.path.basename(path), []).append(folder_of(path))

@@ -49,7 +49,7 @@ class Provider(ABC):
     def is_folder_for(self, name: str, cwd: str) -> bool:
         return not self.has_project_folders or name == self.folder_for(cwd)
 
-    def is_unproven(self, folder_name: str, transcript: Transcript) -> bool:
+    def has_uncertain_folder(self, folder_name: str, transcript: Transcript) -> bool:
         """Whether the provider might look for this transcript under another folder name."""
         return False
 

@@ -12,18 +12,16 @@ MESSAGES = "agent_messages"
 
 class History(NamedTuple):
     items: int
-    unreadable: int  # the SDK skips these without a word
+    unreadable: int  # items that are not JSON, which the SDK silently skips
     last_row: int
 
 
 def read_histories(database: sqlite3.Connection, table: str = MESSAGES) -> dict[str, History]:
     name = quoted(table)
     unreadable = Counter[str]()
-    # SQLite's parser is the quick sieve; Python's, which the SDK uses, has the last word.
-    doubtful = (
-        f"SELECT session_id, message_data FROM {name} WHERE json_valid(message_data) IS NOT 1"
-    )
-    for session, data in database.execute(doubtful):
+    # SQLite's json_valid finds suspect rows quickly. Python's parser, which the SDK uses, decides.
+    suspect = f"SELECT session_id, message_data FROM {name} WHERE json_valid(message_data) IS NOT 1"
+    for session, data in database.execute(suspect):
         try:
             parse_json(data)
         except (ValueError, TypeError):

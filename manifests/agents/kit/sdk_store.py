@@ -1,4 +1,4 @@
-"""A library's session store: a database of any name, anywhere in the run, known by its tables."""
+"""Rules for a library's session database, which is found by its tables under any path."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -35,7 +35,7 @@ class SessionStore(Agent, ABC):
 
     @abstractmethod
     def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
-        """Trouble with the database as a whole goes into `findings`."""
+        """Read the sessions. Problems of the whole database are added to `findings`."""
 
     def required_databases(self, view: RunView) -> list[str]:
         return list(self._stores(view))
@@ -70,7 +70,7 @@ class SessionStore(Agent, ABC):
         for mark in before.header.marks:
             if mark.startswith(_STORE_MARK) and now.marks and mark not in now.marks:
                 path = mark.removeprefix(_STORE_MARK)
-                # The rules for every run speak of one that is near the top and will not open.
+                # `judge_bytes` already reports a session database that cannot be opened.
                 if view.database(path) is not None or not self.is_session_database(path):
                     message = f"no longer holds sessions; {self.if_lost}"
                     findings.append(finding("database-missing", message, path))

@@ -1,4 +1,4 @@
-"""Comparing a store of many sessions with what it held before."""
+"""Compare a run's sessions with those in its last resumable manifest."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,14 +8,14 @@ from manifests.model.manifest import Header
 
 
 def progress_mark(session: str) -> str:
-    """Names a number that only rises for as long as the session exists."""
+    """The key in `marks` for a counter that never falls while the session exists."""
     return f"session:{session}"
 
 
 def lost_history(
     now: Inspection, before: Header, path: str | None, describe: Callable[[int, int], str]
 ) -> Iterator[Finding]:
-    """`describe` puts a fall from one mark to another into words."""
+    """Report each session whose counter fell. `describe` words the old and the new value."""
     for session in now.sessions:
         mark = progress_mark(session.id)
         reached = before.marks.get(mark)
@@ -23,7 +23,8 @@ def lost_history(
             message = describe(reached, now.marks[mark])
             is_demoted = session is not now.sessions[0] and _was_most_recent(session.id, before)
             if is_demoted:
-                # The loss itself can make it look older, and trouble in older ones only warns.
+                # Losing turns can make the newest session look older, and a finding about an
+                # older session only warns. So this one is about the whole run.
                 yield finding("history-rolled-back", f"session {session.id}: {message}", path)
             else:
                 yield finding("history-rolled-back", message, path, session=session.id)
@@ -36,7 +37,7 @@ def _was_most_recent(session: str, before: Header) -> bool:
 def gone_sessions(
     now: Inspection, before: Header, path: str | None, consequence: str
 ) -> Iterator[Finding]:
-    """Only a warning, as users delete sessions. Losing them all has a finding of its own."""
+    """Only a warning, because users delete sessions. The caller reports a run with none left."""
     present = {session.id for session in now.sessions}
     for session in before.sessions if present else ():
         if session.id not in present:

@@ -1,4 +1,4 @@
-"""Read the session files of Pi, Claude Code and Codex as each of them would."""
+"""Read a transcript in JSON Lines, and record what would keep its agent from loading it."""
 
 import codecs
 import json
@@ -12,21 +12,21 @@ from manifests.agents.kit.json_values import as_path, as_text, refuse_constant
 from manifests.contract.view import RunView
 
 TURNS = ("user", "assistant")
-_UNLINKED = ""  # the parent of an entry that names none, though it is not the first
+_UNLINKED = ""  # stands for the missing parent id of an entry that should have one
 
 
 @dataclass
 class Transcript:
     path: str
-    id: str | None = None  # from the header; None for a format that has none
+    id: str | None = None  # from the header; "" if that is lost, None if the format has no header
     cwds: dict[str, None] = field(default_factory=dict)  # in the order of appearance
     version: str = ""
     entries: int = 0
     roles: set[str] = field(default_factory=set)
     last_time: str = ""
     is_set_aside: bool = False  # archived or a sub-agent's, so a plain resume does not pick it
-    bad_line: int = 0  # the first one
-    is_torn: bool = False
+    bad_line: int = 0  # the number of the first unreadable line
+    is_torn: bool = False  # the last line is incomplete
     is_chain_broken: bool = False
 
     @property
@@ -43,13 +43,13 @@ class Transcript:
         self.bad_line = self.bad_line or line
 
     def damage(self) -> Iterator[tuple[str, str]]:
-        """Finding codes with their messages, which quote none of the content."""
+        """Finding codes and messages. They quote no content, which could hold a secret."""
         if self.id == "":
             yield "history-damaged", "does not begin with a session header"
         elif self.bad_line:
             yield "history-damaged", f"has an unreadable entry in line {self.bad_line}"
         elif self.is_chain_broken:
-            yield "history-damaged", "has a broken chain of entries, which hides the earlier turns"
+            yield "history-damaged", "has a broken chain of entries, so earlier turns would be lost"
         if self.is_torn:
             yield "transcript-torn", "ends in half a line"
 
@@ -76,7 +76,7 @@ def read_entries(
             yield number, entry
         elif line.isspace():
             continue
-        elif number == 1 and not has_header and _is_bookkeeping_behind_bom(line):
+        elif number == 1 and not has_header and _is_metadata_after_bom(line):
             transcript.entries += 1
         elif line.endswith(b"\n"):
             transcript.reject(number)
@@ -84,8 +84,8 @@ def read_entries(
             transcript.is_torn = True
 
 
-def _is_bookkeeping_behind_bom(line: bytes) -> bool:
-    """A BOM costs the first line, which is no loss if that is no part of the conversation."""
+def _is_metadata_after_bom(line: bytes) -> bool:
+    """The agent skips a first line that has a BOM, which is harmless if it holds only metadata."""
     entry = parse_entry(line.removeprefix(codecs.BOM_UTF8))
     return entry is not None and "uuid" not in entry
 

@@ -85,9 +85,9 @@ def _read_threads(database: Connection, path: str, *, has_writes: bool) -> dict[
         thread.findings += _check_latest(kind, state, metadata, writes, path)
         if checkpoint >= thread.recency[0]:
             thread.recency, thread.progress = (checkpoint, 0), _microseconds(checkpoint)
-        if not namespace:  # the others are subgraphs
+        if not namespace:  # a checkpoint with a namespace belongs to a subgraph
             thread.items = total
-            # Such rows stay when the thread goes on, but not at its latest checkpoint.
+            # Old interrupts and errors stay in the table, so only the latest checkpoint's count.
             thread.status = next((_STATUSES[c] for c, _, _ in writes if c in _STATUSES), "")
             thread.counters[f"{_WRITES}{_microseconds(checkpoint)}"] = len(writes)
     return threads
@@ -117,7 +117,7 @@ def _check_latest(
 
 
 def _would_load(kind: object, value: object) -> bool | None:
-    """None for an encoding that only the application can read."""
+    """Whether LangGraph could decode the value; None if only the application knows how."""
     if kind == "msgpack":
         return isinstance(value, bytes) and _is_one_msgpack_value(value)
     if kind in ("null", "bytes", "bytearray"):
@@ -143,7 +143,7 @@ def _is_one_msgpack_value(data: bytes) -> bool:
 
 
 def _microseconds(checkpoint: str) -> int | None:
-    """When it was made. Counts and steps will not do: pruning and forking lower them."""
+    """The time in a checkpoint's id. Unlike counts or steps, pruning and forks never lower it."""
     if (found := re.fullmatch(_UUID6, checkpoint)) is None:
         return None
     return (int("".join(found.groups()), 16) - _UUID_TICKS_BEFORE_1970) // 10

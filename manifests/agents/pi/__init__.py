@@ -1,1 +1,1 @@
-"""Pi."""
+"""Pi: one transcript per session, in a folder per project."""

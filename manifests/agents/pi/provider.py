@@ -50,7 +50,7 @@ class _Pi(Provider):
             leaf = as_text(entry.get("id")) or f"line {line}"
             parents[leaf] = parent_of(entry, "parentId", is_first=not parents)
             if entry.get("type") == "message":
-                if entry.get("message") is None:  # Pi then leaves the whole file out of its list
+                if entry.get("message") is None:  # Pi would leave this session out of its list
                     transcript.reject(line)
                 transcript.roles.add(as_text(as_dict(entry.get("message")).get("role")))
         transcript.roles &= set(TURNS)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from manifests.agents.kit.home import Found
+from manifests.agents.kit.home import FoundSessions
 from manifests.agents.kit.json_values import as_dict, as_path
 from manifests.agents.kit.project_folders import ProjectFolders
 from manifests.agents.kit.transcripts import parse_entry
@@ -26,8 +26,10 @@ class Pi(ProjectFolders):
     def is_transcript(self, path: str) -> bool:
         return path.endswith(".jsonl") and self.is_in_project_folder(path)
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
-        super().inspect_rest(view, inspection, found)
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
+        super().inspect_other_files(view, inspection, found)
         message = "holds no reply, though Pi seldom writes a file before the first one"
         remedy = "Unless the session has only just begun, copy the file again."
         inspection.findings += [
@@ -43,7 +45,7 @@ class Pi(ProjectFolders):
         return setting + command("pi", "--session", transcript)
 
     def adapt(self, adaptation: Adaptation) -> None:
-        """The `pi` command works in the header's cwd, and stops if that is gone."""
+        """Rewrite each header's cwd: the `pi` command works there, and stops if it is missing."""
         view = adaptation.view
         for path in (path for paths in self.locate(view).values() for path in paths):
             first = first_line(view.head, path)

@@ -15,7 +15,7 @@ class Glob:
         self._names = below.split("/")
         self.is_literal = not ("*" in below or "?" in below)
         parts = ("(?:[^/]+/)*" if name == "**" else f"{_regex(name)}/" for name in self._names)
-        # At the end, `**` is what lies in a folder, not the folder.
+        # A final `**` matches a folder's contents, but not the folder itself.
         last = "[^/]+/" if self._names[-1] == "**" else ""
         self._fullmatch = re.compile("".join(parts) + last).fullmatch
 

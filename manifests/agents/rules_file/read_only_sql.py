@@ -11,7 +11,7 @@ _READING = (
     sqlite3.SQLITE_FUNCTION,
     sqlite3.SQLITE_RECURSIVE,
 )
-# As in `SELECT * FROM pragma_user_version`; full-text tables ask for the last two.
+# Read-only pragmas, as in `SELECT * FROM pragma_user_version`. Full-text tables use the last two.
 _PRAGMAS = (
     "user_version",
     "application_id",
@@ -26,7 +26,7 @@ _SYNTAX_ERRORS = ("syntax error", "incomplete input", "unrecognized token")
 
 
 class NotAQueryError(ValueError):
-    """The SQL itself is at fault, whatever the database holds."""
+    """The SQL is not a valid read-only query, whatever the database holds."""
 
 
 def checked_query(sql: str) -> str:
@@ -48,7 +48,7 @@ def checked_query(sql: str) -> str:
 
 
 def holds(database: sqlite3.Connection, sql: str) -> bool:
-    """Whether it gives rows, and each is a number other than 0. Raises sqlite3.Error."""
+    """Whether the query gives rows, and each is a number other than 0. Raises sqlite3.Error."""
     database.set_authorizer(_only_reading)
     try:
         with closing(database.execute(sql)) as rows:
@@ -74,7 +74,7 @@ def _only_reading(action: int, subject: str | None, *_: str | None) -> int:
     allowed = (
         action in _READING
         or (action == sqlite3.SQLITE_PRAGMA and subject in _PRAGMAS)
-        # SQLite asks this when it sets up json_each and its like, and writes nothing.
+        # SQLite asks for this to set up virtual tables such as json_each, but writes nothing.
         or (action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master")
     )
     return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY

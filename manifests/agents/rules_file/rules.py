@@ -27,7 +27,7 @@ _JSON_LINES = (".jsonl", ".ndjson")
 
 class Described(Agent):
     def __init__(self, rules: RulesFile) -> None:
-        # With its suffix, the name can never pass for that of a built-in agent.
+        # The suffix keeps the name distinct from every built-in agent's.
         self.name = f"{rules.file.stem}.toml"
         self.rules = rules
         self._declared = own = rules.declared
@@ -144,7 +144,7 @@ def _location(root: Root, path_map: PathMap) -> Path:
 
 
 def _find(location: Path, prefix: str, globs: list[Glob]) -> Iterator[str]:
-    """Regular files only: a pull puts no link into a root."""
+    """Find regular files only, because a pull refuses to write a link into an attached root."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(location / prefix) as children:
         for child in children:
             path = prefix + child.name
@@ -165,12 +165,12 @@ def _matching(view: RunView, glob: Glob) -> Iterable[str]:
 
 
 def _is_present(view: RunView, glob: Glob) -> bool:
-    """A link does not count, as what it points to would not travel."""
+    """A link does not count, because a push would not store the file that it points to."""
     return any(view.has_file(path) or view.has_folder(path) for path in _matching(view, glob))
 
 
 def _logins_left_out(view: RunView, glob: Glob) -> list[str]:
-    # A root that held nothing else has no place in a pull.
+    # A root that held only logins is not in the snapshot, so a pull has no location for it.
     placed = (left for left in view.left_out if not glob.root or glob.root in view.roots)
     return [left.path for left in placed if left.reason == "login" and glob.matches(left.path)]
 

@@ -57,7 +57,7 @@ def _references(record: dict[str, Any]) -> Iterator[Reference]:
 
 
 def local_paths(record: dict[str, Any]) -> dict[str, str]:
-    """Those that do not travel, under names that this scan alone has on every machine."""
+    """The outside paths that are not pushed. Each key has the scan's id, so scans never mix."""
     scan = as_fact(as_text(record.get("run_id")) or as_text(record.get("run_name")))
     return {
         f"{reference.what} {number} of {scan}": reference.path
@@ -69,13 +69,13 @@ def local_paths(record: dict[str, Any]) -> dict[str, str]:
 def moved(old: str, to: Destination) -> str:
     if place := to.as_before(old):
         return place
-    # A guess from the new home must never point a scan away from a target that is here.
+    # Guess a path under the new home only if the target is not at its recorded path.
     is_likely = not os.path.exists(old) and os.path.exists(to.move(old))
     return to.move(old) if to.asked.covers(old) or is_likely else old
 
 
 def _clone_paths(view: RunView, record: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Only paths shaped like Strix's own, so that a run.json cannot attach any folder."""
+    """Only paths in Strix's clone folder count, or a run.json could get any folder uploaded."""
     for reference in _references(record):
         match = _CLONE_PATH.fullmatch(view.path_map(reference.path))
         if reference.key == _CLONE_KEY and match and is_plain_relative(match[0][1:]):
@@ -135,7 +135,7 @@ def repoint(adaptation: "Adaptation") -> None:
 
 
 def installed_version() -> str | None:
-    """Read from the package beside the `strix` on PATH, which takes seconds to start."""
+    """Read from the installed package's metadata, because `strix` takes seconds to start."""
     if (program := shutil.which("strix")) is None:
         return None
     environment = Path(program).resolve().parent.parent

@@ -68,7 +68,9 @@ class Strix(Agent):
         if graph is not None:
             findings += _check_graph(graph)
             if histories is not None:
-                findings += _check_histories(graph, histories, _authors(record, graph, stores))
+                findings += _check_histories(
+                    graph, histories, _agents_that_worked(record, graph, stores)
+                )
         if reports is not None or not view.has_file(FINDINGS):
             findings += _check_reports(view, dicts_in(reports), as_dict(record))
         findings += outside.missing_clones(view, as_dict(record))
@@ -87,7 +89,7 @@ class Strix(Agent):
             if path in before.entries and path not in view.entries
         ]
         for mark, reached in before.header.marks.items():
-            # A mark that cannot be taken now has a finding of its own.
+            # A mark is absent now only if its file is unreadable, which `inspect` reports.
             if now.marks.get(mark, reached) < reached:
                 path = RECORD if mark == "requests" else GRAPH
                 message = f"{mark} fell from {reached} to {now.marks[mark]}"
@@ -101,7 +103,7 @@ class Strix(Agent):
         resume = command("strix", f"--resume={directory.name}")
         if directory.parent.name == RUNS_FOLDER:
             return f"{command('cd', directory.parent.parent)} && {resume}"
-        # Strix looks nowhere else.
+        # Strix finds a run only in ./strix_runs, so the command links it there.
         link = command("ln", "-s", directory, f"{RUNS_FOLDER}/")
         return f"mkdir -p {RUNS_FOLDER} && {link} && {resume}"
 
@@ -149,31 +151,31 @@ def _usage_by_agent(record: object) -> dict[str, int]:
     return {as_text(agent.get("agent_id")): as_count(agent.get("requests")) for agent in agents}
 
 
-def _authors(record: object, graph: dict[str, Any], stores: dict[str, Any]) -> set[str]:
-    """The agents known to have worked. An agent's first row precedes all of these traces."""
-    authors = {agent for agent, requests in _usage_by_agent(record).items() if requests}
-    authors.update(map(as_text, as_dict(graph.get("parent_of")).values()))
-    authors.update(
+def _agents_that_worked(record: object, graph: dict[str, Any], stores: dict[str, Any]) -> set[str]:
+    """Strix saves an agent's first message before any of these records, so each has history."""
+    worked = {agent for agent, requests in _usage_by_agent(record).items() if requests}
+    worked.update(map(as_text, as_dict(graph.get("parent_of")).values()))
+    worked.update(
         a for a, status in as_dict(graph.get("statuses")).items() if status == "completed"
     )
-    authors.update(agent for agent, todos in as_dict(stores[".state/todos.json"]).items() if todos)
+    worked.update(agent for agent, todos in as_dict(stores[".state/todos.json"]).items() if todos)
     for path in (".state/notes.json", ".state/coverage.json"):
-        authors.update(as_text(as_dict(i).get("agent_id")) for i in as_dict(stores[path]).values())
-    return authors
+        worked.update(as_text(as_dict(i).get("agent_id")) for i in as_dict(stores[path]).values())
+    return worked
 
 
 def _check_histories(
-    graph: dict[str, Any], histories: dict[str, History], authors: set[str]
+    graph: dict[str, Any], histories: dict[str, History], worked: set[str]
 ) -> Iterator[Finding]:
     agents, names = _agent_ids(graph), as_dict(graph.get("names"))
-    strangers = sorted(set(histories) - set(agents))
-    if strangers and agents and len(strangers) == len(histories):
+    unlisted = sorted(set(histories) - set(agents))
+    if unlisted and agents and len(unlisted) == len(histories):
         message = f"belongs to another run: none of its agents is in {GRAPH}"
         yield finding("history-missing", message, DATABASE)
         return
     for agent in agents:
         label = f"agent {agent} ({names[agent]})" if agent in names else f"agent {agent}"
-        if agent not in histories and agent in authors:
+        if agent not in histories and agent in worked:
             message = f"has no history for {label}, although other files show that it has worked"
             yield finding("history-missing", message, DATABASE)
         elif agent not in histories:
@@ -181,7 +183,7 @@ def _check_histories(
         elif unreadable := histories[agent].unreadable:
             message = f"{label} has {count(unreadable, 'item')} that Strix would skip as not JSON"
             yield finding("history-damaged", message, DATABASE)
-    for agent in strangers:
+    for agent in unlisted:
         items = histories[agent].items
         message = f"lacks agent {agent}, which has {count(items, 'item')} of history"
         # An agent with only its task was spawned during the capture. Its parent will spawn another.
@@ -229,7 +231,7 @@ def _facts(
 
 
 def _marks(record: dict[str, Any], graph: dict[str, Any]) -> dict[str, int]:
-    """Counts that only rise. Items are not among them: compaction shortens a history."""
+    """Counters that never fall. The number of items is not one, because compaction lowers it."""
     marks = {}
     if record:
         marks["requests"] = as_count(as_dict(record.get("llm_usage")).get("requests"))
