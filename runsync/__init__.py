@@ -7,44 +7,31 @@ __version__ = "1.0.0"
 
 # Each name is imported on first use, so that a local command never loads the stores.
 _EXPORTS = {
-    "manifests.contract.adaptation": ("Adapted",),
-    "manifests.base.errors": (
-        "ConflictError",
-        "ExitCode",
-        "NotFoundError",
-        "NotResumableError",
-        "RunsyncError",
-        "UnavailableError",
-        "UsageError",
-    ),
-    "manifests.base.findings": ("Finding", "Session"),
-    "manifests.local": ("CheckResult", "ManifestResult", "VerifyResult"),
-    "manifests.model.manifest": ("LeftOut",),
-    "manifests.base.progress": ("Progress",),
-    "manifests.model.report": ("ErrorInfo", "Report", "Result"),
-    "runsync._api.browse": ("cat", "diff", "ls"),
-    "runsync._api.checkpointer": ("Checkpoint",),
-    "runsync._api.local": ("check", "manifest", "verify"),
-    "runsync._api.running": ("Job", "RunResult", "run"),
-    "runsync._api.sync": ("log", "pull", "push", "status"),
-    "runsync._api.upkeep": ("backup", "prune", "restore", "rm", "scrub"),
-    "syncer.inspect.browse": ("CatResult", "DiffResult", "FileInfo", "RunInfo", "Side"),
-    "syncer.repository.keys": ("PasswordRequiredError", "WrongPasswordError"),
-    "syncer.many.fleet": ("RunOutcome", "RunsResult"),
-    "syncer.maintain.prune": ("PruneResult",),
-    "syncer.push.push": ("PushResult",),
-    "syncer.maintain.remove": ("RemoveResult",),
-    "syncer.pull.pull": ("PullResult",),
-    "syncer.maintain.scrub": ("ScrubResult",),
-    "syncer.resume": ("StartResult",),
-    "syncer.inspect.status": (
-        "LogResult",
-        "PathChange",
-        "SnapshotInfo",
-        "StatusResult",
-        "TableChange",
-    ),
-    "syncer.stores.options": ("StoreOptions",),
+    "manifests.base.errors": "ConflictError ExitCode NotFoundError NotResumableError "
+    "RunsyncError UnavailableError UsageError",
+    "manifests.base.findings": "Finding Session",
+    "manifests.base.progress": "Progress",
+    "manifests.contract.adaptation": "Adapted",
+    "manifests.local": "CheckResult ManifestResult VerifyResult",
+    "manifests.model.manifest": "LeftOut",
+    "manifests.model.report": "ErrorInfo Report Result",
+    "runsync._api.browse": "cat diff ls",
+    "runsync._api.checkpointer": "Checkpoint",
+    "runsync._api.local": "check manifest verify",
+    "runsync._api.running": "Job RunResult run",
+    "runsync._api.sync": "log pull push status",
+    "runsync._api.upkeep": "backup prune restore rm scrub",
+    "syncer.inspect.browse": "CatResult DiffResult FileInfo RunInfo Side",
+    "syncer.inspect.status": "LogResult PathChange SnapshotInfo StatusResult TableChange",
+    "syncer.maintain.prune": "PruneResult",
+    "syncer.maintain.remove": "RemoveResult",
+    "syncer.maintain.scrub": "ScrubResult",
+    "syncer.many.fleet": "RunOutcome RunsResult",
+    "syncer.pull.pull": "PullResult",
+    "syncer.push.push": "PushResult",
+    "syncer.repository.keys": "PasswordRequiredError WrongPasswordError",
+    "syncer.resume": "StartResult",
+    "syncer.stores.options": "StoreOptions",
 }
 
 if TYPE_CHECKING:
@@ -107,11 +94,11 @@ if TYPE_CHECKING:
     from syncer.resume import StartResult as StartResult
     from syncer.stores.options import StoreOptions as StoreOptions
 else:
-    __all__ = sorted(name for names in _EXPORTS.values() for name in names)
+    __all__ = sorted(name for names in _EXPORTS.values() for name in names.split())
 
     def __getattr__(name: str) -> object:
         for module, names in _EXPORTS.items():
-            if name in names:
+            if name in names.split():
                 return getattr(import_module(module), name)
         raise AttributeError(f"module 'runsync' has no attribute {name!r}")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from manifests.agents import table
 from manifests.base.errors import UnavailableError
@@ -51,8 +52,7 @@ class CaptureRequest:
     attachments: Sequence[Attachment] | None = None
 
 
-@dataclass(frozen=True)
-class Captured:
+class Captured(NamedTuple):
     manifest: Manifest
     view: RunView
     agent: Agent

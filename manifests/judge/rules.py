@@ -68,12 +68,8 @@ def judge_machine(
 
 def filesystem_warnings(view: RunView) -> list[Finding]:
     if view.databases and is_on_network_filesystem(view.directory):
-        return [
-            finding(
-                "network-filesystem",
-                "the run is on a network filesystem, whose locks may hide a writer",
-            )
-        ]
+        message = "the run is on a network filesystem, whose locks may hide a writer"
+        return [finding("network-filesystem", message)]
     return []
 
 

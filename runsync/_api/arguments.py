@@ -68,12 +68,10 @@ def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | Non
 
 
 def open_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
-    from syncer.repository.keys import Keyring
     from syncer.repository.remote import Remote
     from syncer.stores.store import Store
 
-    options = store or StoreOptions()
-    return Remote(Store(Address.parse(url), options), Keyring(options))
+    return Remote(Store(Address.parse(url), store or StoreOptions()))
 
 
 def remote_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Remote | None":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import BinaryIO
 
@@ -24,7 +25,6 @@ from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.repository.history import At, history
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
-from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
 _RUNS_AT_ONCE = 16
@@ -40,15 +40,11 @@ def ls(
     progress: OnProgress | None = None,
 ) -> RunsResult[RunInfo]:
     """List the run at `url`, or the runs under it, each at its newest snapshot or at `at`."""
-    prefix, store = Address.parse(url), store or StoreOptions()
+    prefix = open_remote(url, store)
     limit = None if max_age is None else duration(max_age, "max_age")
-
-    def describe(remote: Remote, _name: str) -> RunInfo:
-        return browse.run_info(remote, at, limit, files=files)
-
+    job = partial(browse.run_info, at=at, max_age=limit, files=files)
     with disk_errors_explained():
-        names = require_runs(prefix, store)
-        return for_each(describe, prefix, names, store, Meter(progress), at_once=_RUNS_AT_ONCE)
+        return for_each(job, prefix, require_runs(prefix), Meter(progress), _RUNS_AT_ONCE)
 
 
 def cat(

@@ -1,7 +1,7 @@
 """The steps of `run` that touch the agent's files, and so happen in a worker process."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import Run, RunOptions
@@ -18,8 +18,7 @@ from syncer.resume import StartRequest, StartResult
 from syncer.stores.options import StoreOptions
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     url: str
     options: RunOptions
     store: StoreOptions

@@ -1,7 +1,7 @@
 """backup, restore, prune, scrub and rm."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 
 from manifests.base.errors import UsageError, disk_errors_explained
@@ -30,8 +30,6 @@ from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.pull.pull import PullRequest, PullResult
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
-from syncer.repository.remote import Remote
-from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
 _PRUNES_AT_ONCE = 8
@@ -61,9 +59,7 @@ def backup(
     options = run_options(locals())
     folder = open_run(root, options, None).directory
     request = PushRequest(dry_run=dry_run, encrypt=encrypt)
-    return backup_all(
-        folder, Address.parse(url), glob, options, store or StoreOptions(), request, Meter(progress)
-    )
+    return backup_all(folder, open_remote(url, store), glob, options, request, Meter(progress))
 
 
 @isolated
@@ -89,10 +85,8 @@ def restore(
     """Pull each run under `url` into `root`/NAME. A run that fails does not stop the others."""
     options = run_options(locals())
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
-    prefix, folder = Address.parse(url), local_path(root).resolve()
-    return restore_all(
-        prefix, folder, glob, options, store or StoreOptions(), request, Meter(progress)
-    )
+    prefix, folder = open_remote(url, store), local_path(root).resolve()
+    return restore_all(prefix, folder, glob, options, request, Meter(progress))
 
 
 def prune(
@@ -116,13 +110,10 @@ def prune(
     """
     within = None if keep_within is None else duration(keep_within, "keep_within")
     policy = Policy(keep_last, within, keep_hourly, keep_daily, keep_weekly, keep_monthly)
-    job = partial(_prune_one, policy, duration(grace, "grace"), dry_run)
-    prefix, store, meter = Address.parse(url), store or StoreOptions(), Meter(progress)
+    job = partial(prune_run, policy=policy, grace=duration(grace, "grace"), dry_run=dry_run)
+    prefix, meter = open_remote(url, store), Meter(progress)
     with disk_errors_explained():
-        names = require_runs(prefix, store)
-        return for_each(
-            job, prefix, names, store, meter, at_once=_PRUNES_AT_ONCE, scheduler=scheduler
-        )
+        return for_each(job, prefix, require_runs(prefix), meter, _PRUNES_AT_ONCE, scheduler)
 
 
 def scrub(
@@ -138,14 +129,14 @@ def scrub(
     """Read back `sample` percent of the packs of one run or many, and record any damage."""
     if not 0 < sample <= 100:
         raise UsageError(f"--sample is {sample}", "Give a percentage above 0, up to 100.")
-    prefix, store, meter = Address.parse(url), store or StoreOptions(), Meter(progress)
+    prefix, meter, options = open_remote(url, store), Meter(progress), RunOptions(jobs=jobs)
     with disk_errors_explained():
-        names = require_runs(prefix, store)
+        names = require_runs(prefix)
         own_meter = meter if names == [""] and scheduler is None else None
-        job = partial(_scrub_one, sample, RunOptions(jobs=jobs), dry_run, own_meter)
-        return for_each(
-            job, prefix, names, store, meter, at_once=_SCRUBS_AT_ONCE, scheduler=scheduler
+        job = partial(
+            scrub_run, percent=sample, jobs=options.jobs, meter=own_meter, dry_run=dry_run
         )
+        return for_each(job, prefix, names, meter, _SCRUBS_AT_ONCE, scheduler)
 
 
 def rm(
@@ -158,20 +149,3 @@ def rm(
     """Delete one stored run with all its snapshots. It does not ask for confirmation."""
     Meter(progress).start("Removing")
     return remove(open_remote(url, store), dry_run=dry_run)
-
-
-def _prune_one(
-    policy: Policy, grace: timedelta, dry_run: bool, remote: Remote, _name: str
-) -> PruneResult:
-    return prune_run(remote, policy, grace, dry_run=dry_run)
-
-
-def _scrub_one(
-    sample: float,
-    options: RunOptions,
-    dry_run: bool,
-    meter: Meter | None,
-    remote: Remote,
-    _name: str,
-) -> ScrubResult:
-    return scrub_run(remote, sample, options.threads, meter or Meter(), dry_run=dry_run)

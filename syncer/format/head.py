@@ -15,7 +15,6 @@ from syncer.format.records import (
     Record,
     Snapshot,
     count_in,
-    extended,
     intersection,
     union,
     within,
@@ -97,7 +96,7 @@ class Head:
             "snapshot",
             newest=snapshot,
             resumable=snapshot if snapshot.verdict == "resumable" else self.resumable,
-            kept=extended(self.kept, snapshot.record),
+            kept=union([*self.kept, (snapshot.record, snapshot.record)]),
         )
 
     def next_record(self, kind: Literal["snapshot", "prune", "scrub"], **changes: Any) -> Record:
@@ -112,7 +111,7 @@ class Head:
         carried |= changes
         # If the newest snapshot's own record is lost, prune omits it. Keep it, marked as damaged.
         if not within(carried["kept"], newest := carried["newest"].record):
-            carried["kept"] = extended(carried["kept"], newest)
+            carried["kept"] = union([*carried["kept"], (newest, newest)])
             carried["damaged"] = union([*carried["damaged"], (newest, newest)])
         self._refuse_full(max(count_in(carried["kept"]), count_in(carried["damaged"])))
         return Record(

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import pairwise
 from typing import Annotated, Literal, Self
@@ -133,18 +133,6 @@ def intersection(one: Ranges, other: Ranges) -> Ranges:
             common.append((first, min(last, reached)))
         reached = max(reached, last)
     return common
-
-
-def extended(ranges: Ranges, number: int) -> Ranges:
-    """Add `number`, which must not be below any number in `ranges`."""
-    if ranges and number <= ranges[-1][1] + 1:
-        return [*ranges[:-1], (ranges[-1][0], number)]
-    return [*ranges, (number, number)]
-
-
-def numbers_in(ranges: Ranges) -> Iterator[int]:
-    for first, last in ranges:
-        yield from range(first, last + 1)
 
 
 def within(ranges: Ranges, number: int) -> bool:

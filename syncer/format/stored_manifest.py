@@ -9,9 +9,8 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 from blake3 import blake3
 from pydantic import FailFast, Field, TypeAdapter
@@ -61,8 +60,7 @@ class DamagedSnapshotError(NotResumableError):
     """The snapshot's stored bytes are missing or wrong, or its manifest is not a valid one."""
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(NamedTuple):
     """A snapshot without its entries, which is all that push, prune and scrub need to read."""
 
     snapshot: Snapshot

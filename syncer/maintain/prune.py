@@ -10,7 +10,7 @@ from manifests.base.text import command
 from manifests.base.workers import in_order
 from manifests.model.report import Result
 from syncer.format.frames import pack_key
-from syncer.format.records import Snapshot, numbers_in, to_ranges, within
+from syncer.format.records import Snapshot, intersection, to_ranges, within
 from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
 from syncer.maintain.retention import Policy, to_keep
 from syncer.repository.history import history
@@ -100,7 +100,7 @@ def _commit(repository: Repository, kept: set[int], condemned: Iterable[str]) ->
             "prune",
             kept=to_ranges(kept),
             condemned=condemned,
-            damaged=to_ranges(kept.intersection(numbers_in(head.damaged))),
+            damaged=intersection(to_ranges(kept), head.damaged),
             damaged_packs=sorted(head.damaged_packs.difference(condemned)),
         )
     )

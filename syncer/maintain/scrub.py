@@ -10,6 +10,7 @@ from manifests.base.errors import ExitCode, NotFoundError, NotResumableError, Un
 from manifests.base.findings import Finding, finding
 from manifests.base.progress import Meter
 from manifests.base.text import command
+from manifests.base.workers import usable_cores
 from manifests.model.report import Result
 from syncer.format.chunk_map import files_in_packs
 from syncer.format.frames import PACKS, Chunk
@@ -46,7 +47,9 @@ class ScrubResult(Result):
         return ExitCode.NOT_RESUMABLE if is_damaged else ExitCode.OK
 
 
-def scrub(remote: Remote, percent: float, jobs: int, meter: Meter, *, dry_run: bool) -> ScrubResult:
+def scrub(
+    remote: Remote, percent: float, jobs: int | None, meter: Meter | None, *, dry_run: bool
+) -> ScrubResult:
     repository = open_repository(remote)
     try:
         repository.require_newest()
@@ -57,7 +60,7 @@ def scrub(remote: Remote, percent: float, jobs: int, meter: Meter, *, dry_run: b
             f"{remote.url} has packs but no record: its log is lost, or its first push never ended",
             f"Push it again from a good copy, or remove it: {command('runsync', 'rm', remote.url)}",
         ) from None
-    checked = _PackCheck(repository, percent, jobs, meter)
+    checked = _PackCheck(repository, percent, jobs or usable_cores(), meter or Meter())
     for _ in range(COMMIT_ROUNDS):
         head, unreadable = repository.head, list[int]()
         snapshots = list(history(repository, unreadable))

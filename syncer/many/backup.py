@@ -14,21 +14,19 @@ from manifests.base.text import command
 from manifests.directory.run import Run, RunOptions
 from manifests.model.paths import is_plain_relative, parents_of
 from manifests.system.claims import refuse_if_claimed
-from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, remote_at, require_runs
+from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, require_runs
 from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
-from syncer.repository.keys import Keyring, WrongPasswordError
+from syncer.repository.keys import WrongPasswordError
 from syncer.repository.log import is_run
 from syncer.repository.nesting import refuse_overlap
 from syncer.repository.pack_writer import Budget
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
 from syncer.stores.address import Address
-from syncer.stores.options import StoreOptions
-from syncer.stores.store import Store
 
-_RUNS_AT_ONCE = 4
+_AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
 
 
@@ -73,28 +71,27 @@ def _is_only_store(folder: Path, store: Address) -> bool:
 
 def backup(
     root: Path,
-    prefix: Address,
+    prefix: Remote,
     pattern: str,
     options: RunOptions,
-    store: StoreOptions,
     request: PushRequest,
     meter: Meter,
 ) -> RunsResult[PushResult]:
-    (names, unreadable), keyring = local_runs(root, pattern, prefix), Keyring(store)
+    names, unreadable = local_runs(root, pattern, prefix.store.address)
     # This first request also makes an unreachable store fail once, rather than once per run.
-    if is_run(Store(prefix, store)):
+    if is_run(prefix.store):
         raise UsageError(
-            f"{prefix} is one run, and a backup needs a prefix",
-            f"Choose another URL, or use {command('runsync', 'push', 'DIR', prefix)}",
+            f"{prefix.url} is one run, and a backup needs a prefix",
+            f"Choose another URL, or use {command('runsync', 'push', 'DIR', prefix.url)}",
         )
     if request.encrypt:
-        keyring.require_password(str(prefix))
-        _try_password(prefix, store, keyring)
+        prefix.keyring.require_password(prefix.url)
+        _try_password(prefix)
 
     request = request._replace(budget=Budget(options.threads))
 
-    def push_one(remote: Remote, name: str) -> PushResult:
-        if name in unreadable:
+    def push_one(remote: Remote) -> PushResult:
+        if (name := remote.name) in unreadable:
             raise UnavailableError(
                 f"{root / name} cannot be read, and may hold a run",
                 "Fix its permissions, or narrow --glob.",
@@ -107,17 +104,14 @@ def backup(
         run = Run.existing(root / name, options, meter.notices_only())
         run.remembered.update(remote.store.settings())
         # Beside encrypted runs, a new run is encrypted even if --encrypt was forgotten.
-        if keyring.is_given and not request.encrypt and not is_run(remote.store):
-            return push(
-                run, remote, request._replace(encrypt=_try_password(prefix, store, keyring))
-            )
+        if prefix.keyring.is_given and not request.encrypt and not is_run(remote.store):
+            return push(run, remote, request._replace(encrypt=_try_password(prefix)))
         return push(run, remote, request)
 
-    at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
-    return for_each(push_one, prefix, names, store, meter, at_once=at_once, keyring=keyring)
+    return for_each(push_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
 
 
-def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> bool:
+def _try_password(prefix: Remote) -> bool:
     """Whether the password opens a stored run. Raises if it is wrong for all that were tried."""
     wrong = None
     level = [""]
@@ -125,7 +119,7 @@ def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> boo
         if not level:
             break
         with suppress(UsageError):
-            remote = remote_at(prefix, name := level.pop(), store, keyring)
+            remote = prefix.below(name := level.pop())
             try:
                 repository = open_repository(remote)
             except WrongPasswordError as error:
@@ -141,27 +135,28 @@ def _try_password(prefix: Address, store: StoreOptions, keyring: Keyring) -> boo
 
 
 def restore_all(
-    prefix: Address,
+    prefix: Remote,
     root: Path,
     pattern: str | None,
     options: RunOptions,
-    store: StoreOptions,
     request: PullRequest,
     meter: Meter,
 ) -> RunsResult[PullResult]:
-    names = require_runs(prefix, store)
+    names = require_runs(prefix)
     if names == [""]:
         raise UsageError(
-            f"{prefix} is one run, not a prefix", f"Use {command('runsync', 'pull', prefix, root)}"
+            f"{prefix.url} is one run, not a prefix",
+            f"Use {command('runsync', 'pull', prefix.url, root)}",
         )
     if pattern is not None and not Path(pattern).parts:
         raise UsageError("--glob is empty", "Give a pattern, or drop it.")
     if pattern is not None:
         names = [name for name in names if _fits(name.split("/"), Path(pattern).parts)]
     if not names:
-        raise NotFoundError(f"No run under {prefix} matches {pattern}", "Check --glob.")
+        raise NotFoundError(f"No run under {prefix.url} matches {pattern}", "Check --glob.")
 
-    def pull_one(remote: Remote, name: str) -> PullResult:
+    def pull_one(remote: Remote) -> PullResult:
+        name = remote.name
         if not is_plain_relative(name) or any((root / p).is_symlink() for p in parents_of(name)):
             raise NotResumableError(
                 f"The name {name} would lead out of {root}", "Pull it by itself."
@@ -172,8 +167,7 @@ def restore_all(
         run.remembered.update(remote.store.settings())
         return pull(run, remote, request)
 
-    at_once = min(options.jobs or _RUNS_AT_ONCE, _RUNS_AT_ONCE)
-    return for_each(pull_one, prefix, names, store, meter, at_once=at_once)
+    return for_each(pull_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
 
 
 def _fits(name: Sequence[str], pattern: Sequence[str]) -> bool:

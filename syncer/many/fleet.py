@@ -20,7 +20,7 @@ from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
 
 Outcome = TypeVar("Outcome", bound=Result)
-Job = Callable[[Remote, str], Outcome]
+Job = Callable[[Remote], Outcome]
 
 _LISTINGS_AT_ONCE = 16
 DEEPEST_NAME = 8
@@ -48,20 +48,13 @@ class RunsResult(Result, Generic[Outcome]):
         return worst([run.exit_code for run in self.runs])
 
 
-def remote_at(
-    prefix: Address, name: str, options: StoreOptions, keyring: Keyring | None = None
-) -> Remote:
-    address = prefix.child(name) if name else prefix
-    return Remote(Store(address, options), keyring or Keyring(options))
-
-
-def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
+def find_runs(prefix: Remote) -> list[str]:
     """The names of the runs below `prefix`; [""] if it is a run itself. Needs no password."""
 
     def look(name: str) -> tuple[str, list[str] | None]:
         """The folders in `name`, or None for a run."""
         try:
-            store = remote_at(prefix, name, options).store
+            store = prefix.below(name).store
         except UsageError:  # a name that no push could have made
             return name, []
         children = store.children()
@@ -72,7 +65,6 @@ def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
         return name, [f"{name}/{c}".strip("/") for c in children if c.endswith("/") and c != "/"]
 
     runs, level = [], [""]
-    Store(prefix, options)  # raises for options that do not apply
     for _ in range(DEEPEST_NAME + 1):
         found = list(in_order(look, level, _LISTINGS_AT_ONCE))
         runs += [name for name, folders in found if folders is None]
@@ -80,11 +72,12 @@ def find_runs(prefix: Address, options: StoreOptions) -> list[str]:
     return sorted(runs)
 
 
-def require_runs(prefix: Address, options: StoreOptions) -> list[str]:
-    if names := find_runs(prefix, options):
+def require_runs(prefix: Remote) -> list[str]:
+    if names := find_runs(prefix):
         return names
     raise NotFoundError(
-        f"There is no run at or under {prefix}", "Check the URL, and --profile or --endpoint-url."
+        f"There is no run at or under {prefix.url}",
+        "Check the URL, and --profile or --endpoint-url.",
     )
 
 
@@ -93,31 +86,28 @@ def work_on(
 ) -> Outcome | ErrorInfo:
     """One run's job, in a thread here or on a Dask worker."""
     try:
-        return job(remote_at(prefix, name, options, keyring), name)
+        return job(Remote(Store(prefix, options), keyring).below(name))
     except Exception as error:
         return ErrorInfo.of(explained(error))
 
 
 def for_each(
     job: Job[Outcome],
-    prefix: Address,
+    prefix: Remote,
     names: Sequence[str],
-    options: StoreOptions,
     meter: Meter,
-    *,
     at_once: int,
-    keyring: Keyring | None = None,
     scheduler: str | None = None,
 ) -> RunsResult[Outcome]:
     """Errors are collected per run, except that a URL which is a single run raises its error."""
-    keyring = keyring or Keyring(options)
+    address, options = prefix.store.address, prefix.store.options
     outcomes: dict[str, Outcome | ErrorInfo] = {}
     if list(names) == [""] and scheduler is None:
-        outcomes[""] = job(remote_at(prefix, "", options, keyring), "")
+        outcomes[""] = job(prefix)
     else:
-        task = partial(work_on, job, prefix, options, keyring)
+        task = partial(work_on, job, address, options, prefix.keyring)
         if scheduler is not None:
-            task = partial(work_on, job, prefix, options.for_workers(), None)
+            task = partial(work_on, job, address, options.for_workers(), None)
         meter.start("Working", len(names), "runs")
         with _executor(scheduler, at_once) as executor:
             futures = {executor.submit(task, name): name for name in names}
@@ -125,8 +115,8 @@ def for_each(
                 error = CancelledError() if future.cancelled() else future.exception()
                 outcomes[futures[future]] = ErrorInfo.of(_lost(error)) if error else future.result()
                 meter.advance(1)
-    runs = [_outcome(prefix, name, outcomes[name]) for name in names]
-    return RunsResult.model_construct(url=str(prefix), runs=runs)
+    runs = [_outcome(address, name, outcomes[name]) for name in names]
+    return RunsResult.model_construct(url=prefix.url, runs=runs)
 
 
 def _outcome(prefix: Address, name: str, outcome: Outcome | ErrorInfo) -> RunOutcome[Outcome]:

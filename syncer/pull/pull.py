@@ -31,11 +31,11 @@ from syncer.pull.stages import Job
 from syncer.pull.target import REPLACED, replaced_folder, target_for
 from syncer.repository.assembly import Assembly
 from syncer.repository.confirm import confirm_packs
-from syncer.repository.history import At, resumable_history, snapshots_at, with_snapshot
+from syncer.repository.history import At, history, snapshots_at, with_snapshot
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
 from syncer.tracking.cache import StoreCache, recording
-from syncer.tracking.relation import Ancestry, find_ancestry
+from syncer.tracking.relation import Ancestry, find_ancestry, position_at
 
 _MAX_FALLBACKS = 20
 
@@ -247,13 +247,7 @@ def _record(
         state.update(salvaged=_salvage_note(snapshot.number, source.damaged.values()))
         return
     manifest = Manifest(header.model_copy(update=here), entries)
-    position = Position(
-        snapshot=snapshot.number,
-        record=snapshot.record,
-        id=snapshot.id,
-        manifest=state.keep(manifest),
-        skipped=skipped,
-    )
+    position = position_at(snapshot, state.keep(manifest), skipped)
     state.adopt(position.manifest, manifest, cache.still_true_of(manifest), (url, position))
     findings = report_fields(manifest, session=job.run.options.session)["findings"]
     state.update(salvaged=_salvage_note(snapshot.number, findings) if job.salvage else "")
@@ -274,7 +268,8 @@ def _fallbacks(repository: Repository, wanted: Snapshot) -> Iterator[Snapshot]:
     if marked and marked.record <= last:
         yield marked
         last = marked.record - 1
-    yield from (snapshot for snapshot in resumable_history(repository) if snapshot.record <= last)
+    older = (snapshot for snapshot in history(repository) if snapshot.record <= last)
+    yield from (each for each in older if repository.head.verdict_of(each) == "resumable")
 
 
 def _alternatives(run: Run, repository: Repository, wanted: Snapshot, *, tried: bool) -> str:

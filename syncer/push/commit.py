@@ -20,6 +20,7 @@ from syncer.push.repack import packs_to_retire, resend
 from syncer.push.upload import Upload
 from syncer.repository.pack_writer import SMALLEST_FULL_PACK
 from syncer.repository.repository import Repository
+from syncer.tracking.relation import position_at
 
 # A reused pack that was confirmed longer ago than this is confirmed again before the commit.
 _CONFIRMATION_SECONDS = 30
@@ -69,12 +70,6 @@ def commit(run: Run, found: Preflight, upload: Upload, got: Captured) -> Positio
     upload.cache.save_index(snapshot, pieces)
     upload.cache.clear_uploaded()
     return position
-
-
-def position_at(snapshot: Snapshot, manifest_id: str) -> Position:
-    return Position(
-        snapshot=snapshot.number, record=snapshot.record, id=snapshot.id, manifest=manifest_id
-    )
 
 
 def record_position(

@@ -16,7 +16,7 @@ from manifests.model.manifest import LeftOut, Manifest
 from manifests.model.report import Report, report_fields, stored_verdict
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_entries, read_root
-from syncer.push.commit import Retry, commit, position_at, record_position
+from syncer.push.commit import Retry, commit, record_position
 from syncer.push.plan import PushRequest, diverged_error, plan_push
 from syncer.push.preflight import Preflight
 from syncer.push.upload import Upload
@@ -25,6 +25,7 @@ from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.pack_writer import PACKS_IN_FLIGHT
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository
+from syncer.tracking.relation import position_at
 
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
 

@@ -54,10 +54,6 @@ def history(repository: Repository, unreadable: list[int] | None = None) -> Iter
         yield from sorted(found or (), key=lambda snapshot: snapshot.created, reverse=True)
 
 
-def resumable_history(repository: Repository) -> Iterator[Snapshot]:
-    return (s for s in history(repository) if repository.head.verdict_of(s) == "resumable")
-
-
 def choose(repository: Repository, at: At | None) -> Snapshot:
     """A time means the newest snapshot made by then."""
     newest = repository.require_newest()

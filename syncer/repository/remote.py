@@ -1,4 +1,4 @@
-"""The URL of one stored run, before anything has been read from it."""
+"""The URL of a stored run, or of a prefix of runs, before anything has been read from it."""
 
 from manifests.base.errors import UnavailableError
 from syncer.repository.keys import Keyring
@@ -10,11 +10,17 @@ COMMIT_ROUNDS = 12
 
 
 class Remote:
-    def __init__(self, store: Store, keyring: Keyring) -> None:
-        self.store, self.keyring, self.url = store, keyring, store.url
+    def __init__(self, store: Store, keyring: Keyring | None = None, name: str = "") -> None:
+        self.store, self.keyring, self.url = store, keyring or Keyring(store.options), store.url
+        self.name = name  # its path below the prefix, if it is one run of many
         # Not a cached_property: before Python 3.12 its lock is shared by all instances, so the
         # runs of a backup would probe one at a time.
         self.create_only: bool | None = None
+
+    def below(self, name: str) -> "Remote":
+        """The run with that name under this prefix. The runs share a keyring."""
+        address = self.store.address.child(name) if name else self.store.address
+        return Remote(Store(address, self.store.options), self.keyring, name)
 
     def has_create_only_writes(self) -> bool:
         """Found by trying, because some stores accept the condition and then ignore it."""

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from manifests.directory.state import Ledger, Position
 from syncer.format.head import Head
+from syncer.format.records import Snapshot
 from syncer.repository.history import snapshots_at
 from syncer.repository.repository import Repository
 
@@ -20,6 +21,11 @@ class Ancestry(NamedTuple):
     status: Literal["current", "behind", "unrelated", "lost"]
     position: Position | None = None
     is_pending: bool = False  # it is our own commit, whose success we have not yet recorded
+
+
+def position_at(snapshot: Snapshot, manifest: str, skipped: str = "") -> Position:
+    place = {"snapshot": snapshot.number, "record": snapshot.record}
+    return Position(**place, id=snapshot.id, manifest=manifest, skipped=skipped)
 
 
 def find_ancestry(ledger: Ledger, repository: Repository) -> Ancestry:

@@ -137,8 +137,11 @@ NUMBERS = st.sets(st.integers(1, 30))
 @given(NUMBERS, NUMBERS)
 def test_ranges_behave_as_sets(one, other):
     ranges = records.to_ranges(one), records.to_ranges(other)
-    assert list(records.numbers_in(records.union([*ranges[0], *ranges[1]]))) == sorted(one | other)
-    assert list(records.numbers_in(records.intersection(*ranges))) == sorted(one & other)
+    for found, expected in (
+        (records.union([*ranges[0], *ranges[1]]), one | other),
+        (records.intersection(*ranges), one & other),
+    ):
+        assert [n for first, last in found for n in range(first, last + 1)] == sorted(expected)
 
 
 ENTRIES = [entry("a", "directory"), file_entry("a/b", b"b"), entry("c", "link", target="a")]

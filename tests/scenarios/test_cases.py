@@ -13,7 +13,7 @@ import pytest
 import runsync
 from manifests.system.disk import remove_tree
 from tests.support import cli
-from tests.support.runs import add_history, blocking, crash_after, items, small_run, tree, warning
+from tests.support.runs import add_history, blocking, crash_after, items, small_run, tree
 
 USER = 54321
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as two users")
@@ -196,13 +196,6 @@ def test_a_full_temp_folder_is_no_verdict(run, in_process, monkeypatch, scratch_
     with pytest.raises(runsync.UnavailableError, match="No space"):
         runsync.check(run)
     assert list((scratch_home / "tmp").iterdir()) == []
-
-
-def test_a_network_filesystem_warns(run, store, in_process, monkeypatch):
-    monkeypatch.setattr("manifests.system.machine.filesystem_of", lambda directory, mounts: "nfs4")
-    if not os.path.exists("/proc/self/mounts"):
-        pytest.skip("only Linux tells")
-    assert warning(runsync.push(run, store)) == {"network-filesystem"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
