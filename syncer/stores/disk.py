@@ -97,8 +97,11 @@ class DiskBackend(Backend):
 
 
 def _stored(key: str, status: os.stat_result) -> Stored:
-    tag = f"{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
-    return Stored(os.path.basename(key), status.st_size, tag, status.st_mtime)
+    return Stored(os.path.basename(key), status.st_size, _tag(status), status.st_mtime)
+
+
+def _tag(status: os.stat_result) -> str:
+    return f"{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
 
 
 @contextmanager
