@@ -60,7 +60,10 @@ def generate(tree, older_trees, folders, *, alike=(), transcript_tables=()):
             if (path, entry.content) not in seen and path not in passed_over:
                 seen.add((path, entry.content))
                 found.append(Damage("older", path, {path: entry}.copy, str(moment)))
-    return _interleaved(found)
+    by_kind = {}
+    for damage in sorted(found, key=lambda damage: random.Random(damage.id).random()):
+        by_kind.setdefault(damage.kind, []).append(damage)
+    return interleaved(by_kind.values())
 
 
 def _not_sampled(paths, alike):
@@ -72,11 +75,8 @@ def _not_sampled(paths, alike):
     return passed_over
 
 
-def _interleaved(found):
-    by_kind = {}
-    for damage in sorted(found, key=lambda damage: random.Random(damage.id).random()):
-        by_kind.setdefault(damage.kind, []).append(damage)
-    return list(filter(None, chain.from_iterable(zip_longest(*by_kind.values()))))
+def interleaved(groups):
+    return list(filter(None, chain.from_iterable(zip_longest(*groups))))
 
 
 def _with_content(tree, path, make):

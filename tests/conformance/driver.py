@@ -7,9 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from tests.support.tools import TOOLS
-
-CACHE = TOOLS / "conformance"
+from tests.conformance.machine import CACHE
 
 
 class AgentFailed(Exception):
@@ -49,6 +47,8 @@ class Driver:
     alike: tuple[str, ...] = ()
     # Tables that hold a transcript. Their rows are dropped one by one, like a file's lines.
     transcript_tables: tuple[str, ...] = ()
+    # Runs that runsync cannot read, such as encrypted ones. Their verdict must be `unchecked`.
+    unreadable_runs: tuple[str, ...] = ()
 
     @property
     def prefix(self):

@@ -11,23 +11,36 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.tools import TOOLS
+
 # Agents write absolute paths into their files, so a recorded run always returns to one place.
 SCRATCH = Path("/tmp/runsync-conformance")
 _ISOLATED = "RUNSYNC_CONFORMANCE_ISOLATED"
+# Agents log where they are installed, so they see that folder under a neutral name too.
+_REAL_CACHE, _MOUNTED_CACHE = TOOLS / "conformance", SCRATCH / "tools"
+CACHE = _MOUNTED_CACHE if _ISOLATED in os.environ else _REAL_CACHE
 
 
 def isolated(command):
     """`command` in namespaces of its own: only loopback, a private SCRATCH, and no survivors."""
     SCRATCH.mkdir(exist_ok=True)
+    _REAL_CACHE.mkdir(parents=True, exist_ok=True)
     user = ["--map-root-user"] if os.geteuid() else []
     spaces = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     # The shell stays as process 1, where it reaps the orphans of killed agents.
-    script = f'ip link set lo up && mount -t tmpfs none {SCRATCH} && {_ISOLATED}=1 "$@"; exit $?'
-    return ["unshare", *user, *spaces, "sh", "-c", script, "sh", *map(str, command)]
+    script = (
+        f"ip link set lo up && mount -t tmpfs none {SCRATCH} && mkdir {_MOUNTED_CACHE} && "
+        f'mount --bind "$0" {_MOUNTED_CACHE} && {_ISOLATED}=1 "$@"; exit $?'
+    )
+    return ["unshare", *user, *spaces, "sh", "-c", script, *map(str, [_REAL_CACHE, *command])]
 
 
 def is_isolated():
     return _ISOLATED in os.environ
+
+
+def as_seen_outside(path):
+    return _REAL_CACHE / path.relative_to(CACHE) if path.is_relative_to(CACHE) else path
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,10 @@ class Recording:
         """The `version`, the `sessions` as {label: id}, and their `histories` by label."""
         return json.loads((self.folder / "run.json").read_text())
 
+    @property
+    def sessions(self):
+        return self.about["sessions"]
+
     @cached_property
     def trees(self):
         """The older states of the machine, and last the sound run."""
@@ -73,8 +77,12 @@ class Recording:
 
     def cases(self):
         """Each damage, with the labels of the sessions to resume after it."""
-        sessions = self.about["sessions"]
-        return [(each, self.driver.sessions_to_try(each, sessions)) for each in self.damages]
+        return [(each, self.driver.sessions_to_try(each, self.sessions)) for each in self.damages]
+
+    def untried(self):
+        known = self.outcomes()
+        pairs = ((damage, label) for damage, labels in self.cases() for label in labels)
+        return [(damage, label) for damage, label in pairs if (damage.id, label) not in known]
 
     def lay_out(self, damage=damaging.SOUND):
         tree.write(damage.applied_to(self.trees[-1]), self.machine.root)
@@ -91,7 +99,7 @@ class Recording:
 
     def resume(self, label, machine=None, command=None):
         """Really resume what is on the machine now, and compare with the sound run."""
-        machine, session = machine or self.machine, self.about["sessions"][label]
+        machine, session = machine or self.machine, self.sessions[label]
         try:
             history = _history(self.driver, machine, self.run, session, command)
         except AgentFailed as failure:
@@ -109,7 +117,8 @@ def _history(driver, machine, run, session, command=None):
         finally:
             if model.rejected:
                 raise AgentFailed(f"the model refused the request: {model.rejected[0]}")
-    return [machine.without_paths(entry) for entry in history]
+    first = Machine.first(driver.name)  # A moved history still speaks of the old paths.
+    return [first.without_paths(machine.without_paths(entry)) for entry in history]
 
 
 def _difference(expected, history):
@@ -148,13 +157,7 @@ def make(recording):
 
 def try_cases(recording, deadline):
     """Resume each case that has no outcome yet, and return how many are left at the deadline."""
-    known = recording.outcomes()
-    waiting = [
-        (damage, label)
-        for damage, labels in recording.cases()
-        for label in labels
-        if (damage.id, label) not in known
-    ]
+    waiting = recording.untried()
     print(f"{recording.driver.name} {recording.run}: {len(waiting)} cases to try", flush=True)
     for done, (damage, label) in enumerate(waiting):
         if time.monotonic() > deadline:

@@ -43,6 +43,10 @@ def write(tree, root):
     """Make `root` hold exactly `tree`."""
     if root.exists():
         shutil.rmtree(root)
+    add(tree, root)
+
+
+def add(tree, root):
     for name, entry in tree.items():
         path = root / name
         if entry.kind == tarfile.DIRTYPE:
