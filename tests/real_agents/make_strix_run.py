@@ -171,6 +171,10 @@ async def make(opt):
         )
         acknowledge(aid, 2)
 
+    def pause():
+        if opt.pause:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
     def hold_wal():
         # Strix 1.8 closes its connection after each operation, which folds the WAL
         # into the main file. One other open connection is enough to stop that.
@@ -187,13 +191,18 @@ async def make(opt):
     for _ in range(opt.turns // 2):
         for aid in opened:
             await turn(aid)
+    if opt.compact:
+        await sessions.replace_session_items(opened[root], await opened[root].get_items())
     reader = hold_wal() if opt.crash or opt.hold_wal else None
+    pause()
     if opt.agents > 1:
         await spawn(root)  # with --crash, this agent's rows exist only in the WAL
     for _ in range(opt.turns - opt.turns // 2):
         for aid in opened:
             await turn(aid)
     for n in range(opt.findings):
+        if n:
+            pause()
         report.add_vulnerability_report(
             f"Missing header on /area{n}",
             "low",
@@ -275,6 +284,8 @@ def main():
         metavar="N",
         help="--live: clear and refill one session every N turns, as compaction does",
     )
+    p.add_argument("--compact", action="store_true", help="rewrite the root's history halfway")
+    p.add_argument("--pause", action="store_true", help="SIGSTOP halfway and between findings")
     opt = p.parse_args()
     if (opt.base / "strix_runs" / opt.name).exists():
         p.error(f"run {opt.name} already exists under {opt.base}")

@@ -1,0 +1,47 @@
+"""The OpenAI Agents SDK, with its plain, advanced and encrypted SQLite sessions."""
+
+from tests.conformance.drivers.libraries import KILLED, PROBE, PROGRAMS, LibraryDriver, script
+from tests.conformance.wires import responses_whole
+
+# The steps of each session. The last one of `plain` is killed in a tool call.
+_SESSIONS = {
+    "plain": {
+        "compacted": ["note one", "/compact", "/pause", "note two"],
+        "turns": ["note red", "ask", "note undone", "/undo", "hello"],
+        "killed": ["note first", "/pause", "note second die"],
+    },
+    "advanced": {"forked": ["note one", "/pause", "note two", "/fork", "note other"]},
+    "encrypted": {"turns": ["note red", "/pause", "ask"]},
+}
+
+
+class OpenAIAgents(LibraryDriver):
+    name = agent = "openai-agents"
+    requirements = ("openai-agents[encrypt]",)
+    settings = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OPENAI_API_KEY": "none"}
+    wires = (responses_whole,)
+    runs = tuple(_SESSIONS)
+    transcript_tables = ("agent_messages", "message_structure")
+
+    def directory(self, machine, run):
+        return machine.project
+
+    def _turns(self, machine, model, run, session, *steps, **options):
+        program = PROGRAMS / "openai_agents_turns.py"
+        arguments = ("sessions.db", run, session, *steps)
+        self.python(machine, program, *arguments, OPENAI_BASE_URL=f"{model.url}/v1", **options)
+
+    def make(self, machine, model, run, keep_older):
+        model.reset(script)
+        for session, steps in _SESSIONS[run].items():
+            code = KILLED if session == "killed" else 0
+            self._turns(machine, model, run, session, *steps, on_pause=keep_older, expect=code)
+        return {session: session for session in _SESSIONS[run]}
+
+    def resume(self, machine, model, run, session, command=None):
+        branches = ["/branch", PROBE] if run == "advanced" else []
+        self._turns(machine, model, run, session, PROBE, *branches)
+        return [str(item) for request in model.requests for item in request.items]
+
+
+DRIVERS = [OpenAIAgents()]
