@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint tools bench soak
+.PHONY: demo test lint tools bench soak conformance
 
 demo: .venv/installed
 	@sh examples/demo.sh "$(BIN)/python"
@@ -21,6 +21,11 @@ bench: .venv/installed-dev
 
 soak: .venv/installed-dev
 	"$(BIN)/python" -m benchmarks.soak $(SEED)
+
+# The newest release of each real agent judges the rules. Needs Linux and micromamba, and takes
+# about an hour; for one agent, `make conformance AGENTS=codex`.
+conformance: .venv/installed-dev
+	"$(BIN)/python" -m tests.conformance run $(AGENTS)
 
 # The real agents and S3 servers, into .tools/. Needs micromamba.
 tools: .venv/installed-dev

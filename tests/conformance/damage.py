@@ -25,8 +25,12 @@ class Damage:
     path: str  # From the machine's root.
     changes: Callable  # Returns {path: its new Entry, or None to remove it}.
     detail: str = ""  # Which line, table, `table/rowid`, part of the file, or older moment.
-    lost: bytes = b""  # The dropped line, or the dropped row's values.
-    is_last: bool = False  # No line or row follows the dropped one.
+    lost: bytes = b""  # The dropped line, or the dropped row's values with tabs between.
+    later: tuple[bytes, ...] = ()  # The lines or rows that followed it.
+
+    @property
+    def is_last(self):
+        return not self.later
 
     @property
     def id(self):
@@ -116,7 +120,7 @@ def _to_lines(tree, path):
     for at, line in enumerate(lines):
         if lines[at + 1 : at + 2] != [line]:
             rest = _with_content(tree, path, partial(b"".join, lines[:at] + lines[at + 1 :]))
-            yield Damage("line-dropped", path, rest, str(at + 1), line, at + 1 == len(lines))
+            yield Damage("line-dropped", path, rest, str(at + 1), line, tuple(lines[at + 1 :]))
 
 
 def _to_database(tree, path, transcript_tables):
@@ -135,11 +139,15 @@ def _to_database(tree, path, transcript_tables):
             if table not in transcript_tables:
                 continue
             rows = database.execute(f'SELECT rowid, * FROM "{table}" ORDER BY rowid').fetchall()
-            for rowid, *values in rows:
+            texts = tuple(b"\t".join(map(_as_bytes, values)) for _, *values in rows)
+            for at, (rowid, *_) in enumerate(rows):
                 without = partial(_after, tree, path, f"{delete} WHERE rowid = {rowid}")
-                lost = b"\t".join(v if isinstance(v, bytes) else str(v).encode() for v in values)
-                is_last = rowid == rows[-1][0]
-                yield Damage("row-dropped", path, without, f"{table}/{rowid}", lost, is_last)
+                detail = f"{table}/{rowid}"
+                yield Damage("row-dropped", path, without, detail, texts[at], texts[at + 1 :])
+
+
+def _as_bytes(value):
+    return value if isinstance(value, bytes) else str(value).encode()
 
 
 def _opened(tree, path, folder):

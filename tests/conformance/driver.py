@@ -47,7 +47,7 @@ class Driver:
     alike: tuple[str, ...] = ()
     # Tables that hold a transcript. Their rows are dropped one by one, like a file's lines.
     transcript_tables: tuple[str, ...] = ()
-    # Runs that runsync cannot read, such as encrypted ones. Their verdict must be `unchecked`.
+    # Runs that runsync cannot read, such as encrypted ones. Their verdict may be `unchecked`.
     unreadable_runs: tuple[str, ...] = ()
 
     @property

@@ -145,7 +145,16 @@ async def make(opt):
                 agent_name=name,
             )
         )
+        await remember_calls(aid, "create_note", "create_todo", "record_coverage")
         return aid
+
+    async def remember_calls(aid, *tools):
+        for tool in tools if opt.store_calls else ():
+            call = {"call_id": f"call_{aid}_{tool}"}
+            asked = {"type": "function_call", "name": tool, "arguments": "{}"}
+            answered = {"type": "function_call_output", "output": '{"success": true}'}
+            await opened[aid].add_items([asked | call, answered | call])
+            acknowledge(aid, 2)
 
     async def turn(aid):
         usage = Usage(requests=1, input_tokens=1000, output_tokens=100, total_tokens=1100)
@@ -186,6 +195,7 @@ async def make(opt):
     objects.register("user-1001@example.com", "account", "agent", root, agent_name="Root Agent")
     model = "".join(f"# {s}\n{'Placeholder text. ' * 8}\n" for s in threats._REQUIRED_SECTIONS)
     ok(threats._save_impl(TARGET, model, "Root Agent"))
+    await remember_calls(root, "register_test_object", "save_threat_model")
     for _ in range(opt.agents - 2):
         await spawn(root)
     for _ in range(opt.turns // 2):
@@ -285,6 +295,7 @@ def main():
         help="--live: clear and refill one session every N turns, as compaction does",
     )
     p.add_argument("--compact", action="store_true", help="rewrite the root's history halfway")
+    p.add_argument("--store-calls", action="store_true", help="keep the calls that fill the stores")
     p.add_argument("--pause", action="store_true", help="SIGSTOP halfway and between findings")
     opt = p.parse_args()
     if (opt.base / "strix_runs" / opt.name).exists():

@@ -1,5 +1,6 @@
 """LangGraph's SqliteSaver, with ordinary channels, delta channels and encryption."""
 
+from tests.conformance.driver import Traceless
 from tests.conformance.drivers.libraries import KILLED, PROBE, PROGRAMS, LibraryDriver, script
 from tests.conformance.wires import chat
 
@@ -25,6 +26,18 @@ class LangGraph(LibraryDriver):
     runs = tuple(_THREADS)
     unreadable_runs = ("encrypted",)
     transcript_tables = ("checkpoints", "writes")
+    traceless = (
+        Traceless(
+            "A thread's latest checkpoint",
+            "A kill before the checkpoint was saved leaves the same rows.",
+            ("row-dropped",),
+            "*",
+            lambda damage, thread: (
+                damage.detail.startswith("checkpoints/")
+                and not any(_is_of(thread, row) for row in damage.later)
+            ),
+        ),
+    )
 
     def directory(self, machine, run):
         return machine.project
@@ -46,8 +59,12 @@ class LangGraph(LibraryDriver):
         return [str(item) for request in model.requests for item in request.items]
 
     def sessions_to_try(self, damage, sessions):
-        owner = [label for label in sessions if damage.lost.startswith(f"{label}\t".encode())]
+        owner = [label for label in sessions if _is_of(label, damage.lost)]
         return owner or list(sessions)
+
+
+def _is_of(thread, row):
+    return row.startswith(f"{thread}\t".encode())
 
 
 DRIVERS = [LangGraph()]

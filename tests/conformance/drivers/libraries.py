@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.conformance.driver import AgentFailed, Driver
 from tests.conformance.machine import SCRATCH, Machine, kill
 from tests.conformance.model import Call, Say
+from tests.conformance.programs import from_conda_forge
 from tests.support.tools import PROJECT
 
 PROGRAMS = PROJECT / "tests/real_agents"
@@ -27,8 +28,7 @@ class LibraryDriver(Driver):
     def install(self):
         python = self.prefix / "bin/python"
         if not python.exists():  # Strix needs 3.12, which may be newer than ours.
-            create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", self.prefix]
-            subprocess.run([*create, "python=3.12"], check=True)
+            from_conda_forge(self.prefix, "python=3.12")
         pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile"]
         upgrade = ["--upgrade", "--upgrade-strategy", "eager"]
         subprocess.run([*pip, *upgrade, *self.requirements], check=True)
@@ -90,6 +90,14 @@ def script(request):
         "ask": [Call("helper", {"input": "Look around."})],
     }.get(verb, [])
     return plan[request.step] if request.step < len(plan) else Say(f"Done with: {request.prompt}")
+
+
+def ends_sdk_session(damage):
+    """Whether the dropped row was the last item of its session, in the Agents SDK's table."""
+    session = damage.lost.split(b"\t")[1]
+    return damage.detail.startswith("agent_messages/") and all(
+        row.split(b"\t")[1] != session for row in damage.later
+    )
 
 
 def folder_and_words(command, default_folder):

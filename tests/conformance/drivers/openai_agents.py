@@ -1,6 +1,14 @@
 """The OpenAI Agents SDK, with its plain, advanced and encrypted SQLite sessions."""
 
-from tests.conformance.drivers.libraries import KILLED, PROBE, PROGRAMS, LibraryDriver, script
+from tests.conformance.driver import Traceless
+from tests.conformance.drivers.libraries import (
+    KILLED,
+    PROBE,
+    PROGRAMS,
+    LibraryDriver,
+    ends_sdk_session,
+    script,
+)
 from tests.conformance.wires import responses_whole
 
 # The steps of each session. The last one of `plain` is killed in a tool call.
@@ -22,13 +30,31 @@ class OpenAIAgents(LibraryDriver):
     wires = (responses_whole,)
     runs = tuple(_SESSIONS)
     transcript_tables = ("agent_messages", "message_structure")
+    unreadable_runs = ("encrypted",)
+    traceless = (
+        Traceless(
+            "The last item of a plain session",
+            "`pop_item` removes it in the same way.",
+            ("row-dropped",),
+            "*/plain.db",
+            lambda damage, _: ends_sdk_session(damage),
+            needs_verify=True,
+        ),
+        Traceless(
+            "A message or summary in a plain session",
+            "Items are not linked, and pops and other sessions leave gaps in their ids.",
+            ("row-dropped",),
+            "*/plain.db",
+            lambda damage, _: b'"call_id"' not in damage.lost,
+        ),
+    )
 
     def directory(self, machine, run):
         return machine.project
 
     def _turns(self, machine, model, run, session, *steps, **options):
         program = PROGRAMS / "openai_agents_turns.py"
-        arguments = ("sessions.db", run, session, *steps)
+        arguments = (f"{run}.db", run, session, *steps)
         self.python(machine, program, *arguments, OPENAI_BASE_URL=f"{model.url}/v1", **options)
 
     def make(self, machine, model, run, keep_older):

@@ -3,8 +3,14 @@
 import json
 import subprocess
 
-from tests.conformance.driver import AgentFailed
-from tests.conformance.drivers.libraries import KILLED, PROGRAMS, LibraryDriver, folder_and_words
+from tests.conformance.driver import AgentFailed, Traceless
+from tests.conformance.drivers.libraries import (
+    KILLED,
+    PROGRAMS,
+    LibraryDriver,
+    ends_sdk_session,
+    folder_and_words,
+)
 
 # The model never sees these, so losing them loses no history.
 _BOOKKEEPING = ("accepted", "status", "cost", "requests")
@@ -22,13 +28,38 @@ class Strix(LibraryDriver):
     wires = ()
     runs = ("killed", "interrupted")
     transcript_tables = ("agent_messages",)
+    traceless = (
+        Traceless(
+            "An older `notes.json` or `todos.json`",
+            "Agents delete notes and todos, and compaction drops the calls that did so.",
+            ("older",),
+            "*/.state/*.json",
+            lambda damage, _: damage.path.endswith(("/notes.json", "/todos.json")),
+            needs_verify=True,
+        ),
+        Traceless(
+            "An older `agents.json` that has all the agents",
+            "It differs only in statuses and undelivered messages, as if saved just before a kill.",
+            ("older",),
+            "*/.state/agents.json",
+            lambda damage, _: damage.detail == "2",
+        ),
+        Traceless(
+            "An agent's last item",
+            "A kill before the item was saved leaves the same history.",
+            ("row-dropped",),
+            "*/.state/agents.db",
+            lambda damage, _: ends_sdk_session(damage),
+        ),
+    )
 
     def directory(self, machine, run):
         return machine.home / "strix_runs/scan"
 
     def make(self, machine, model, run, keep_older):
         (machine.project / "app.py").write_text("print('hello')\n")
-        options = ["--name=scan", "--turns=2", "--item-bytes=80", "--pause", "--compact"]
+        options = ["--name=scan", "--turns=2", "--item-bytes=80"]
+        options += ["--store-calls", "--compact", "--pause"]
         if run == "killed":
             options += ["--crash", "--source", machine.project]
         else:

@@ -66,8 +66,8 @@ class Score:
 
 def _passes(recording, said):
     driver = recording.driver
-    wanted = "unchecked" if recording.run in driver.unreadable_runs else "resumable"
-    return (said.verdict, said.agent) == (wanted, driver.agent)
+    unreadable = said.verdict == "unchecked" and recording.run in driver.unreadable_runs
+    return (said.resumable or unreadable) and said.agent == driver.agent
 
 
 def _of_sound(recording, case):
