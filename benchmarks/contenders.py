@@ -8,10 +8,10 @@ class Runsync:
 
     def __init__(self, endpoint, place):
         self.endpoint, self.place, self.url = endpoint, place, f"s3://{place}"
-        self.environment = {}
+        self.environment, self.source = {}, None
 
     def prepare(self):
-        """A command that is not timed, or None."""
+        """The setup command to run before the timed ones, or None."""
 
     def push(self, run):
         return [RUNSYNC, "push", run, self.url]

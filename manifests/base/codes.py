@@ -1,4 +1,4 @@
-"""Every finding code, with its usual weight, meaning and remedy. The codes are API."""
+"""Every finding code, with its default severity, meaning and remedy. The codes are API."""
 
 from typing import Literal, NamedTuple
 
@@ -10,6 +10,10 @@ class Code(NamedTuple):
     meaning: str
     remedy: str
     waivable: bool = True
+    # The cause is this machine or command line, so `run --or-fresh` must not discard the run.
+    is_local: bool = False
+    # Describes where the run was when pushed. A pull that adapts paths drops it and checks again.
+    is_cured_by_adapting: bool = False
 
 
 RESTORE = "Copy the run again from its source, or restore it with `runsync pull --force URL DIR`."
@@ -26,17 +30,17 @@ CODES = {
     ),
     "run-salvaged": Code(
         "blocks",
-        "The directory came from --salvage, and lacks something.",
+        "The directory was pulled with --salvage, and some of its data is missing.",
         "Pull a resumable snapshot; or, to go on as it is, push with --accept run-salvaged.",
     ),
     "completeness-unchecked": Code(
         "warns",
-        "No earlier manifest tells how much history there should be.",
+        "There is no earlier manifest to compare with, so lost history may go unnoticed.",
         "Move runs with `runsync push`, or run `runsync manifest DIR` before copying them.",
     ),
     "rules-failed": Code(
         "unchecked",
-        "The agent's files have a shape that its rules do not know.",
+        "The agent's files are in a format that its rules do not know.",
         "Check that --agent is right, or upgrade runsync.",
     ),
     "rules-unavailable": Code(
@@ -46,7 +50,7 @@ CODES = {
     ),
     "network-filesystem": Code(
         "warns",
-        "Locks on a network filesystem cannot be trusted.",
+        "Locks on a network filesystem may not show a writer on another machine.",
         "Make sure that no other machine is writing to the run.",
     ),
     "expectation-unmet": Code(
@@ -59,13 +63,15 @@ CODES = {
     ),
     "not-writable": Code(
         "blocks",
-        "This user cannot write what the agent must.",
-        "Mend the owner or mode with chown or chmod.",
+        "This user lacks write access to a file or folder that the agent must write.",
+        "Correct the owner or mode with chown or chmod.",
+        is_local=True,
     ),
     "path-missing": Code(
         "blocks",
         "The run needs a path outside itself that is not on this machine.",
         "Put it there, or pull again with --map OLD=NEW.",
+        is_local=True,
     ),
     # Files
     "file-missing": Code("blocks", "A file that the run needs is absent.", RESTORE),
@@ -79,7 +85,7 @@ CODES = {
     "file-unreadable": Code(
         "blocks",
         "A file or folder cannot be read.",
-        "Mend its permissions, or leave it out with --exclude.",
+        "Correct its permissions, or leave it out with --exclude.",
     ),
     "link-outside": Code(
         "blocks",
@@ -89,14 +95,14 @@ CODES = {
     "file-unstable": Code(
         "warns",
         "A file was rewritten every time it was read.",
-        "Try again when the agent is quieter, or leave it out with --exclude.",
+        "Try again when the agent writes less often, or leave it out with --exclude.",
     ),
     "index-moving": Code(
         "warns",
         "An index file may be a moment older than the databases.",
         "Push again once the agent has stopped.",
     ),
-    "json-invalid": Code("blocks", "A JSON file is not what the agent can load.", RESTORE),
+    "json-invalid": Code("blocks", "The agent cannot load a JSON file.", RESTORE),
     # Databases
     "database-missing": Code("blocks", "A session database is absent.", RESTORE),
     "database-empty": Code("blocks", "A session database holds nothing.", RESTORE),
@@ -131,11 +137,12 @@ CODES = {
         "There is less history than the last resumable manifest recorded.",
         f"{RESTORE} If you meant it, push with --accept history-rolled-back.",
     ),
-    "index-stale": Code("blocks", "An index file is older than what it lists.", RESTORE),
+    "index-stale": Code("blocks", "An index file is older than the database.", RESTORE),
     "session-missing": Code(
         "blocks",
         "The session asked for is not in the run.",
         "List the sessions with `runsync check DIR`.",
+        is_local=True,
     ),
     # Strix
     "report-missing": Code(
@@ -159,13 +166,13 @@ CODES = {
     ),
     "session-unchecked": Code(
         "unchecked",
-        "A session is kept somewhere, or in a form, that runsync cannot check.",
+        "A session is stored in a place or a format that runsync cannot check.",
         "Check it with the agent's own tools, then pass --accept session-unchecked.",
     ),
     "session-inconsistent": Code(
         "warns",
-        "A session's bookkeeping is off in a way that the agent survives.",
-        "Resume it, and look over what the agent remembers.",
+        "A session's metadata is inconsistent, but the agent can still resume it.",
+        "Resume it, and check that the agent still has its history.",
     ),
     "session-gone": Code(
         "warns",
@@ -182,14 +189,17 @@ CODES = {
         "A project file is newer than the agent's last read of it.",
         "Expect the agent to read it again before it writes; copy with mtimes to avoid that.",
     ),
-    "schema-mismatch": Code("blocks", "A database's tables do not fit its migrations.", RESTORE),
+    "schema-mismatch": Code("blocks", "A database's tables contradict its migrations.", RESTORE),
     "schema-newer": Code(
         "warns",
         "A database has migrations that runsync does not know.",
         "Resume with the version that wrote it.",
     ),
     "run-locked": Code(
-        "blocks", "Another process holds a lock that the agent needs.", "Stop that process."
+        "blocks",
+        "Another process holds a lock that the agent needs.",
+        "Stop that process.",
+        is_local=True,
     ),
     "checkpoint-gone": Code(
         "warns",
@@ -203,6 +213,8 @@ CODES = {
         "blocks",
         "A session file is not where the provider will look for it.",
         "Move the run with `runsync push` and `runsync pull --map OLD=NEW`.",
+        is_local=True,
+        is_cured_by_adapting=True,
     ),
     "transcript-torn": Code(
         "warns",
@@ -216,13 +228,16 @@ CODES = {
     ),
     "run-moved": Code(
         "blocks",
-        "The run still records the paths of another place.",
+        "The run was moved, and still records the paths of its old location.",
         "Push it with --map OLD=NEW and pull it, which rewrites them.",
+        is_local=True,
+        is_cured_by_adapting=True,
     ),
     "worktree-broken": Code(
         "blocks",
         "A git worktree and its repository do not point to each other.",
         "Run `git worktree repair WORKTREE` in the repository.",
+        is_local=True,
     ),
     "source-changed": Code("blocks", "A captured workflow differs from its digest.", RESTORE),
     # Stores and syncing

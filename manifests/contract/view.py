@@ -1,4 +1,4 @@
-"""A run as its rules see it: the very bytes that a manifest describes."""
+"""A run as its rules see it: exactly the bytes that a manifest describes."""
 
 import json
 import os
@@ -7,29 +7,29 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from blake3 import blake3
 
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import split_root
-from manifests.sqlite.health import connect_still
+from manifests.sqlite.health import connect_immutable
+from manifests.sqlite.image import DatabaseImage
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.machine import PathMap, relative_to
 from manifests.system.processes import Writer, writers_under
 
 MAX_DOCUMENT_SIZE = 256 * 2**20
-_QUERY_SECONDS = 300  # a stored database can hold a view that never ends
+_QUERY_SECONDS = 300  # a pulled database can define a view whose query never ends
 
 
 class FileMovedError(Exception):
-    """A live file no longer holds what was captured."""
+    """A file changed after it was captured, so the capture must start again."""
 
 
 class TooLargeError(Exception):
-    """A JSON document or line that will not be loaded into memory."""
+    """A JSON document or line is too large to load into memory."""
 
 
 @dataclass
@@ -49,29 +49,31 @@ class RunView:
     lock_holders: list[Writer] = field(default_factory=list)
     change_seen: bool = False
     on_disk: bool = True  # False for a snapshot that is not in `directory`
+    images: dict[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
+    _writers: list[Writer] | None = None
     _connections: dict[str, sqlite3.Connection] = field(default_factory=dict)
 
     def close(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()
 
-    @cached_property
+    @property
     def writers(self) -> list[Writer]:
-        if not self.on_disk:
-            return []
-        ignored = [left.path for left in self.left_out]
-        return self.lock_holders + [
-            writer
-            for writer in writers_under(self.directory)
-            if all(relative_to(writer.path, path) is None for path in ignored)
-        ]
+        if self.on_disk and self._writers is None:
+            ignored = [left.path for left in self.left_out]
+            self._writers = self.lock_holders + [
+                writer
+                for writer in writers_under(self.directory)
+                if all(relative_to(writer.path, path) is None for path in ignored)
+            ]
+        return self._writers or []
 
     def look_again(self) -> None:
-        self.__dict__.pop("writers", None)
+        self._writers = None
 
     @property
     def live(self) -> bool:
-        """A held lock, a file open for writing, or a change seen."""
+        """Whether a process holds a lock or has a file open to write, or a file just changed."""
         return self.change_seen or bool(self.lock_holders) or bool(self.writers)
 
     def has_file(self, path: str) -> bool:
@@ -91,7 +93,7 @@ class RunView:
         return (self.roots[root] if root else self.directory) / below
 
     def inside(self, recorded: str) -> str | None:
-        """The run's own name for an absolute path that the agent recorded, if it is in the run."""
+        """An absolute path that the agent recorded, relative to the run; None if it is outside."""
         path = os.path.normpath(self.path_map(recorded))
         found = relative_to(path, str(self.directory))
         if found is None and os.path.isabs(path) and "\0" not in path:
@@ -99,7 +101,7 @@ class RunView:
         return found
 
     def lines(self, path: str) -> Iterator[bytes]:
-        """Read to the end: that is where a changed file is noticed."""
+        """Read these to the end, because only then is the hash checked for a change."""
         for line in self._read(path, whole_lines=True):
             if len(line) > MAX_DOCUMENT_SIZE:
                 raise TooLargeError(f"a line of {path} is over {MAX_DOCUMENT_SIZE:,} bytes")
@@ -108,13 +110,19 @@ class RunView:
     def blocks(self, path: str) -> Iterator[bytes]:
         return self._read(path, whole_lines=False)
 
-    def head(self, path: str, size: int) -> bytes:
-        """The first bytes, to recognise a file by."""
+    def open(self, path: str) -> BinaryIO:
+        """A seekable stream. Unlike `blocks`, it is not checked against the entry's hash."""
         try:
-            with open(os.open(self.source(self.entries[path]), OPEN_FLAGS), "rb") as file:
-                return file.read(size)
+            if image := self.images.get(path):
+                return image.open()
+            return open(os.open(self.source(self.entries[path]), OPEN_FLAGS), "rb")
         except FileNotFoundError:
             raise FileMovedError(path) from None
+
+    def head(self, path: str, size: int) -> bytes:
+        """The file's first bytes, not checked against its hash."""
+        with self.open(path) as file:
+            return file.read(size)
 
     def read(self, path: str) -> bytes:
         if self.entries[path].size > MAX_DOCUMENT_SIZE:
@@ -126,25 +134,23 @@ class RunView:
         return parse_json(self.read(path))
 
     def database(self, path: str) -> sqlite3.Connection | None:
-        """None for one that is absent or unsound; the rules for every run report those."""
+        """None if the database is absent or corrupt, which `judge_bytes` reports for any agent."""
         if not self.has_file(path) or self.entries[path].kind != "database":
             return None
         problem = self.databases[path].problem if path in self.databases else None
         if problem is not None and problem.code == "database-corrupt":
             return None
         if path not in self._connections:
-            self._connections[path] = connect_still(self.source(self.entries[path]))
+            image, entry = self.images.get(path), self.entries[path]
+            connection = image.connect() if image else connect_immutable(self.source(entry))
+            self._connections[path] = connection
         deadline = time.monotonic() + _QUERY_SECONDS
         self._connections[path].set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
         return self._connections[path]
 
     def _read(self, path: str, *, whole_lines: bool) -> Iterator[bytes]:
         entry, hasher = self.entries[path], blake3()
-        try:
-            descriptor = os.open(self.source(entry), OPEN_FLAGS)
-        except FileNotFoundError:
-            raise FileMovedError(path) from None
-        with open(descriptor, "rb") as file:
+        with self.open(path) as file:
             take, most = (
                 (file.readline, MAX_DOCUMENT_SIZE + 1) if whole_lines else (file.read, 2**20)
             )

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
-from manifests.base.documents import Model, Text
+from manifests.base.documents import Model, StoredDict, StoredList, Text
 from manifests.base.findings import Fact, Finding, Session
 
 FORMAT = 1
@@ -17,10 +17,10 @@ Size = Annotated[int, Field(ge=0, lt=2**63)]
 Time = Annotated[datetime, AwareDatetime]
 
 
-# A dataclass, as there can be a million of them.
+# A slotted dataclass is smaller and faster than a model, and a run can have a million entries.
 @dataclass(slots=True)
 class Entry:
-    """One path. Under an attached root it reads `ROOT://path`."""
+    """One file, database, folder or link. Under an attached root, `path` is `ROOT://path`."""
 
     path: Text
     kind: Kind
@@ -42,13 +42,13 @@ class Entry:
 
 
 class DatabaseState(Model):
-    """How far a database has come, to notice later that it went backwards."""
+    """A database's health and growth counters, which later captures compare to detect rollback."""
 
     pages: int = 0
     schema_cookie: int = 0
     shrinks: bool = False
     has_rows: bool = False
-    sequences: dict[Text, int] = {}
+    sequences: StoredDict[Text, int] = {}
     without_wal: str = ""
     problem: Finding | None = None
 
@@ -75,17 +75,17 @@ class Header(Model):
     agent: Text
     live: bool = False
     finished: bool = False
-    facts: dict[str, Fact] = {}
-    findings: list[Finding] = []
-    sessions: list[Session] = []
-    databases: dict[Text, DatabaseState] = {}
-    marks: dict[Text, int] = {}
-    roots: dict[str, Text] = {}
-    workdirs: dict[Text, Text] = {}
-    commits: dict[Text, Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]] = {}
-    moved: list[tuple[Text, Text]] = []
-    excludes: list[Text] = []
-    left_out: list[LeftOut] = []
+    facts: StoredDict[str, Fact] = {}
+    findings: StoredList[Finding] = []
+    sessions: StoredList[Session] = []
+    databases: StoredDict[Text, DatabaseState] = {}
+    marks: StoredDict[Text, int] = {}
+    roots: StoredDict[str, Text] = {}
+    workdirs: StoredDict[Text, Text] = {}
+    commits: StoredDict[Text, Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]] = {}
+    moved: StoredList[tuple[Text, Text]] = []
+    excludes: StoredList[Text] = []
+    left_out: StoredList[LeftOut] = []
 
 
 @dataclass(frozen=True)

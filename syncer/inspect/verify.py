@@ -22,58 +22,49 @@ from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import Index, read_manifest
 from syncer.repository.assembly import Assembly
 from syncer.repository.confirm import find_packs
-from syncer.repository.history import At, was_pruned, with_snapshot
-from syncer.repository.log import Log, damage_mark
-from syncer.repository.pack_reader import PackReader
+from syncer.repository.history import At, with_snapshot
+from syncer.repository.remote import Remote
+from syncer.repository.repository import Repository
 
 
 def verify_stored(
-    log: Log, at: At | None, agent: Agent | None, options: RunOptions, meter: Meter, *, quick: bool
-) -> VerifyResult:
-    def verify(snapshot: Snapshot) -> VerifyResult:
-        result = _verify(log, snapshot, agent, options, meter, quick, is_newest=at is None)
-        if not result.resumable and was_pruned(log, snapshot):
-            raise NotResumableError("pruned meanwhile")
-        return result
-
-    return with_snapshot(log, at, verify)
-
-
-def _verify(
-    log: Log,
-    snapshot: Snapshot,
+    remote: Remote,
+    at: At | None,
     agent: Agent | None,
     options: RunOptions,
     meter: Meter,
-    quick: bool,
     *,
-    is_newest: bool,
+    quick: bool,
 ) -> VerifyResult:
-    reader = PackReader(log.store, log.cipher, options.threads)
-    manifest, index = read_manifest(snapshot, reader.read)
-    header = manifest.header
-    if quick:
-        damage = _absent_packs(log, manifest, index)
-    else:
-        assembly = Assembly(index.contents, reader, meter)
-        meter.start("Verifying", manifest.size)
-        header = _read_and_judge(manifest, assembly, agent or table.recorded(header.agent), options)
-        damage = list(assembly.damaged.values())
-    more = [*(damage or damage_mark(log, snapshot)), *unmet_expectations(header, options.expect)]
-    more += log.unencrypted_warning()
-    if is_newest:
-        more += log.damage()
-    report = report_fields(
-        Manifest(header, manifest.entries), more, accept=options.accept, session=options.session
-    )
-    return VerifyResult(
-        **report, url=log.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
-    )
+    def verify(repository: Repository, snapshot: Snapshot) -> VerifyResult:
+        reader = repository.pack_reader(options.threads)
+        manifest, index = read_manifest(snapshot, reader.read)
+        header = manifest.header
+        if quick:
+            damage = _absent_packs(repository, manifest, index)
+        else:
+            assembly = Assembly(index.contents, reader, meter)
+            meter.start("Verifying", manifest.size)
+            rules = agent or table.recorded(header.agent)
+            header = _read_and_judge(manifest, assembly, rules, options)
+            damage = list(assembly.damaged.values())
+        more = damage or repository.scrub_damage(snapshot)
+        more += [*unmet_expectations(header, options.expect), *repository.unencrypted_warning()]
+        more += repository.record_damage() if at is None else []
+        judged = Manifest(header, manifest.entries)
+        report = report_fields(judged, more, accept=options.accept, session=options.session)
+        if report["verdict"] != "resumable" and repository.refreshed().has_pruned(snapshot):
+            raise NotResumableError("pruned meanwhile")  # `with_snapshot` then chooses again
+        return VerifyResult(
+            **report, url=remote.url, snapshot=snapshot.number, snapshot_id=snapshot.id, quick=quick
+        )
+
+    return with_snapshot(remote, at, verify)
 
 
-def _absent_packs(log: Log, manifest: Manifest, index: Index) -> list[Finding]:
+def _absent_packs(repository: Repository, manifest: Manifest, index: Index) -> list[Finding]:
     packs = index.contents.packs
-    found = find_packs(log.store, packs.keys(), log.head.number)
+    found = find_packs(repository.store, packs.keys(), repository.head.number)
     bad = {
         name: "of the wrong size" if name in found else "missing"
         for name in packs
@@ -85,7 +76,7 @@ def _absent_packs(log: Log, manifest: Manifest, index: Index) -> list[Finding]:
 def _read_and_judge(
     manifest: Manifest, assembly: Assembly, agent: Agent, options: RunOptions
 ) -> Header:
-    """Only what rules are likely to read is kept on disk; anything else is fetched if they do."""
+    """Keeps on disk only the files that rules usually read, and fetches others on demand."""
     header, entries = manifest.header, manifest.entries
     with Scratch() as scratch:
         kept: dict[str, Path] = {}

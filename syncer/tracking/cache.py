@@ -1,4 +1,4 @@
-"""What a directory remembers of a store, to spare the next push. All of it can be lost."""
+"""What a directory caches about a store, to speed up the next push. Losing it costs only time."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,6 @@ from blake3 import blake3
 from manifests.base.documents import Model
 from manifests.directory.state import State
 from manifests.system import disk
-from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import WrappedKey
 from syncer.format.frames import Chunk, PackInfo, PackName
 from syncer.format.records import Snapshot
@@ -17,7 +16,7 @@ from syncer.format.stored_manifest import DamagedSnapshotError, Fetch, Index, re
 
 
 class UploadedPack(Model):
-    """A pack that was read back since the last commit: sent by a push, or confirmed anew."""
+    """A pack that was read back since the last commit: a new one, or one whose tag changed."""
 
     key: WrappedKey | None
     pack: PackName
@@ -29,10 +28,10 @@ class StoreCache:
     def __init__(self, state: State, url: str) -> None:
         self._state = state
         name = blake3(os.fsencode(url)).hexdigest(8)
-        self._index_file, self._sent_file = f"index-{name}", f"sent-{name}"
+        self._index_file, self._uploaded_file = f"index-{name}", f"sent-{name}"
 
     def index(self) -> Index | None:
-        """Of the snapshot last pushed or pulled. Every piece is checked against its hash."""
+        """The index of the snapshot last pushed or pulled, checked against its hashes."""
         lines = _checked_lines(data := self._state.read_local(self._index_file))
         with suppress(ValueError, StopIteration, DamagedSnapshotError):
             snapshot = Snapshot.model_validate_json(next(lines))
@@ -41,7 +40,7 @@ class StoreCache:
         return None
 
     def pieces(self) -> dict[str, bytes]:
-        """What is kept of that snapshot's manifest, by hash."""
+        """The cached pieces of that snapshot's manifest, by hash."""
         return dict(_split_pieces(self._state.read_local(self._index_file)))
 
     def save_index(self, snapshot: Snapshot, pieces: Iterable[bytes]) -> None:
@@ -50,36 +49,28 @@ class StoreCache:
             parts += [len(piece).to_bytes(4), piece]
         disk.replace_file(self._state.local_file(self._index_file), parts, durable=False)
 
-    def sent(self) -> list[UploadedPack]:
+    def uploaded(self) -> list[UploadedPack]:
         with suppress(ValueError):
-            lines = _checked_lines(self._state.read_local(self._sent_file))
+            lines = _checked_lines(self._state.read_local(self._uploaded_file))
             return [UploadedPack.model_validate_json(line) for line in lines]
         return []
 
-    def add_sent(
+    def add_uploaded(
         self, key: WrappedKey | None, pack: str, info: PackInfo, chunks: list[Chunk]
     ) -> None:
         line = _checked_line(
             UploadedPack.model_construct(key=key, pack=pack, info=info, chunks=chunks)
         )
-        file = self._state.local_file(self._sent_file)
+        file = self._state.local_file(self._uploaded_file)
         with open(disk.open_private(file, os.O_WRONLY | os.O_APPEND), "wb") as journal:
-            journal.write(b"\n" + line)  # after a crash, the last line may have no end
+            journal.write(b"\n" + line)  # a crash may have left the last line unterminated
 
-    def clear_sent(self) -> None:
-        self._state.local_file(self._sent_file).unlink(missing_ok=True)
-
-
-def with_sent(contents: ChunkMap, sent: Iterable[UploadedPack], key: WrappedKey | None) -> ChunkMap:
-    for pack in sent:
-        if pack.key == key:
-            contents.packs[pack.pack] = pack.info
-            contents.chunks.update((chunk.blake3, chunk) for chunk in pack.chunks)
-    return contents
+    def clear_uploaded(self) -> None:
+        self._state.local_file(self._uploaded_file).unlink(missing_ok=True)
 
 
 def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
-    """`fetch` for what `pieces` lacks, keeping what it gets there."""
+    """Wrap `fetch` so that it fetches only what `pieces` lacks, and adds that to `pieces`."""
 
     def fetch_and_keep(chunks: Sequence[Chunk]) -> Iterator[bytes | None]:
         is_here = [len(pieces.get(chunk.blake3, b"")) == chunk.size for chunk in chunks]

@@ -14,7 +14,13 @@ from manifests.system.disk import remove_tree
 from tests.support import cli
 from tests.support.runs import add_history, crash_after, items, small_run, tree
 
-_LITTER = ("*.runsync-tmp", "runsync-scratch-*", ".runsync-pull-*", "staging", "journal.json")
+_TEMPORARY_FILES = (
+    "*.runsync-tmp",
+    "runsync-scratch-*",
+    ".runsync-pull-*",
+    "staging",
+    "journal.json",
+)
 
 
 def content(run):
@@ -30,7 +36,7 @@ class Scenario:
         self.folder, self.url, self.size = folder, str(url), size
         self.source, self.target = small_run(folder / "source"), folder / "target"
         self.change()
-        self.old = content(self.source)
+        self.old, self.new, self.worked = content(self.source), None, None
         self.prepare()
 
     def change(self):
@@ -54,12 +60,12 @@ class Scenario:
             assert content(self.target) in versions
 
     def recover(self):
-        """Whatever the crash left, the same command finishes the job and clears up."""
+        """Check that the same command finishes the job and cleans up after the crash."""
         self.check_interrupted()
         assert self.call().exit_code == 0
         self.check_finished()
         places = (self.folder, Path(tempfile.gettempdir()))
-        assert [path for at in places for name in _LITTER for path in at.rglob(name)] == []
+        assert [p for at in places for name in _TEMPORARY_FILES for p in at.rglob(name)] == []
 
 
 class FirstPush(Scenario):
@@ -114,7 +120,7 @@ class FreshPull(Scenario):
 
 
 class Pull(FreshPull):
-    """Onto an older copy whose database has a WAL."""
+    """A pull onto an older copy whose database has a WAL."""
 
     def prepare(self):
         runsync.push(self.source, self.url)
@@ -133,7 +139,7 @@ class Pull(FreshPull):
 
 
 class ForcedPull(Pull):
-    """Over a commit that exists only in the local WAL."""
+    """A forced pull over a commit that exists only in the local WAL."""
 
     def leave_target(self):
         pass

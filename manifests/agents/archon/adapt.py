@@ -1,20 +1,22 @@
-"""Fit a pulled Archon home to this machine: rows, links, worktrees and provider folders."""
+"""Adapt a pulled Archon home to this machine: rows, links, worktrees and provider folders."""
 
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from manifests.agents.archon import worktrees
-from manifests.agents.archon.rows import DATABASE, PREFIX, Rows
+from manifests.agents.archon.detect import DATABASE
+from manifests.agents.archon.rows import PREFIX, Rows
 from manifests.agents.archon.stores import CODEX_HOME, transcripts_in
 from manifests.agents.claude_code import expiry as claude_expiry
 from manifests.agents.codex import index as codex_index
-from manifests.agents.kit.layout import CODEX
-from manifests.agents.signs import CODEX_INDEX
+from manifests.agents.codex.detect import INDEX as CODEX_INDEX
+from manifests.agents.codex.provider import CODEX
+from manifests.agents.kit.json_values import as_path
 from manifests.base.text import count
 from manifests.contract.adaptation import Adaptation, Adapted
-from manifests.contract.agent import Destination, as_path
+from manifests.contract.agent import Destination
 from manifests.model.manifest import Header
 from manifests.sqlite.health import column_names
 from manifests.system.machine import PathMap, relative_to
@@ -65,7 +67,7 @@ def moved(recorded: str, header: Header, to: Destination) -> str:
     if to.asked.covers(recorded) or to.asked.covers(origin):
         return to.move(recorded)
     guess = to.move(recorded)
-    # The finding on a missing repository shows the guess, so --map may name that too.
+    # The finding about a missing repository shows the guessed path, so --map may name that too.
     if to.asked.covers(guess):
         return to.asked(guess)
     if place := to.as_before(recorded, origin):
@@ -76,19 +78,12 @@ def moved(recorded: str, header: Header, to: Destination) -> str:
 def adapt_home(adaptation: Adaptation) -> None:
     if (rows := Rows.of(adaptation.view)) is None:
         return
-    homes = rows.homes
-    known: dict[str, str] = {}
 
+    @cache
     def move(path: str) -> str:
-        if path not in known:
-            belows = (relative_to(os.path.normpath(path), home) for home in homes)
-            below = next((each for each in belows if each is not None), None)
-            known[path] = (
-                moved(path, adaptation.header, adaptation.to)
-                if below is None
-                else str(adaptation.to.directory / below)
-            )
-        return known[path]
+        if rows.home_of(os.path.normpath(path)) is None:
+            return moved(path, adaptation.header, adaptation.to)
+        return str(adaptation.to.directory / (rows.inside(path) or ""))
 
     _rewrite_rows(adaptation, rows, move)
     _repoint_sources(adaptation, move)
@@ -144,7 +139,7 @@ def _repoint_worktrees(adaptation: Adaptation, move: Move) -> None:
         repository = worktrees.repository_of(admin)
         return move(repository) + admin[len(repository) :]
 
-    # A repository that Archon cloned lies in the home, and its side of each link with it.
+    # A repository that Archon cloned is inside the home, so its links to worktrees move too.
     for path in view.files(rf"{_CHECKOUTS}/\.git/worktrees/[^/]+/gitdir"):
         repoint(path, b"", move)
     for path in view.files(rf"{_CHECKOUTS}/\.git"):

@@ -1,31 +1,33 @@
-"""What an Archon run needs of this machine and this moment: its status, repository and rights."""
+"""Check an Archon run on this machine: its status, its repository and write access."""
 
 import os
 from collections.abc import Iterator, Mapping
 
 from manifests.agents.archon import worktrees
+from manifests.agents.archon.detect import DATABASE
 from manifests.agents.archon.place import old_home
-from manifests.agents.archon.rows import DATABASE, Rows, WorkflowRun
+from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.archon.sessions import ProviderSessions
+from manifests.agents.archon.stores import PROVIDERS
 from manifests.agents.claude_code import expiry as claude_expiry
+from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.kit.home import check_writable
-from manifests.agents.kit.layout import CLAUDE, PROVIDERS
+from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
-from manifests.contract.agent import as_dict, as_text
 from manifests.system.machine import is_read_only
 
-_UNDER_WAY = ("pending", "running")
+_IN_PROGRESS = ("pending", "running")
 _START_ANEW = "Start the workflow anew, or choose another run with --session."
 
 
 def branch_tips(rows: Rows, earlier: Mapping[str, str]) -> dict[str, str]:
-    """A commit that the repository here lacks stays on record until it arrives."""
+    """Each run's commit. If the repository here lacks the recorded one, that one is kept."""
     tips = {}
     for run in rows.unfinished:
         admin, known = _admin(rows, run), earlier.get(run.id, "")
-        is_awaited = known and not (admin and worktrees.has_commit(admin, known))
-        if tip := known if is_awaited or not admin else worktrees.tip_of(admin) or known:
+        is_missing_here = known and not (admin and worktrees.has_commit(admin, known))
+        if tip := known if is_missing_here or not admin else worktrees.tip_of(admin) or known:
             tips[run.id] = tip
     return tips
 
@@ -38,12 +40,12 @@ def _admin(rows: Rows, run: WorkflowRun) -> str:
 def check_machine(rows: Rows, commits: Mapping[str, str]) -> list[Finding]:
     view, sessions = rows.view, ProviderSessions(rows)
     findings: list[Finding] = []
-    own: list[Finding] = []  # a parent starts such a child again
+    own: list[Finding] = []  # these do not block a parent, which restarts such a child
     for run in rows.unfinished:
         if not run.is_in_container and old_home(rows, run, mapped=True) is None:
             checkout = [*_check_checkout(rows, run)] or _check_commit(rows, run, commits)
             needs = [*checkout, *_check_files(sessions, run)]
-            if view.live and run.status in _UNDER_WAY:
+            if view.live and run.status in _IN_PROGRESS:
                 findings += [found.as_warning() for found in needs]
             else:
                 findings += [*needs, *_check_status(rows, run)]
@@ -59,23 +61,18 @@ def _check_home(rows: Rows) -> Iterator[Finding]:
             yield found.as_warning() if view.live else found
     for root, place in view.roots.items():
         if setting := PROVIDERS[root].setting_for(place).strip():
-            yield finding(
-                "transcript-misplaced",
-                f"{PROVIDERS[root].title} does not look in {place} unless it is told to",
-                remedy=f"Set {setting} for Archon and for runsync.",
-                severity="warns",
-            )
+            message = f"{PROVIDERS[root].title} does not look in {place} by default"
+            remedy = f"Set {setting} for Archon and for runsync."
+            yield finding("transcript-misplaced", message, remedy=remedy, severity="warns")
 
 
 def _check_status(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     if run.status == "running":
-        yield run.finding(
-            "session-not-resumable",
-            "its process is gone, but Archon refuses a run that is still marked running",
-            remedy="Push this home and pull it, here or elsewhere, which marks the run failed.",
-            # A home that awaits its pull is judged as it would be afterwards.
-            severity="warns" if old_home(rows, run, mapped=False) else "blocks",
-        )
+        message = "its process is gone, but Archon refuses a run that is still marked running"
+        remedy = "Push this home and pull it, here or elsewhere, which marks the run failed."
+        found = run.finding("session-not-resumable", message, remedy=remedy)
+        # A home that was moved by hand must be pulled anyway, and that pull fixes the status.
+        yield found.as_warning() if old_home(rows, run, mapped=False) else found
     elif run.status == "pending":
         yield run.finding("session-not-resumable", "it never started", remedy=_START_ANEW)
     elif run.status not in ("failed", "paused"):
@@ -104,7 +101,7 @@ def _check_files(sessions: ProviderSessions, run: WorkflowRun) -> Iterator[Findi
     for handle in sessions.handles:
         if handle.run is run and (path := sessions.path_of(handle)):
             found = check_writable(view, path, run.id)
-            yield from found if handle.kind == "named" else map(Finding.as_warning, found)
+            yield from found if handle.kind == "required" else map(Finding.as_warning, found)
             if handle.provider == CLAUDE.name:
                 yield from claude_expiry.check_age(view, path, run.id, view.roots["claude"].parent)
 
@@ -116,7 +113,7 @@ def _check_checkout(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
         return
     place, name = rows.here(run.working_path), rows.inside(run.working_path)
     if not os.path.isdir(place):
-        if not rows.lost_checkout(run):  # which the rules on the bytes have reported
+        if not rows.lost_checkout(run):  # `inspect` already reports that case
             yield _missing(run, "working directory", place)
     elif is_read_only(place):
         yield run.finding("not-writable", f"{place} is read-only for this user")
@@ -164,7 +161,7 @@ def _check_commit(rows: Rows, run: WorkflowRun, commits: Mapping[str, str]) -> l
 
 
 def _links_back(rows: Rows, admin: str, place: str) -> bool:
-    """An old path counts only while the home awaits its pull."""
+    """Whether the repository points to this worktree, directly or through --map."""
     target, link = worktrees.target_of(admin), os.path.join(place, ".git")
     return any(worktrees.is_same(each, link) for each in (target, rows.view.path_map(target)))
 

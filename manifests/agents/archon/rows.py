@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from manifests.agents.signs import ARCHON_DATABASE
+from manifests.agents.archon.detect import DATABASE
+from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text
 from manifests.base.findings import Finding, finding
-from manifests.contract.agent import as_count, as_dict, as_path, as_text
 from manifests.contract.view import RunView, parse_json
 from manifests.model.paths import parents_of
 from manifests.sqlite.health import column_names, table_names
 from manifests.system.machine import relative_to
 
-DATABASE = ARCHON_DATABASE
 PREFIX = "remote_agent_"
 FINISHED = ("completed", "cancelled")
 
@@ -80,7 +79,7 @@ class Rows:
 
     @classmethod
     def of(cls, view: RunView) -> "Rows | None":
-        """None for a database that is absent, unsound or of a shape that is not known."""
+        """None if the database is missing, corrupt or has an unknown schema."""
         database = view.database(DATABASE)
         return cls(view, database) if database and not schema_problem(database) else None
 
@@ -154,12 +153,13 @@ class Rows:
 
     @cached_property
     def homes(self) -> list[str]:
-        """Every path under which the rows know this directory, the longest first."""
+        """Every path that this home has had according to its rows, the longest first."""
         homes = {str(self.view.directory)}
         for run in self.runs.values():
             own = map(_OWN_PATH.fullmatch, (run.output_root, run.source_root))
             homes.update(found[1] for found in own if found)
-            # Older runs record no path but this one, which may also be the user's own checkout.
+            # Older runs record only a working path. That could be the user's own checkout, so it
+            # counts only if this home holds it.
             found = _CHECKOUT.fullmatch(run.working_path)
             if found and run.working_path[len(found[1]) + 1 :] in self.view.entries:
                 homes.add(found[1])
@@ -169,7 +169,7 @@ class Rows:
         return next((home for home in self.homes if relative_to(recorded, home) is not None), None)
 
     def inside(self, recorded: str) -> str | None:
-        """The run's own name for a recorded path. The disk is not asked."""
+        """A recorded path relative to the home, or None if it is outside. Reads no file."""
         recorded = os.path.normpath(recorded)
         if (home := self.home_of(recorded)) is not None:
             return relative_to(recorded, home)
@@ -181,7 +181,7 @@ class Rows:
         return self.view.path_map(recorded) if below is None else str(self.view.directory / below)
 
     def lost_checkout(self, run: WorkflowRun) -> str | None:
-        """A working directory that should be in the home. One behind a link is outside it."""
+        """The run's working directory, if it is missing from the home and not behind a link."""
         entries = self.view.entries
         name = self.inside(run.working_path) if run.working_path else None
         if not name or name in entries:
@@ -189,7 +189,7 @@ class Rows:
         return None if any(p in entries and entries[p].target for p in parents_of(name)) else name
 
     def with_parents(self, findings: list[Finding]) -> list[Finding]:
-        """A run waits for its children, so what stops one stops it too."""
+        """Copy each blocking finding to the run's parents, which wait for their children."""
         return findings + [
             found.model_copy(update={"session": parent.id, "message": f"child {found.message}"})
             for found in findings

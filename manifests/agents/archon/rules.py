@@ -8,34 +8,27 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from manifests.agents.archon.adapt import adapt_home, moved
-from manifests.agents.archon.machine import branch_tips, check_machine
-from manifests.agents.archon.place import check_place, uses_postgres
-from manifests.agents.archon.rows import DATABASE, FINISHED, Rows, WorkflowRun, schema_problem
-from manifests.agents.archon.sessions import ProviderSessions, workdir
-from manifests.agents.archon.source import Sources
-from manifests.agents.archon.stores import attachments_of
-from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.layout import PROVIDERS
-from manifests.agents.kit.project_folders import folder_renamer
-from manifests.agents.signs import (
-    ARCHON_ARTIFACTS,
-    ARCHON_DATABASE_FILES,
-    ARCHON_SOURCE,
-    is_archon,
+from manifests.agents.archon.detect import (
+    ARTIFACTS,
+    DATABASE,
+    DATABASE_FILES,
+    SOURCE,
     is_archon_source,
 )
+from manifests.agents.archon.machine import branch_tips, check_machine
+from manifests.agents.archon.place import check_place, uses_postgres
+from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, schema_problem
+from manifests.agents.archon.sessions import ProviderSessions, workdir
+from manifests.agents.archon.source import Sources
+from manifests.agents.archon.stores import PROVIDERS, attachments_of
+from manifests.agents.kit.detection import matches_any, provider_home
+from manifests.agents.kit.installed import installed_version
+from manifests.agents.kit.json_values import as_path
+from manifests.agents.kit.project_folders import folder_renamer
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import command
-from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import (
-    Agent,
-    Attachment,
-    Destination,
-    Inspection,
-    as_path,
-    matches_any,
-)
+from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import SIDECARS, split_root, under_root
@@ -46,7 +39,7 @@ _is_login = matches_any(
 _is_needed = matches_any(
     [
         "workspaces/",
-        rf"{ARCHON_ARTIFACTS}/(?:{ARCHON_SOURCE}/.*|\.archon/(?:node-output-spills/.*)?)?",
+        rf"{ARTIFACTS}/(?:{SOURCE}/.*|\.archon/(?:node-output-spills/.*)?)?",
         r"workspaces/[^/]+/[^/]+/(?:artifacts/(?:runs/)?|worktrees/(?:(?:[^/]+/){1,2}\.git)?)",
     ]
 )
@@ -54,14 +47,12 @@ _is_needed = matches_any(
 
 class Archon(Agent):
     name = "archon"
-    recognises = staticmethod(is_archon)
+    # Otherwise a copy could hold a row that marks a node completed, but not the node's output.
+    follows_databases = staticmethod(lambda path: path not in DATABASE_FILES)
+    adapt = staticmethod(adapt_home)
 
     def is_index(self, path: str) -> bool:
         return False
-
-    def follows_databases(self, path: str) -> bool:
-        """A node's work must never be older than the row that calls it completed."""
-        return path not in ARCHON_DATABASE_FILES
 
     def is_login(self, path: str) -> bool:
         return (_is_login(path) or super().is_login(path)) and not is_archon_source(path)
@@ -73,7 +64,7 @@ class Archon(Agent):
         return path == DATABASE
 
     def required_databases(self, view: RunView) -> list[str]:
-        """A home that uses Postgres has none, which only its own machine can tell."""
+        """A home that uses Postgres has no archon.db, so `inspect_origin` reports its absence."""
         return [DATABASE] if DATABASE in view.entries else []
 
     def attachments(self, view: RunView) -> list[Attachment]:
@@ -81,26 +72,23 @@ class Archon(Agent):
 
     def inspect(self, view: RunView) -> Inspection:
         if DATABASE not in view.entries:
-            return Inspection([finding("session-unchecked", f"no run is known without {DATABASE}")])
+            return Inspection(
+                [finding("session-unchecked", f"runs cannot be listed without {DATABASE}")]
+            )
         if (rows := Rows.of(view)) is None:
             database = view.database(DATABASE)
             problem = schema_problem(database) if database else None
             return Inspection([problem] if problem else [])
         sessions, sources, events = ProviderSessions(rows), Sources(rows), rows.event_counts()
-        findings = list(sessions.check_kept())
+        findings = list(sessions.check_optional())
         for run in rows.unfinished:
             of_source, nodes = sources.inspect(run)
             findings += [*_check_run(rows, run), *of_source]
             if not run.is_in_container:
-                findings += sessions.check_named(run, nodes)
-        checkouts = {
-            _key(run.id): workdir(rows, run.working_path)
-            for run in rows.unfinished
-            if run.working_path
-        }
-        repositories = {
-            f"codebase {name}": workdir(rows, cwd) for name, cwd in rows.repositories.items() if cwd
-        }
+                findings += sessions.check_required(run, nodes)
+        places = {_key(run.id): run.working_path for run in rows.unfinished}
+        places |= {f"codebase {name}": cwd for name, cwd in rows.repositories.items()}
+        workdirs = {key: workdir(rows, path) for key, path in places.items() if path}
         return Inspection(
             rows.with_parents(findings),
             facts=_facts(rows),
@@ -109,7 +97,7 @@ class Archon(Agent):
                 for name, r in rows.runs.items()
             ],
             marks={**sessions.marks, **{_key(name): events.get(name, 0) for name in rows.runs}},
-            workdirs={**sessions.workdirs(), **checkouts, **repositories},
+            workdirs={**sessions.workdirs(), **workdirs},
             finished=bool(rows.runs) and not rows.unfinished,
         )
 
@@ -138,7 +126,7 @@ class Archon(Agent):
         if uses_postgres(view):
             message = "DATABASE_URL is set, so Archon keeps its runs in Postgres and not here"
             remedy = (
-                "Move the Postgres database with its own tools; if it is not Archon's, unset it."
+                "Move that database with Postgres's tools; if it is not Archon's, unset the URL."
             )
             return [finding("session-unchecked", message, remedy=remedy)]
         if DATABASE not in view.entries:
@@ -149,7 +137,7 @@ class Archon(Agent):
         return branch_tips(rows, earlier) if (rows := Rows.of(view)) else {}
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        # A capture has asked these already; a pull has not.
+        # A capture has already called `inspect_origin` on this machine, but a pull has not.
         findings = [] if view.on_disk else self.inspect_origin(view)
         rows = None if uses_postgres(view) else Rows.of(view)
         return findings + (check_machine(rows, header.commits) if rows else [])
@@ -162,9 +150,8 @@ class Archon(Agent):
         if run is None or (checkout := header.workdirs.get(_key(run.id))) is None:
             return None
         if header.moved and header.directory == str(directory):
-            return None  # it awaits a pull
-        home = os.path.expanduser(os.environ.get("ARCHON_HOME") or "~/.archon")
-        is_default = os.path.realpath(home) == str(directory)
+            return None  # the home was moved by hand, and needs a pull to rewrite its paths
+        is_default = provider_home("ARCHON_HOME", ".archon") == directory
         settings = "" if is_default else f"ARCHON_HOME={command(directory)} "
         for root in sorted(header.roots.keys() & PROVIDERS.keys()):
             settings += PROVIDERS[root].setting_for(Path(header.roots[root]))
@@ -175,10 +162,8 @@ class Archon(Agent):
         if (provider := PROVIDERS.get(root)) is None:
             return None
         origin = os.path.normpath(as_path(origin) or "/")
-        if (
-            to.asked.covers(origin)
-            and (asked := Path(to.asked(origin))).name == provider.store_name
-        ):
+        asked = Path(to.asked(origin))
+        if to.asked.covers(origin) and asked.name == provider.store_name:
             return asked
         if origin in dict(to.asked.pairs):
             raise UsageError(
@@ -197,18 +182,15 @@ class Archon(Agent):
         names = {}
         for folder, old in header.workdirs.items():
             root, name = split_root(folder)
-            if (provider := PROVIDERS.get(root)) and provider.spellings and as_path(old):
+            if (provider := PROVIDERS.get(root)) and provider.has_project_folders and as_path(old):
                 cwd = provider.seen_as(self.moved_workdir(old, header, to))
                 if cwd != old or not provider.is_folder_for(name, cwd):
                     names[folder] = under_root(root, provider.folder_for(cwd))
         return folder_renamer(names)
 
-    def adapt(self, adaptation: Adaptation) -> None:
-        adapt_home(adaptation)
-
 
 def _key(run: str) -> str:
-    """A run's name in a header's marks (its events) and workdirs (its checkout)."""
+    """A run's key in a header's `marks` (its event count) and `workdirs` (its checkout)."""
     return f"run {run}"
 
 
@@ -225,16 +207,18 @@ def _check_run(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     for node, data in rows.progress(run).completed.items():
         if spill := as_path(data.get("node_output_spill_path")):
             path, size = rows.inside(spill) or spill, data.get("node_output_original_bytes")
-            clipped = "so later nodes would get it clipped"
+            consequence = "so later nodes would get it truncated"
             if not view.has_file(path):
-                yield run.finding("file-missing", f"node {node}'s output is gone, {clipped}", path)
+                yield run.finding(
+                    "file-missing", f"node {node}'s output is gone, {consequence}", path
+                )
             elif isinstance(size, int) and size != view.entries[path].size:
-                message = f"node {node}'s output is no longer {size:,} bytes, {clipped}"
+                message = f"node {node}'s output is no longer {size:,} bytes, {consequence}"
                 yield run.finding("history-damaged", message, path)
 
 
 def _lost_artifacts(view: RunView, run: WorkflowRun, missing: list[str]) -> Iterator[Finding]:
-    """For a run that has not stirred since the manifest, so that no node can have removed them."""
+    """Call only for a run with no new events, where no node can have deleted an artifact."""
     left_out = tuple(f"{left.path}/" for left in view.left_out)
     for path in missing:
         is_own = f"/artifacts/runs/{run.id}/" in path and not path.endswith(SIDECARS)

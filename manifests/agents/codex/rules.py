@@ -5,44 +5,39 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from manifests.agents.codex import index as codex_index
+from manifests.agents.codex.detect import INDEX, is_codex_rollout
 from manifests.agents.codex.index import Thread
-from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
+from manifests.agents.codex.provider import CODEX
+from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
 from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.layout import CODEX
-from manifests.agents.signs import CODEX_INDEX, is_codex, is_codex_rollout
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import Inspection, matches_any
+from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
-
-_is_index = matches_any([CODEX_INDEX])
-_STORES = ("sessions/", "archived_sessions/")
 
 
 class Codex(ProviderHome):
     name = "codex"
-    recognises = staticmethod(is_codex)
     provider = CODEX
+    logins = ("auth.json", ".env")
+    follows_databases = staticmethod(matches_any(["(?:archived_)?sessions/.*"]))
 
     def is_transcript(self, path: str) -> bool:
         return is_codex_rollout(path)
 
-    def follows_databases(self, path: str) -> bool:
-        return path.startswith(_STORES)
-
-    def is_login(self, path: str) -> bool:
-        return path in ("auth.json", ".env") or super().is_login(path)
-
     def is_session_database(self, path: str) -> bool:
-        return _is_index(path)
+        return matches(INDEX, path)
 
     def required_databases(self, view: RunView) -> list[str]:
-        """Codex does without an index, but not with a file that only has its name."""
+        """Codex works without an index, but an index file that exists must be a sound database."""
         return list(filter(None, [codex_index.index_in(view)]))
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
         findings, located = inspection.findings, self.locate(view)
         for session in located.keys() - found.ranked.keys():
             path = located[session][0]
@@ -57,21 +52,17 @@ class Codex(ProviderHome):
             return
         for session in sorted(threads.keys() - located.keys()):
             thread = threads[session]
-            # With no time to go by, it may be the newest.
+            # A thread with no time could be the newest, so it ranks first and its loss blocks.
             rank = (not thread.is_archived, thread.updated or float("inf"), 0)
             found.ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
             message = f"lists the thread {session}, whose rollout is not here"
             findings.append(finding("transcript-missing", message, index, session=session))
-        findings += [
-            finding(
-                "session-inconsistent",
-                f"is not in {index}, so the picker may not offer it",
-                located[session][0],
-                session=session,
-                remedy="Resume it by its id.",
+        message = f"is not in {index}, so Codex's picker may not offer it"
+        for session in sorted(located.keys() - threads.keys()):
+            path, remedy = located[session][0], "Resume it by its id."
+            findings.append(
+                finding("session-inconsistent", message, path, session=session, remedy=remedy)
             )
-            for session in sorted(located.keys() - threads.keys())
-        ]
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         index = codex_index.index_in(view)
@@ -110,7 +101,7 @@ def _check_row(view: RunView, session: str, thread: Thread, paths: list[str]) ->
         return
     message = f"is not the file that the index sends Codex to, {thread.rollout_path or 'none'}"
     if os.path.realpath(view.path_map(thread.rollout_path) or "/") == file:
-        yield awaits_pull(message, path, session)
+        yield needs_pull(message, path, session)
     else:
         remedy = "Push this home and pull it, which rewrites the index."
         yield finding("transcript-misplaced", message, path, session=session, remedy=remedy)

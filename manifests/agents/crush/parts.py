@@ -3,14 +3,17 @@
 import json
 from typing import Any, NamedTuple
 
+from manifests.agents.kit.json_values import refuse_constant
+
 SHELL_COMMAND = "shell_command"
+CANNOT_LOAD = "failed to get session messages"  # Crush's error for parts that it cannot decode
 
 
 def _texts(*names: str) -> dict[str, type]:
     return dict.fromkeys(names, str)
 
 
-# Go ignores other fields, and lets these be absent or null, but not of another type.
+# Go ignores unknown fields. These may be absent or null, but a wrong type fails the session.
 _FIELDS: dict[str, dict[str, type]] = {
     "text": _texts("text"),
     "reasoning": {**_texts("thinking", "signature"), "started_at": int, "finished_at": int},
@@ -35,11 +38,7 @@ class UnknownPartError(ValueError):
     """A part of a type that no Crush up to 0.90 knows."""
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(name)
-
-
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
 def parse_value(stored: object) -> Any:
@@ -53,7 +52,7 @@ def parse_value(stored: object) -> Any:
 
 
 def parse_parts(stored: object) -> list[Part]:
-    """Raises ValueError for what makes Crush give up the whole session."""
+    """Raises ValueError for a message that would keep Crush from loading its session."""
     parts = parse_value(stored)
     if stored is None or not isinstance(parts, list | None):
         raise ValueError("is not a list of parts")

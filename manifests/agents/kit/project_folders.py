@@ -1,61 +1,68 @@
-"""Pi and Claude Code find a session in a folder that is named after the project's path."""
+"""Rules for agents that look for a session in a folder named after the project's path."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.agents.kit.home import Found, ProviderHome, awaits_pull, check_writable
-from manifests.base.codes import Severity
+from manifests.agents.kit.detection import matches
+from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
+from manifests.agents.kit.json_values import as_path
 from manifests.base.findings import Finding, finding, select_session
 from manifests.base.text import command
-from manifests.contract.agent import Destination, Inspection, as_path
+from manifests.contract.agent import Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import parents_of
 from manifests.system.machine import PathMap
 
-TOP = "."  # the folder, in `workdirs`, of a run that is one project's folder
+TOP = "."  # the key in `workdirs` when the run's directory is itself one project's folder
 
-UNPROVEN = "was moved to a path so long that Claude Code may look for it under another name"
-UNPROVEN_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
+LONG_PATH = "was moved to a path so long that the agent may look for it under another name"
+LONG_PATH_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
 
 
 class ProjectFolders(ProviderHome):
     folder_pattern: str  # a project's folder, as a path in the run
-    when_misplaced: Severity
+    opens_any_path = False  # if so, a transcript in the wrong folder only warns
 
     def is_in_project_folder(self, path: str) -> bool:
         folder = folder_of(path)
-        return folder == TOP or re.fullmatch(self.folder_pattern, folder, re.DOTALL) is not None
+        return folder == TOP or matches(self.folder_pattern, folder)
 
-    def inspect_rest(self, view: RunView, inspection: Inspection, found: Found) -> None:
+    def inspect_other_files(
+        self, view: RunView, inspection: Inspection, found: FoundSessions
+    ) -> None:
         for session in found.ranked:
             for transcript in found.read[session]:
                 folder = folder_of(transcript.path)
                 place = view.directory / folder
                 fitting = [c for c in transcript.cwds if self.provider.is_folder_for(place.name, c)]
-                # Outside a store, a folder's name says nothing about the project.
+                # A folder outside the agent's store can have any name, so any cwd may be its own.
                 is_loose = folder == TOP and place.parent.name != self.provider.store_name
                 if cwds := fitting or (list(transcript.cwds) if is_loose else []):
                     inspection.workdirs.setdefault(folder, cwds[0])
-                if self.provider.is_unproven(place.name, transcript):
-                    inspection.findings.append(unproven(transcript.path, session))
+                if self.provider.has_uncertain_folder(place.name, transcript):
+                    path, remedy = transcript.path, LONG_PATH_REMEDY
+                    inspection.findings.append(
+                        finding(
+                            "session-unchecked", LONG_PATH, path, session=session, remedy=remedy
+                        )
+                    )
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         located, findings = self.locate(view), list[Finding]()
         for session in header.sessions:
             copies = [
                 list(self.check_copy(view, header, path, session.id))
-                for path in self._fullest(view, located.get(session.id, []))
+                for path in self._longest(view, located.get(session.id, []))
             ]
             best = min(copies, key=len) if copies else []
             findings += best
         return findings
 
-    def _fullest(self, view: RunView, copies: list[str]) -> list[str]:
-        """A copy with fewer entries is no way to resume, however well it is placed."""
+    def _longest(self, view: RunView, copies: list[str]) -> list[str]:
+        """Only the copies with the most entries count: resuming a shorter one would lose turns."""
         if len(copies) < 2:
             return copies
         entries = {path: self.provider.read(view, path).entries for path in copies}
@@ -76,19 +83,17 @@ class ProjectFolders(ProviderHome):
             yield finding("path-missing", message, path, session=session, remedy=remedy)
         elif not is_named_right and folder != TOP and view.path_map.covers(recorded):
             message = f"is still filed under {recorded}, where {provider.title} will not look"
-            yield awaits_pull(message, path, session)
+            yield needs_pull(message, path, session)
         elif not (is_in_store and is_named_right):
             store = place.parent if is_in_store else provider.store()
-            yield finding(
-                "transcript-misplaced",
-                f"is not where {provider.title} looks for the sessions of {cwd or 'a project'}",
-                path,
-                session=session,
-                remedy=f"Move or pull its folder to {store / provider.folder_for(cwd)}"
-                if cwd
-                else f"Move its folder into {store}",
-                severity=self.when_misplaced,
+            remedy = f"Move its folder into {store}"
+            if cwd:
+                remedy = f"Move or pull its folder to {store / provider.folder_for(cwd)}"
+            message = (
+                f"is not where {provider.title} looks for the sessions of {cwd or 'a project'}"
             )
+            found = finding("transcript-misplaced", message, path, session=session, remedy=remedy)
+            yield found.as_warning() if self.opens_any_path else found
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         if (chosen := select_session(header.sessions, session)) is None:
@@ -111,10 +116,10 @@ class ProjectFolders(ProviderHome):
         origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
         if place := to.as_before(cwd, origin):
             return self.provider.seen_as(place)
-        is_told = to.asked.covers(cwd) or to.asked.covers(origin)
-        # A guess from the new home must not take sessions away from a project that is here.
+        is_mapped = to.asked.covers(cwd) or to.asked.covers(origin)
+        # Guess a path under the new home only if the project is not at its recorded path.
         is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
-        return self.provider.seen_as(guess if is_told or is_likely else origin)
+        return self.provider.seen_as(guess if is_mapped or is_likely else origin)
 
     def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
         """A project's folder has another name on each machine, but the same transcripts."""
@@ -122,7 +127,7 @@ class ProjectFolders(ProviderHome):
         return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
 
     def _folders_by_file(self, manifest: Manifest) -> dict[str, str]:
-        """A transcript that lies in several folders tells nothing."""
+        """Each transcript's folder. One that is in several folders identifies none of them."""
         found: dict[str, list[str]] = {}
         for path in filter(self.is_transcript, manifest.entries):
             found.setdefault(os.path.basename(path), []).append(folder_of(path))
@@ -131,7 +136,7 @@ class ProjectFolders(ProviderHome):
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}
         for folder, cwd in header.workdirs.items():
-            is_named = re.fullmatch(self.folder_pattern, folder, re.DOTALL) and as_path(cwd)
+            is_named = matches(self.folder_pattern, folder) and as_path(cwd)
             if is_named and (new := self.moved_workdir(cwd, header, to)) != cwd:
                 names[folder] = os.path.join(os.path.dirname(folder), self.provider.folder_for(new))
         return folder_renamer(names)
@@ -147,7 +152,3 @@ def folder_renamer(names: Mapping[str, str]) -> Callable[[str], str]:
         return path if folder is None else names[folder] + path[len(folder) :]
 
     return rename
-
-
-def unproven(path: str, session: str) -> Finding:
-    return finding("session-unchecked", UNPROVEN, path, session=session, remedy=UNPROVEN_REMEDY)

@@ -2,13 +2,14 @@
 
 import json
 import re
-import sqlite3
 from collections.abc import Iterator
+from sqlite3 import Connection
+
+import msgpack
 
 from manifests.agents.kit.sdk_store import SessionStore, Thread
 from manifests.agents.kit.sessions import lost_history
-from manifests.agents.langgraph.msgpack_shape import is_whole_map, is_whole_value
-from manifests.agents.signs import LANGGRAPH_KEY, has_langgraph_tables
+from manifests.agents.langgraph.detect import LANGGRAPH_KEY, has_langgraph_tables
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
@@ -22,6 +23,7 @@ _COLUMNS = {
 _AT_CHECKPOINT = "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 _STATUSES = {"__interrupt__": "paused", "__error__": "failed"}
 _WRITES = "writes@"
+_MAP_TAGS = tuple(bytes([tag]) for tag in (*range(0x80, 0x90), 0xDE, 0xDF))  # of MessagePack
 _UUID6 = r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-.*"
 _UUID_TICKS_BEFORE_1970 = 0x01B21DD213814000
 
@@ -30,13 +32,9 @@ class LangGraph(SessionStore):
     name = "langgraph"
     items_fact = "checkpoints"
     if_lost = "LangGraph would start again from the first node"
+    has_tables = staticmethod(has_langgraph_tables)
 
-    def has_tables(self, database: sqlite3.Connection) -> bool:
-        return has_langgraph_tables(database)
-
-    def read(
-        self, database: sqlite3.Connection, path: str, findings: list[Finding]
-    ) -> list[Thread]:
+    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
         present = {table: column_names(database, table) for table in _COLUMNS}
         if not present["checkpoints"]:
             message = f"lacks the table checkpoints; {self.if_lost}"
@@ -71,9 +69,7 @@ class LangGraph(SessionStore):
         return findings
 
 
-def _read_threads(
-    database: sqlite3.Connection, path: str, *, has_writes: bool
-) -> dict[str, Thread]:
+def _read_threads(database: Connection, path: str, *, has_writes: bool) -> dict[str, Thread]:
     threads: dict[str, Thread] = {}
     latest = (
         "SELECT thread_id, checkpoint_ns, max(checkpoint_id), count(*) FROM checkpoints "
@@ -89,9 +85,9 @@ def _read_threads(
         thread.findings += _check_latest(kind, state, metadata, writes, path)
         if checkpoint >= thread.recency[0]:
             thread.recency, thread.progress = (checkpoint, 0), _microseconds(checkpoint)
-        if not namespace:  # the others are subgraphs
+        if not namespace:  # a checkpoint with a namespace belongs to a subgraph
             thread.items = total
-            # Such rows stay when the thread goes on, but not at its latest checkpoint.
+            # Old interrupts and errors stay in the table, so only the latest checkpoint's count.
             thread.status = next((_STATUSES[c] for c, _, _ in writes if c in _STATUSES), "")
             thread.counters[f"{_WRITES}{_microseconds(checkpoint)}"] = len(writes)
     return threads
@@ -104,7 +100,9 @@ def _check_latest(
     writes: list[tuple[object, object, object]],
     path: str,
 ) -> Iterator[Finding]:
-    is_state = kind != "msgpack" or (isinstance(checkpoint, bytes) and is_whole_map(checkpoint))
+    is_state = kind != "msgpack" or (
+        isinstance(checkpoint, bytes) and checkpoint.startswith(_MAP_TAGS)
+    )
     loads = {
         "latest checkpoint": bool(checkpoint) and is_state and _would_load(kind, checkpoint),
         "latest checkpoint's metadata": metadata is None or _would_load("json", metadata),
@@ -119,9 +117,9 @@ def _check_latest(
 
 
 def _would_load(kind: object, value: object) -> bool | None:
-    """None for an encoding that only the application can read."""
+    """Whether LangGraph could decode the value; None if only the application knows how."""
     if kind == "msgpack":
-        return isinstance(value, bytes) and is_whole_value(value)
+        return isinstance(value, bytes) and _is_one_msgpack_value(value)
     if kind in ("null", "bytes", "bytearray"):
         return True
     if kind != "json":
@@ -133,8 +131,19 @@ def _would_load(kind: object, value: object) -> bool | None:
     return True
 
 
+def _is_one_msgpack_value(data: bytes) -> bool:
+    """Skips the value, because decoding it as LangGraph does could import classes that it names."""
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+    unpacker.feed(data)
+    try:
+        unpacker.skip()
+    except (msgpack.UnpackException, ValueError):
+        return False
+    return bool(unpacker.tell() == len(data))
+
+
 def _microseconds(checkpoint: str) -> int | None:
-    """When it was made. Counts and steps will not do: pruning and forking lower them."""
+    """The time in a checkpoint's id. Unlike counts or steps, pruning and forks never lower it."""
     if (found := re.fullmatch(_UUID6, checkpoint)) is None:
         return None
     return (int("".join(found.groups()), 16) - _UUID_TICKS_BEFORE_1970) // 10

@@ -1,37 +1,22 @@
 """Strix: `strix_runs/<name>/`, an agent graph in JSON and each agent's history in SQLite."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from manifests.agents import signs
+from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in, load_json
 from manifests.agents.kit.sdk_history import MESSAGES, History, read_histories
 from manifests.agents.strix import outside
+from manifests.agents.strix.detect import DATABASE, GRAPH, RECORD
+from manifests.agents.strix.outside import read_record
 from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import command, count
-from manifests.contract.agent import (
-    Agent,
-    Attachment,
-    Destination,
-    Inspection,
-    as_count,
-    as_dict,
-    as_text,
-    dicts_in,
-    load_json,
-)
+from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.sqlite.health import table_names
 
-if TYPE_CHECKING:
-    from manifests.contract.adaptation import Adaptation
-
-RECORD = signs.STRIX_RECORD
-GRAPH = signs.STRIX_GRAPH
-DATABASE = signs.STRIX_DATABASE
 FINDINGS = "vulnerabilities.json"
 SARIF = "findings.sarif"
 STORES = tuple(
@@ -47,14 +32,13 @@ _LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
 class Strix(Agent):
     name = "strix"
     without_database = '; Strix would say "missing SDK session database"'
-    recognises = staticmethod(signs.is_strix)
     own_roots = (outside.CLONES,)
+    follows_databases = staticmethod(lambda path: path.startswith("vulnerabilities/"))
+    installed_version = staticmethod(outside.installed_version)
+    adapt = staticmethod(outside.repoint)
 
     def is_index(self, path: str) -> bool:
         return path in _LOADED or path == SARIF
-
-    def follows_databases(self, path: str) -> bool:
-        return path.startswith("vulnerabilities/")
 
     def needs(self, path: str) -> bool:
         return path in _LOADED
@@ -66,7 +50,7 @@ class Strix(Agent):
         return [DATABASE]
 
     def attachments(self, view: RunView) -> list[Attachment]:
-        return outside.clones(view, _record(view))
+        return outside.clones(view, read_record(view))
 
     def inspect(self, view: RunView) -> Inspection:
         findings = [
@@ -84,7 +68,9 @@ class Strix(Agent):
         if graph is not None:
             findings += _check_graph(graph)
             if histories is not None:
-                findings += _check_histories(graph, histories, _authors(record, graph, stores))
+                findings += _check_histories(
+                    graph, histories, _agents_that_worked(record, graph, stores)
+                )
         if reports is not None or not view.has_file(FINDINGS):
             findings += _check_reports(view, dicts_in(reports), as_dict(record))
         findings += outside.missing_clones(view, as_dict(record))
@@ -103,7 +89,7 @@ class Strix(Agent):
             if path in before.entries and path not in view.entries
         ]
         for mark, reached in before.header.marks.items():
-            # A mark that cannot be taken now has a finding of its own.
+            # A mark is absent now only if its file is unreadable, which `inspect` reports.
             if now.marks.get(mark, reached) < reached:
                 path = RECORD if mark == "requests" else GRAPH
                 message = f"{mark} fell from {reached} to {now.marks[mark]}"
@@ -111,16 +97,13 @@ class Strix(Agent):
         return findings
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        return outside.missing_paths(view, _record(view))
-
-    def installed_version(self) -> str | None:
-        return outside.installed_version()
+        return list(outside.missing_paths(view, read_record(view)))
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str:
         resume = command("strix", f"--resume={directory.name}")
         if directory.parent.name == RUNS_FOLDER:
             return f"{command('cd', directory.parent.parent)} && {resume}"
-        # Strix looks nowhere else.
+        # Strix finds a run only in ./strix_runs, so the command links it there.
         link = command("ln", "-s", directory, f"{RUNS_FOLDER}/")
         return f"mkdir -p {RUNS_FOLDER} && {link} && {resume}"
 
@@ -132,17 +115,6 @@ class Strix(Agent):
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         return outside.moved(cwd, to)
-
-    def adapt(self, adaptation: "Adaptation") -> None:
-        record = _record(adaptation.view)
-        if changes := outside.repoint(record, adaptation):
-            adaptation.write(RECORD, json.dumps(record, indent=2).encode())
-            for old, new in changes:
-                adaptation.note(RECORD, f"{old} is now {new}")
-
-
-def _record(view: RunView) -> dict[str, Any]:
-    return as_dict(load_json(view, RECORD, dict, []))
 
 
 def _histories(view: RunView) -> dict[str, History] | None:
@@ -179,47 +151,43 @@ def _usage_by_agent(record: object) -> dict[str, int]:
     return {as_text(agent.get("agent_id")): as_count(agent.get("requests")) for agent in agents}
 
 
-def _authors(record: object, graph: dict[str, Any], stores: dict[str, Any]) -> set[str]:
-    """The agents known to have worked. An agent's first row precedes all of these traces."""
-    authors = {agent for agent, requests in _usage_by_agent(record).items() if requests}
-    authors.update(map(as_text, as_dict(graph.get("parent_of")).values()))
-    authors.update(
+def _agents_that_worked(record: object, graph: dict[str, Any], stores: dict[str, Any]) -> set[str]:
+    """Strix saves an agent's first message before any of these records, so each has history."""
+    worked = {agent for agent, requests in _usage_by_agent(record).items() if requests}
+    worked.update(map(as_text, as_dict(graph.get("parent_of")).values()))
+    worked.update(
         a for a, status in as_dict(graph.get("statuses")).items() if status == "completed"
     )
-    authors.update(agent for agent, todos in as_dict(stores[".state/todos.json"]).items() if todos)
+    worked.update(agent for agent, todos in as_dict(stores[".state/todos.json"]).items() if todos)
     for path in (".state/notes.json", ".state/coverage.json"):
-        authors.update(as_text(as_dict(i).get("agent_id")) for i in as_dict(stores[path]).values())
-    return authors
+        worked.update(as_text(as_dict(i).get("agent_id")) for i in as_dict(stores[path]).values())
+    return worked
 
 
 def _check_histories(
-    graph: dict[str, Any], histories: dict[str, History], authors: set[str]
+    graph: dict[str, Any], histories: dict[str, History], worked: set[str]
 ) -> Iterator[Finding]:
     agents, names = _agent_ids(graph), as_dict(graph.get("names"))
-    strangers = sorted(set(histories) - set(agents))
-    if strangers and agents and len(strangers) == len(histories):
+    unlisted = sorted(set(histories) - set(agents))
+    if unlisted and agents and len(unlisted) == len(histories):
         message = f"belongs to another run: none of its agents is in {GRAPH}"
         yield finding("history-missing", message, DATABASE)
         return
     for agent in agents:
         label = f"agent {agent} ({names[agent]})" if agent in names else f"agent {agent}"
-        if agent not in histories and agent in authors:
-            yield finding(
-                "history-missing", f"has no history for {label}, which has worked", DATABASE
-            )
+        if agent not in histories and agent in worked:
+            message = f"has no history for {label}, although other files show that it has worked"
+            yield finding("history-missing", message, DATABASE)
         elif agent not in histories:
             yield finding("history-not-started", f"has no history yet for {label}", DATABASE)
         elif unreadable := histories[agent].unreadable:
             message = f"{label} has {count(unreadable, 'item')} that Strix would skip as not JSON"
             yield finding("history-damaged", message, DATABASE)
-    for agent in strangers:
-        # With its task alone it was spawned as the run was captured, and its parent will ask again.
-        yield finding(
-            "index-stale",
-            f"lacks agent {agent}, which has {count(histories[agent].items, 'item')} of history",
-            GRAPH,
-            severity="blocks" if histories[agent].items > 1 else "warns",
-        )
+    for agent in unlisted:
+        items = histories[agent].items
+        message = f"lacks agent {agent}, which has {count(items, 'item')} of history"
+        # An agent with only its task was spawned during the capture. Its parent will spawn another.
+        yield finding("index-stale", message, GRAPH, severity="blocks" if items > 1 else "warns")
 
 
 def _check_reports(
@@ -263,7 +231,7 @@ def _facts(
 
 
 def _marks(record: dict[str, Any], graph: dict[str, Any]) -> dict[str, int]:
-    """Counts that only rise. Items are not among them: compaction shortens a history."""
+    """Counters that never fall. The number of items is not one, because compaction lowers it."""
     marks = {}
     if record:
         marks["requests"] = as_count(as_dict(record.get("llm_usage")).get("requests"))
