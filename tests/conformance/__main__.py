@@ -78,20 +78,26 @@ def _score(driver, *, resume_moves):
 
 def show(drivers, options):
     """Lay out one --case, named as in the list of mismatches, to look at it by hand."""
-    (driver,) = drivers
-    run_name, label, damage_id = options.case.split("/", 2)
-    recording = next(each for each in _recorded(driver) if each.run == run_name)
-    place = recording.machine
+    driver, *others = drivers
+    cases = {
+        f"{recording.run}/{label}/{damage.id if damage else 'moved'}": (recording, label, damage)
+        for recording in _recorded(driver)
+        for label in recording.sessions
+        for damage in (None, SOUND, *recording.damages)
+    }
+    if others or options.case not in cases:
+        sys.exit("Name one agent, and a case from the list that `judge` wrote for it.")
+    recording, label, damage = cases[options.case]
+    place = recording.machine if damage else machine.Machine.second(driver.name)
     with replay.scratch_of(driver):
-        if damage_id == "moved":
-            place = machine.Machine.second(driver.name)
-            print(next(moves.move(recording, [label], resume=False)).pulled)
-        else:
+        if damage:
             manifest = verdicts.manifest_files(recording) if options.manifest else {}
-            recording.lay_out({each.id: each for each in (SOUND, *recording.damages)}[damage_id])
+            recording.lay_out(damage)
             tree.add(manifest, place.root)
+        else:
+            print(next(moves.move(recording, [label], resume=False)).pulled)
     session = recording.sessions[label]
-    command = f"runsync check {driver.directory(place, run_name)}"
+    command = f"runsync check {driver.directory(place, recording.run)}"
     print(f"HOME={place.home} TMPDIR={place.tmp} {command}", f"--session {session}" * bool(session))
 
 

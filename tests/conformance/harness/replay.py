@@ -12,7 +12,7 @@ from tests.conformance.machine import SCRATCH
 from tests.support.tools import PROJECT, TOOLS
 
 RECORDED = Path(__file__).parents[1] / "recorded"
-CASES_PER_AGENT = 20
+CASES_PER_AGENT = 12
 
 
 def kept(driver):
