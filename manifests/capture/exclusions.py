@@ -1,4 +1,4 @@
-"""What may be left out of a run, and what may not."""
+"""Leave out logins and excluded files, but never a file that a resume needs."""
 
 import stat
 from collections.abc import Collection, Iterator, Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from manifests.base.errors import UsageError
+from manifests.base.text import decode_saved_text
 from manifests.contract.agent import Agent
 from manifests.model.manifest import LeftOut
 from manifests.model.paths import is_near_top
@@ -15,10 +16,7 @@ from manifests.system.scan import Listing, exclusion
 
 def parse_patterns(data: bytes) -> list[str]:
     """The patterns of an exclude file, however an editor saved it."""
-    is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = (
-        data.decode("utf-16", "replace") if is_wide else data.decode("utf-8-sig", "surrogateescape")
-    )
+    text = decode_saved_text(data, strict=False)
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     patterns = (line if line.endswith("\\ ") else line.rstrip(" \t") for line in lines)
     return [pattern for pattern in patterns if pattern and not pattern.startswith("#")]
@@ -27,7 +25,7 @@ def parse_patterns(data: bytes) -> list[str]:
 def merged_excludes(
     stored: Sequence[str], own: Sequence[str], pulled: Collection[str]
 ) -> list[str]:
-    """A pull keeps the patterns given here, which may hide secrets, unless it brings such files."""
+    """Keep local patterns, which may hide secrets, unless they would hide a pulled file."""
 
     def hides_pulled(pattern: str) -> bool:
         excluded = exclusion([pattern])
@@ -59,7 +57,7 @@ def refuse_needed_excludes(listing: Listing, agent: Agent, directory: Path) -> N
 
 def _files_hidden_by(path: str, directory: Path, agent: Agent) -> Iterator[str]:
     yield path
-    # Walking all of a big excluded folder would undo the point of excluding it.
+    # Look only one level down: walking a large excluded folder would be slow.
     if (directory / path).is_dir() and not (directory / path).is_symlink():
         if agent.needs(f"{path}/"):
             yield f"{path}/"

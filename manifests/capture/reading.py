@@ -1,13 +1,13 @@
-"""Read files once, hashing them and handing their chunks on."""
+"""Read files once, hashing them and passing their chunks to a sink."""
 
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from blake3 import blake3
 
@@ -27,14 +27,15 @@ from manifests.system.scan import FileStat
 
 _READ_ATTEMPTS = 4
 _SMALL_FILE_BATCH = 4 * CHUNK_SIZE
-MOST_THREADS_FED = 12  # each holds a block, and one reader cannot keep more busy
+MOST_THREADS_FED = 12  # one reader cannot keep more threads busy, and each holds a block in memory
 _LINE_IN_PROGRESS_NS = 5 * 10**9
 
 Piece = tuple[str, bytes | memoryview]
+ReadAt = Callable[[int, int], bytes]  # (length, offset)
 
 
 class Sink(Protocol):
-    """Where a capture's bytes go. A file of one chunk is known by that chunk."""
+    """Where a capture's bytes go. A file of a single chunk needs no `add_file`."""
 
     def has_file(self, digest: str) -> bool: ...
 
@@ -47,7 +48,7 @@ class Sink(Protocol):
 class Read(NamedTuple):
     entry: Entry
     changed: bool = False  # while it was read, or since the scan
-    unstable: bool = False
+    unstable: bool = False  # it was rewritten during every attempt, so the bytes may be torn
 
 
 class Digests(NamedTuple):
@@ -66,7 +67,7 @@ class Reader:
         self._small_size = 0
 
     def finish(self) -> None:
-        self._hand_over_small_files()
+        self._flush_small_files()
         self._tasks.drain()
 
     def read_file(self, path: str, full: str, scanned: FileStat, *, sniff: bool) -> Read | None:
@@ -81,17 +82,22 @@ class Reader:
                     return Read(file_entry(path, scanned, len(data), self._add_small(data)))
             elif sniff and os.read(descriptor, len(MAGIC)) == MAGIC:
                 return None
-            return self._read_moving_file(path, full, descriptor, scanned)
+            return self._read_changing_file(path, full, descriptor, scanned)
         finally:
             os.close(descriptor)
 
-    def read_still(self, file: Path, *, database: bool) -> Digests:
-        with file.open("rb", buffering=0) as opened:
-            descriptor = opened.fileno()
-            header = DatabaseHeader.parse(opened.read(HEADER_SIZE)) if database else None
-            return self._stream(descriptor, os.fstat(descriptor).st_size, header)
+    def can_skip(self, entry: Entry) -> bool:
+        """Whether a file with a cached hash need not be read: the sink must already have it."""
+        return self._sink is None or not entry.size or self._sink.has_file(entry.blake3)
 
-    def _read_moving_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
+    def read_stable(self, stream: BinaryIO, *, database: bool) -> Digests:
+        """For a private copy or a database image, which does not change while it is read."""
+        header = DatabaseHeader.parse(stream.read(HEADER_SIZE)) if database else None
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        return self._stream(lambda length, _offset: stream.read(length), size, header)
+
+    def _read_changing_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
         changed = False
         for _ in range(_READ_ATTEMPTS):
             before = FileStat.of(os.fstat(descriptor))
@@ -101,7 +107,7 @@ class Reader:
             size = before.size
             if _ends_mid_line(path, descriptor, size) and (changed or _is_in_use(full, before)):
                 size, changed = _end_of_last_line(descriptor, size), True
-            read = self._stream(descriptor, size)
+            read = self._stream(partial(read_fully, descriptor), size)
             entry = file_entry(path, before, read.size, read.blake3)
             if FileStat.of(os.fstat(descriptor)) == before:
                 return Read(entry, changed)
@@ -117,27 +123,24 @@ class Reader:
             self._small.append((digest, data))
         self._small_size += len(data)
         if self._small_size >= _SMALL_FILE_BATCH:
-            self._hand_over_small_files()
+            self._flush_small_files()
         return digest
 
-    def _hand_over_small_files(self) -> None:
+    def _flush_small_files(self) -> None:
         sink, batch = self._sink, self._small
         if sink is not None and batch:
             self._tasks.submit(partial(sink.add_chunks, batch))
         self._meter.advance(self._small_size)
         self._small, self._small_size = [], 0
 
-    def _stream(self, descriptor: int, size: int, header: DatabaseHeader | None = None) -> Digests:
+    def _stream(self, read: ReadAt, size: int, header: DatabaseHeader | None = None) -> Digests:
         in_chunks = self._sink is not None or header is not None
         hasher = blake3() if in_chunks or size < 4 * BLOCK_SIZE else blake3(max_threads=self._jobs)
         blocks: list[Future[list[tuple[str, str]]]] = []
         offset = 0
-        while offset < size:
-            block = read_fully(descriptor, min(BLOCK_SIZE, size - offset), offset)
-            if not block:
-                break
+        while offset < size and (block := read(min(BLOCK_SIZE, size - offset), offset)):
             if in_chunks:
-                blocks.append(self._tasks.submit(partial(self._cut, block, offset, header)))
+                blocks.append(self._tasks.submit(partial(self._hash_chunks, block, offset, header)))
             hasher.update(block)
             offset += len(block)
             self._meter.advance(len(block))
@@ -149,10 +152,10 @@ class Reader:
             self._sink.add_file(digest, [chunk for chunk, _ in hashes])
         return Digests(digest, join_content(p for _, p in hashes) if header else "", offset)
 
-    def _cut(
+    def _hash_chunks(
         self, block: bytes, offset: int, header: DatabaseHeader | None
     ) -> list[tuple[str, str]]:
-        """Returns each chunk's hash, and its share of a database's content hash."""
+        """Returns each chunk's hash, and its part of a database's content hash."""
         view, starts = memoryview(block), range(0, len(block), CHUNK_SIZE)
         chunks = [view[start : start + CHUNK_SIZE] for start in starts]
         digests = [blake3(chunk).hexdigest() for chunk in chunks]
@@ -173,7 +176,7 @@ def _ends_mid_line(path: str, descriptor: int, size: int) -> bool:
 
 
 def _is_in_use(full: str, file_stat: FileStat) -> bool:
-    """Whether a torn line is still being written. At rest, it is kept like any other bytes."""
+    """Whether a partial last line is still being written. If not, it is stored as it is."""
     recent = time.time_ns() - file_stat.ctime_ns < _LINE_IN_PROGRESS_NS
     return recent and bool(writers_under(Path(full)))
 

@@ -2,16 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from blake3 import blake3
-from pydantic import BaseModel, FailFast, TypeAdapter
-from pydantic_core import SchemaValidator
+from pydantic import BaseModel, TypeAdapter
 
 from manifests.base.codes import CODES
+from manifests.base.documents import StoredList
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact
 from manifests.model.manifest import FORMAT, Entry, Header, Manifest
@@ -22,7 +22,6 @@ MAX_JSON_VALUES = 2_000_000
 MAX_MOVES = 1000
 
 _BATCH = 2000
-_TOO_SMALL_TO_HARM = 2**17
 _READ_SIZE = 2**19
 _BETWEEN_ENTRIES = b'},{"path":'  # cannot occur inside a JSON string, where quotes are escaped
 
@@ -31,7 +30,7 @@ Document = TypeVar("Document", bound=BaseModel)
 
 @cache
 def _entry_list() -> TypeAdapter[list[Entry]]:
-    return TypeAdapter(Annotated[list[Entry], FailFast()])
+    return TypeAdapter(StoredList[Entry])
 
 
 def entries_to_json(entries: list[Entry]) -> bytes:
@@ -44,32 +43,11 @@ def entries_from_json(data: bytes) -> list[Entry]:
 
 def parse(model: type[Document], document: bytes) -> Document:
     """Untrusted JSON as a model, in bounded memory. Raises ValueError."""
-    if len(document) > _TOO_SMALL_TO_HARM:
-        _screen(model).validate_json(within_bounds(document))
-    return model.model_validate_json(document)
-
-
-@cache
-def _screen(model: type[BaseModel]) -> SchemaValidator:
-    """Stops at a collection's first bad item. The model would gather gigabytes of errors."""
-
-    def impatient(schema: Any) -> Any:
-        if isinstance(schema, list):
-            return [impatient(each) for each in schema]
-        if not isinstance(schema, dict):
-            return schema
-        kind = schema.get("type")
-        if kind in ("model", "function-after"):  # a class would bring its own validator
-            return impatient(schema["schema"]) | ({"ref": schema["ref"]} if "ref" in schema else {})
-        copied = {key: impatient(value) for key, value in schema.items()}
-        return copied | {"fail_fast": True} if kind in ("list", "dict") else copied
-
-    model.model_rebuild()
-    return SchemaValidator(impatient(model.__pydantic_core_schema__))
+    return model.model_validate_json(within_bounds(document))
 
 
 def within_bounds(document: bytes) -> bytes:
-    """Parsed, a value of two bytes takes hundreds, so a limit on bytes alone bounds too little."""
+    """Limit the number of JSON values: a two-byte value takes hundreds of bytes once parsed."""
     if len(document) <= MAX_JSON_VALUES or sum(map(document.count, b",[{")) <= MAX_JSON_VALUES:
         return document
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -94,11 +72,14 @@ def encode_manifest(manifest: Manifest) -> list[bytes]:
     entries = iter(manifest.entries.values())
     while batch := list(islice(entries, _BATCH)):
         parts.append(entries_to_json(batch)[1:-1].replace(_BETWEEN_ENTRIES, b'}\n{"path":') + b"\n")
-    return [*parts, _trailer(hash_of(parts))]
+    hasher = blake3()
+    for part in parts:
+        hasher.update(part)
+    return [*parts, _trailer(hasher.hexdigest())]
 
 
 def unreadable_manifest(error: ValueError) -> UsageError:
-    """For a writer: what every reader would take for damage is not written."""
+    """The error for a manifest that is not written, because readers would reject it as damaged."""
     return UsageError(
         f"The run's manifest could not be read again: {error}",
         "If very many files are left out, exclude their folders instead.",
@@ -106,7 +87,7 @@ def unreadable_manifest(error: ValueError) -> UsageError:
 
 
 def decode_manifest(file: BinaryIO) -> Manifest:
-    """Raises ValueError for a damaged manifest. It may have come with a copy, from anywhere."""
+    """Raises ValueError for a damaged manifest. The file is untrusted: it travels with copies."""
     first = file.readline(MAX_LINE)
     hasher, trailer, listed = blake3(first), b"", 0
     entries: dict[str, Entry] = {}
@@ -126,14 +107,14 @@ def decode_manifest(file: BinaryIO) -> Manifest:
             raise ValueError("it lists a path twice")
     if trailer != _trailer(hasher.hexdigest()):
         raise ValueError("it does not match its own hash")
-    # A pull removes the paths of an earlier manifest that the new one lacks.
+    # A pull deletes paths that the previous manifest lists, so none may lie outside the run.
     if first_escaping(entries) is not None:
         raise ValueError("it lists a path outside the run")
     return Manifest(header, entries)
 
 
 def check_header(header: Header) -> None:
-    """Raises ValueError for what has the right type, and yet no runsync could have written."""
+    """Raises ValueError for values that have the right type but that runsync never writes."""
     if header.format != FORMAT:
         raise ValueError("its format is unknown")
     if len(header.moved) > MAX_MOVES:
@@ -165,13 +146,6 @@ def require_known_format(document: bytes, what: str) -> None:
             f"{what} has format {str(version)[:20]}, and this runsync reads up to {FORMAT}",
             "Upgrade runsync.",
         )
-
-
-def hash_of(parts: Iterable[bytes]) -> str:
-    hasher = blake3()
-    for part in parts:
-        hasher.update(part)
-    return hasher.hexdigest()
 
 
 def _whole_lines(file: BinaryIO) -> Iterator[bytes]:

@@ -1,18 +1,17 @@
-"""The agent's process: it keeps the terminal, and gets each signal once."""
+"""Run the agent as a child process that keeps the terminal and gets each signal once."""
 
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from manifests.base.errors import UsageError
 from manifests.base.text import command
+from manifests.system.processes import process_table
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
@@ -21,7 +20,7 @@ _INTERRUPTS_TO_ABANDON = 3
 
 
 class Signals:
-    """Once made, signals no longer end runsync: they queue up for `supervise` or `wait`."""
+    """Once this exists, signals no longer end runsync: they queue for `supervise` or `wait`."""
 
     def __init__(self) -> None:
         self.events: SimpleQueue[int] = SimpleQueue()
@@ -31,7 +30,7 @@ class Signals:
                 signal.signal(number, lambda received, _frame: self.events.put(received))
 
     def next(self) -> int | None:
-        # Short waits: a signal that another thread took is handled only when this one wakes.
+        # Wake often: Python handles a signal sent to another thread only when the main one runs.
         with suppress(Empty):
             event = self.events.get(timeout=0.5)
             self.was_stopped |= event != _EXITED
@@ -43,7 +42,7 @@ class Signals:
             pass
 
     def guard_final_push(self, tell: Callable[[str], None]) -> None:
-        """People quit an agent with two Ctrl-Cs, and those must not cost them the last push."""
+        """Survive the two Ctrl-Cs that people quit an agent with, so the final push completes."""
         left = _INTERRUPTS_TO_ABANDON
 
         def interrupted(_number: int, _frame: object) -> None:
@@ -61,7 +60,7 @@ def supervise(
 ) -> int:
     """Run the agent to its end. Returns its exit code as a shell would."""
     try:
-        # In our own process group, so that the terminal is as much its as ours.
+        # The agent stays in runsync's process group, so that it can use the terminal.
         process = subprocess.Popen(words, env=environment, close_fds=False)
     except OSError as error:
         raise UsageError(
@@ -90,7 +89,7 @@ def supervise(
 
 
 def _stop_orphans(family: set[int], stop: int, deadline: float) -> None:
-    """A wrapper such as `sh -c` dies without passing the signal on to the agent behind it."""
+    """Stop processes left by a wrapper such as `sh -c`, which dies without forwarding signals."""
     told: set[int] = set()
     while parents := _descendants(family):
         family, is_late = set(parents), time.monotonic() >= deadline
@@ -105,11 +104,11 @@ def _stop_orphans(family: set[int], stop: int, deadline: float) -> None:
 
 
 def _descendants(family: set[int]) -> dict[int, int]:
-    """The living of `family` and their offspring, with their parents. Only in our process group."""
+    """Map the live processes of `family` and their descendants, in our group, to their parents."""
     group = os.getpgrp()
     parents = {
         pid: int(parent)
-        for pid, (state, parent, its_group) in _processes()
+        for pid, (state, parent, its_group) in process_table()
         if int(its_group) == group and not state.startswith(b"Z")
     }
     found = family & parents.keys()
@@ -118,25 +117,8 @@ def _descendants(family: set[int]) -> dict[int, int]:
     return {pid: parents[pid] for pid in found}
 
 
-def _processes() -> Iterator[tuple[int, list[bytes]]]:
-    """Each process with its state, parent and group."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            for pid in filter(str.isdigit, os.listdir("/proc")):
-                with suppress(OSError):
-                    fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
-                    if fields:
-                        yield int(pid), fields[:3]
-    else:
-        with suppress(OSError):
-            columns = ["-opid=", "-ostate=", "-oppid=", "-opgid="]
-            listing = subprocess.run(["ps", "-A", *columns], capture_output=True, check=False)
-            for line in listing.stdout.splitlines():
-                yield int(line.split()[0]), line.split()[1:]
-
-
 def _is_in_foreground() -> bool:
-    """Then the terminal has sent Ctrl-C to the agent already."""
+    """Whether we are the terminal's foreground job. If so, the agent has had the Ctrl-C too."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

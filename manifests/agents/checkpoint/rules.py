@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from manifests.agents.signs import (
-    CHECKPOINT_HEAD_SIZE,
+from manifests.agents.checkpoint.detect import (
+    HEAD_SIZE,
     could_be_checkpoint,
-    is_checkpoint,
     is_named_like_checkpoint,
 )
+from manifests.agents.kit.json_values import as_dict, as_text, load_json
 from manifests.base.findings import Fact, Finding, finding
-from manifests.contract.agent import Agent, Inspection, as_dict, as_text, load_json
+from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
 
@@ -20,24 +20,21 @@ _AFRESH = "the agent would start afresh"
 
 class Checkpoint(Agent):
     name = "checkpoint"
-    recognises = staticmethod(is_checkpoint)
 
     def needs(self, path: str) -> bool:
         return is_named_like_checkpoint(path)
 
     def inspect(self, view: RunView) -> Inspection:
-        named = sorted(
-            filter(is_named_like_checkpoint, view.entries), key=lambda path: (len(path), path)
-        )
+        named = sorted(filter(self.needs, view.entries), key=lambda path: (len(path), path))
         files = list(filter(view.has_file, named))
         if named and not files:
-            message = "is a link or a folder, so no checkpoint travels with the run"
+            message = "is a link or a folder, so a copy would hold no checkpoint"
             return Inspection([finding("file-missing", message, named[0])])
         if not files:
             message = "there is no checkpoint file: the run is complete, or will start afresh"
             return Inspection([finding("checkpoint-gone", message)])
         inspection = Inspection()
-        likely = [p for p in files if could_be_checkpoint(view.head(p, CHECKPOINT_HEAD_SIZE))]
+        likely = [p for p in files if could_be_checkpoint(view.head(p, HEAD_SIZE))]
         for path in likely or files:
             if (document := load_json(view, path, dict, inspection.findings)) is None:
                 continue
@@ -55,7 +52,7 @@ class Checkpoint(Agent):
                 message = f"the iteration fell from {reached} to {now.marks[path]}"
                 findings.append(finding("history-rolled-back", message, path))
             elif path not in now.marks and now.marks and path not in reported:
-                # Another file, such as a backup, must not stand in for it unnoticed.
+                # Report the loss even though another file, such as a backup, holds a checkpoint.
                 code = "json-invalid" if path in view.entries else "checkpoint-gone"
                 findings.append(finding(code, "no longer holds the checkpoint", path))
         return findings
@@ -68,12 +65,9 @@ def _number(document: dict[str, Any], key: str) -> int | None:
 
 def _check(document: dict[str, Any], path: str) -> Iterator[Finding]:
     if document.get("version") != _VERSION:
-        yield finding(
-            "json-invalid",
-            f"is not of version {_VERSION}; {_AFRESH}",
-            path,
-            remedy="Resume it with the release that wrote it, or restore an earlier snapshot.",
-        )
+        message = f"is not of version {_VERSION}; {_AFRESH}"
+        remedy = "Resume it with the release that wrote it, or restore an earlier snapshot."
+        yield finding("json-invalid", message, path, remedy=remedy)
         return
     messages = as_dict(document.get("agent_state")).get("messages")
     targets = as_dict(document.get("scan_config")).get("targets")
@@ -90,7 +84,7 @@ def _check(document: dict[str, Any], path: str) -> Iterator[Finding]:
 
 
 def _facts(document: dict[str, Any]) -> dict[str, Fact]:
-    """Picked key by key: `agent_state` also holds the sandbox's token."""
+    """Only chosen keys become facts, because `agent_state` also holds the sandbox's token."""
     config = as_dict(document.get("scan_config"))
     targets = config.get("targets")
     iteration, most = _number(document, "iteration"), _number(document, "max_iterations")
@@ -103,7 +97,7 @@ def _facts(document: dict[str, Any]) -> dict[str, Fact]:
 
 
 def _target(target: object) -> str:
-    """Plain text, or an object like those of Strix's `targets_info`."""
+    """A target is plain text, or an object like those of Strix's `targets_info`."""
     details = as_dict(as_dict(target).get("details"))
     places = (details.get(key) for key in ("target_url", "target_repo", "target_path", "target_ip"))
     return next(filter(None, map(as_text, (target, as_dict(target).get("original"), *places))), "?")

@@ -1,4 +1,4 @@
-"""What Crush needs of this machine: write access, free locks, and a version that will do."""
+"""What Crush needs of this machine: write access, free locks, and a recent enough version."""
 
 import fcntl
 import os
@@ -7,16 +7,16 @@ import shutil
 import sqlite3
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from manifests.agents.crush.parts import SHELL_COMMAND, parse_parts
-from manifests.agents.signs import CRUSH_LOCK
+from manifests.agents.crush.detect import LOCK
+from manifests.agents.crush.parts import CANNOT_LOAD, SHELL_COMMAND, parse_parts
+from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
-from manifests.contract.agent import as_count, as_text
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
 from manifests.sqlite.health import column_names
@@ -29,7 +29,7 @@ TAKES_SESSION_FLAG = (0, 51)
 
 _FILLS_IN_TOOL_RESULTS = (0, 57)
 _KNOWS_SHELL_COMMANDS = (0, 78)
-# Crush's own transactions take milliseconds, and each of them changes the WAL.
+# Crush's transactions take milliseconds, so a lock held this long with no write is stuck.
 _STUCK_SECONDS = 2.0
 
 
@@ -40,8 +40,8 @@ def installed_version() -> str | None:
 
 
 @lru_cache(maxsize=4)
-def _version_of(program: str, _stamp: FileStat | None) -> str | None:
-    """Crush, unlike the other agents, answers at once and writes nothing."""
+def _version_of(program: str, _stat: FileStat | None) -> str | None:
+    """`crush --version` is quick and writes nothing. `_stat` makes the cache miss on an upgrade."""
     try:
         answer = subprocess.run(
             [program, "--version"],
@@ -57,9 +57,9 @@ def _version_of(program: str, _stamp: FileStat | None) -> str | None:
 
 
 def is_older_than(release: tuple[int, int]) -> bool:
-    """False if there is no Crush here, or it does not tell its version."""
+    """False if there is no Crush here, or its version is unknown."""
     version = installed_version()
-    # A build from source calls itself 0.0.0.
+    # A build from source reports 0.0.0, which says nothing about its age.
     return version is not None and (0, 0) < tuple(map(int, version.split(".")[:2])) < release
 
 
@@ -74,7 +74,7 @@ def held_locks(view: RunView, path: str) -> Iterator[Finding]:
     if (pid := _stuck_writer(view.location(path))) is not None:
         message = f'{Writer(pid, path)} keeps the write lock; Crush would say "database is locked"'
         yield finding("run-locked", message, path)
-    lock = os.path.join(os.path.dirname(path), CRUSH_LOCK)
+    lock = os.path.join(os.path.dirname(path), LOCK)
     if view.has_file(lock) and _is_flocked(view.location(lock)):
         yield finding("run-locked", "is held by a Crush server", lock)
 
@@ -103,31 +103,24 @@ def _is_flocked(file: Path) -> bool:
 
 def too_old(view: RunView, path: str, header: Header) -> Iterator[Finding]:
     """Sessions that a later Crush could continue, but not the one installed here."""
+
+    def block(code: str, ids: Iterable[str | None], problem: str, remedy: str) -> list[Finding]:
+        text = f"Crush {installed_version()} {problem}"
+        return [finding(code, text, path, session=s, remedy=remedy, severity="blocks") for s in ids]
+
     waiting = [f.session for f in header.findings if f.code == "tool-call-unanswered"]
-    # In a live run the result is still to come.
+    # While Crush is running, the tool's result may still arrive.
     if waiting and is_older_than(_FILLS_IN_TOOL_RESULTS) and not (view.on_disk and view.live):
-        for session in waiting:
-            yield finding(
-                "tool-call-unanswered",
-                f"Crush {installed_version()} would send the call without a result, "
-                "which strict model APIs refuse",
-                path,
-                session=session,
-                remedy="Install Crush 0.57 or later; if your provider allows such a call, "
-                "pass --accept tool-call-unanswered.",
-                severity="blocks",
-            )
+        problem = "would send the tool call without a result, which strict model APIs refuse"
+        remedy = "Install Crush 0.57 or later; if your provider allows such a call, "
+        remedy += "pass --accept tool-call-unanswered."
+        yield from block("tool-call-unanswered", waiting, problem, remedy)
     if header.sessions and (database := view.database(path)) is not None:
         users = _sessions_with_shell_commands(database) & {s.id for s in header.sessions}
-        for session in sorted(users) if users and is_older_than(_KNOWS_SHELL_COMMANDS) else ():
-            yield finding(
-                "session-not-resumable",
-                f"Crush {installed_version()} does not know {SHELL_COMMAND} parts, and would stop "
-                'with "failed to get session messages"',
-                path,
-                session=session,
-                remedy="Install Crush 0.78 or later.",
-            )
+        if users and is_older_than(_KNOWS_SHELL_COMMANDS):
+            problem = f'does not know {SHELL_COMMAND} parts, and would stop with "{CANNOT_LOAD}"'
+            remedy = "Install Crush 0.78 or later."
+            yield from block("session-not-resumable", sorted(users), problem, remedy)
 
 
 def _sessions_with_shell_commands(database: sqlite3.Connection) -> set[str]:
