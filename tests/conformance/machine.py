@@ -75,7 +75,7 @@ class Machine:
 
     def environment(self, *programs, **more):
         """Built from nothing. `programs` are folders to put first on PATH."""
-        path = os.pathsep.join([*map(str, programs), os.defpath])
+        path = os.pathsep.join([*map(str, programs), str(self.home / ".local/bin"), os.defpath])
         basics = {"HOME": self.home, "TMPDIR": self.tmp, "PATH": path, "LANG": "C.UTF-8"}
         return {name: str(value) for name, value in (basics | {"DO_NOT_TRACK": 1} | more).items()}
 

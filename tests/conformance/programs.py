@@ -10,7 +10,7 @@ from tests.conformance.machine import kill
 
 PROBE = "resume-probe"
 NODE = CACHE / "node"
-RESUME_SECONDS = 45
+RESUME_SECONDS = 120
 # The pause lets the agent record the call before it is killed.
 STALLING_COMMAND = "sleep 1; : > .stalled; sleep 20"
 

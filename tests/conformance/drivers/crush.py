@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 import sqlite3
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tests.conformance import programs, terminal
-from tests.conformance.driver import AgentFailed, Driver
+from tests.conformance.driver import AgentFailed, Driver, Traceless
 from tests.conformance.model import Call, Say, Stall
 from tests.conformance.programs import PROBE
 from tests.conformance.terminal import ENTER
@@ -25,6 +26,15 @@ class Crush(Driver):
     # A clean exit folds the WAL into the database. After a kill, it holds the newest turns.
     runs = ("closed", "killed")
     transcript_tables = ("messages",)
+    traceless = (
+        Traceless(
+            "A session's last message",
+            "A kill before the message was saved leaves the same rows.",
+            ("row-dropped",),
+            "*/crush.db",
+            lambda damage, _: not any(damage.lost.split(b"\t")[1] in row for row in damage.later),
+        ),
+    )
 
     def install(self):
         # The npm package is only a script that downloads the program from elsewhere.
@@ -39,6 +49,7 @@ class Crush(Driver):
 
     def make(self, machine, model, run, keep_older):
         model.reset(_answer)
+        self._show_version(machine)
         with self._environment(machine, model) as environment:
             first = "job alpha tool delegate" if run == "closed" else "job alpha"
             programs.succeed(machine, ["crush", "run", "--quiet", first], environment)
@@ -83,6 +94,17 @@ class Crush(Driver):
         # A row of none of the sessions is the sub-agent's.
         owners = [label for label, id in sessions.items() if id.encode() in damage.lost]
         return owners or ["delegating"]
+
+    def furnish(self, old, new, run):
+        super().furnish(old, new, run)
+        shutil.copytree(old.home / ".local/bin", new.home / ".local/bin")
+
+    def _show_version(self, machine):
+        """runsync asks `crush --version`, and a replay must get the answer without Crush."""
+        program = machine.home / ".local/bin/crush"
+        program.parent.mkdir(parents=True)
+        program.write_text(f"#!/bin/sh\necho crush version {self.version()}\n")
+        program.chmod(0o755)
 
     @contextmanager
     def _environment(self, machine, model):

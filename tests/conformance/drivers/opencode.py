@@ -29,6 +29,8 @@ _SWITCHED_OFF = (
     "CLAUDE_CODE",
     "EXTERNAL_SKILLS",
 )
+# How 2.x reports a new date or folder, alone or at the end of a prompt. It is not history.
+_UPDATE = re.compile(r"\n?<system-update>.*</system-update>", re.DOTALL)
 _SUMMARY = "## Objective\nA summary of the work.\n"
 
 
@@ -140,9 +142,8 @@ class _Opencode(NpmDriver):
         line = re.sub(r"(^|\s)opencode( run)?(?=\s)", rf"\1{self.run_words}", line)
         with self._environment(machine, model) as environment:
             programs.run_pasted(machine, f"{line} {PROBE}", environment, printed=command)
-        history = model.history(lambda request: request.tools)
-        # 2.x reports a new date or folder in a message of its own.
-        return [entry for entry in history if not entry.startswith("user: <system-update>")]
+        history = (_UPDATE.sub("", entry) for entry in model.history(lambda request: request.tools))
+        return [entry for entry in history if entry != "user: "]
 
     def sessions_to_try(self, damage, sessions):
         if damage.kind == "row-dropped":

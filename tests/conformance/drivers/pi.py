@@ -4,7 +4,7 @@ import json
 import shlex
 
 from tests.conformance import programs
-from tests.conformance.driver import AgentFailed
+from tests.conformance.driver import AgentFailed, Traceless
 from tests.conformance.model import Call, Say
 from tests.conformance.programs import PROBE, NpmDriver
 from tests.conformance.wires import chat
@@ -25,6 +25,15 @@ class Pi(NpmDriver):
     name = agent = "pi"
     package = "@earendil-works/pi-coding-agent"
     wires = (chat,)
+    traceless = (
+        Traceless(
+            "The end of a transcript",
+            "What is left is the file as it once was, or as a kill in mid-write leaves it.",
+            ("cut", "older", "line-dropped"),
+            "*/sessions/*.jsonl",
+            lambda damage, _: damage.is_last,
+        ),
+    )
 
     def directory(self, machine, run):
         return machine.home / ".pi/agent"
