@@ -145,7 +145,16 @@ async def make(opt):
                 agent_name=name,
             )
         )
+        await remember_calls(aid, "create_note", "create_todo", "record_coverage")
         return aid
+
+    async def remember_calls(aid, *tools):
+        for tool in tools if opt.store_calls else ():
+            call = {"call_id": f"call_{aid}_{tool}"}
+            asked = {"type": "function_call", "name": tool, "arguments": "{}"}
+            answered = {"type": "function_call_output", "output": '{"success": true}'}
+            await opened[aid].add_items([asked | call, answered | call])
+            acknowledge(aid, 2)
 
     async def turn(aid):
         usage = Usage(requests=1, input_tokens=1000, output_tokens=100, total_tokens=1100)
@@ -171,6 +180,10 @@ async def make(opt):
         )
         acknowledge(aid, 2)
 
+    def pause():
+        if opt.pause:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
     def hold_wal():
         # Strix 1.8 closes its connection after each operation, which folds the WAL
         # into the main file. One other open connection is enough to stop that.
@@ -182,18 +195,24 @@ async def make(opt):
     objects.register("user-1001@example.com", "account", "agent", root, agent_name="Root Agent")
     model = "".join(f"# {s}\n{'Placeholder text. ' * 8}\n" for s in threats._REQUIRED_SECTIONS)
     ok(threats._save_impl(TARGET, model, "Root Agent"))
+    await remember_calls(root, "register_test_object", "save_threat_model")
     for _ in range(opt.agents - 2):
         await spawn(root)
     for _ in range(opt.turns // 2):
         for aid in opened:
             await turn(aid)
+    if opt.compact:
+        await sessions.replace_session_items(opened[root], await opened[root].get_items())
     reader = hold_wal() if opt.crash or opt.hold_wal else None
+    pause()
     if opt.agents > 1:
         await spawn(root)  # with --crash, this agent's rows exist only in the WAL
     for _ in range(opt.turns - opt.turns // 2):
         for aid in opened:
             await turn(aid)
     for n in range(opt.findings):
+        if n:
+            pause()
         report.add_vulnerability_report(
             f"Missing header on /area{n}",
             "low",
@@ -275,6 +294,9 @@ def main():
         metavar="N",
         help="--live: clear and refill one session every N turns, as compaction does",
     )
+    p.add_argument("--compact", action="store_true", help="rewrite the root's history halfway")
+    p.add_argument("--store-calls", action="store_true", help="keep the calls that fill the stores")
+    p.add_argument("--pause", action="store_true", help="SIGSTOP halfway and between findings")
     opt = p.parse_args()
     if (opt.base / "strix_runs" / opt.name).exists():
         p.error(f"run {opt.name} already exists under {opt.base}")
