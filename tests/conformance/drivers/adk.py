@@ -1,9 +1,10 @@
 """Google ADK, through `adk run`, with its default store and with SQLAlchemy's."""
 
+import json
 import re
 import shutil
 
-from tests.conformance.driver import AgentFailed
+from tests.conformance.driver import AgentFailed, Traceless
 from tests.conformance.drivers.libraries import (
     KILLED,
     PROGRAMS,
@@ -23,6 +24,16 @@ def _answer(request):
     return script(request) if request.prompt.startswith("note") else Say("Done.")
 
 
+def _is_earlier_reply_or_summary(damage, session):
+    # The loss of a session's last event does show, in the session's `update_time`.
+    if not any(f"\t{session}\t".encode() in row for row in damage.later):
+        return False
+    event = json.loads(damage.lost.rpartition(b"\t")[2])
+    content = event.get("content") or {}
+    is_reply = content.get("role") == "model" and all("text" in part for part in content["parts"])
+    return is_reply or bool(event["actions"].get("compaction"))
+
+
 class Adk(LibraryDriver):
     name = agent = "adk"
     requirements = ("google-adk", "sqlalchemy[asyncio]")
@@ -30,6 +41,21 @@ class Adk(LibraryDriver):
     wires = (gemini,)
     runs = ("default", "sqlalchemy")
     transcript_tables = ("events",)
+    traceless = (
+        Traceless(
+            "The reply that ends an earlier turn, or a summary",
+            "Events are not linked, and a kill before the event was saved leaves the same rows.",
+            ("row-dropped",),
+            "*.db",
+            _is_earlier_reply_or_summary,
+        ),
+        Traceless(
+            "Part or all of an artifact's content",
+            "ADK records neither its size nor a checksum.",
+            ("emptied", "cut", "garbled"),
+            "*/versions/*/note.txt",
+        ),
+    )
 
     def directory(self, machine, run):
         return machine.project / "notes"
