@@ -61,6 +61,11 @@ CODES = {
         "The agent here is not the version that wrote the run.",
         "Install that version if the resume misbehaves.",
     ),
+    "version-newer": Code(
+        "warns",
+        "A newer agent wrote the run than any that runsync's rules were tested with.",
+        "Upgrade runsync for rules that know this version.",
+    ),
     "not-writable": Code(
         "blocks",
         "This user lacks write access to a file or folder that the agent must write.",
@@ -138,6 +143,11 @@ CODES = {
         f"{RESTORE} If you meant it, push with --accept history-rolled-back.",
     ),
     "index-stale": Code("blocks", "An index file is older than the database.", RESTORE),
+    "no-session": Code(
+        "blocks",
+        "The agent's folder holds no session, so there is nothing to resume.",
+        f"If it had sessions: {RESTORE[0].lower()}{RESTORE[1:]}",
+    ),
     "session-missing": Code(
         "blocks",
         "The session asked for is not in the run.",

@@ -117,6 +117,8 @@ class ContentRules:
 
     # Appended to the message about a missing session database: what the agent would then do.
     without_database = ""
+    # The newest release that `make conformance` has run. A newer `version` fact gets a warning.
+    tested_version = ""
 
     def inspect(self, view: RunView) -> Inspection:
         """Use only the run's bytes, so that the result is the same on every machine."""

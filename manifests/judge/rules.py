@@ -1,6 +1,7 @@
 """Apply the checks that hold for every run, and then the agent's own rules."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -45,6 +46,7 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     findings += _check_nested_runs(view) if agent.name == GENERIC else ()
     inspection = run_rule(lambda: agent.inspect(view), findings) or Inspection()
     findings += inspection.findings
+    findings += _check_version(agent, str(inspection.facts.get("version", "")))
     if baseline is not None:
         findings += _compare_databases(agent, view, baseline, required)
         before = baseline if baseline.header.agent == agent.name else _without_marks(baseline)
@@ -86,6 +88,17 @@ def unmet_expectations(header: Header, expect: Mapping[str, Sequence[str]]) -> I
         actual = fact if isinstance(fact, list) else [str(fact)]
         if set(map(_comparable, actual)) != set(map(_comparable, values)):
             yield finding("expectation-unmet", f"{name} is {', '.join(actual)}, not {wanted}")
+
+
+def _check_version(agent: Agent, wrote: str) -> Iterator[Finding]:
+    if agent.tested_version and _release(wrote) > _release(agent.tested_version):
+        message = f"{agent.name} {as_fact(wrote, 40)} wrote this run, and the rules were tested"
+        yield finding("version-newer", f"{message} up to {agent.tested_version}")
+
+
+def _release(version: str) -> list[int]:
+    """Major and minor only: a patch release seldom changes what is stored."""
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:2]]
 
 
 def _comparable(value: str) -> str:
