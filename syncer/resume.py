@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,7 @@ from syncer.repository.repository import Repository
 
 # A stored name reaches the agent's command line, so it must not look like a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
+_NO_SESSION = "no-session"
 
 
 class StartResult(Result):
@@ -94,7 +96,7 @@ def start(
             "Stop that agent first, or checkpoint it with `runsync run DIR URL` and no command.",
         )
     try:
-        return _resume(run, repository, request)
+        return _resume_or_begin(run, repository, request)
     except NotResumableError as refusal:
         if not _is_damage(refusal.findings):
             raise
@@ -162,6 +164,30 @@ def _is_own_output(file: Path) -> bool:
     with suppress(OSError):
         return any(os.path.samestat(file.stat(), os.fstat(stream)) for stream in (1, 2))
     return False
+
+
+def _resume_or_begin(run: Run, repository: Repository, request: StartRequest) -> StartResult:
+    """A home that has settings and never had a session is a fresh start, and keeps its files."""
+    try:
+        result = _resume(run, repository, request)
+    except NotResumableError as refusal:
+        codes = {found.code for found in refusal.findings if found.severity == "blocks"}
+        if codes != {_NO_SESSION} or _had_sessions(run, repository):
+            raise
+        options = replace(run.options, accept=[*run.options.accept, _NO_SESSION])
+        waived = Run(run.directory, options, run.meter)
+        waived.remembered.update(run.remembered)
+        result = _resume(waived, repository, request)
+    if all(found.code != _NO_SESSION for found in result.findings):
+        return result
+    return StartResult(directory=result.directory, url=result.url, source="fresh", lost=result.lost)
+
+
+def _had_sessions(run: Run, repository: Repository) -> bool:
+    baseline, stored = run.state.baseline(), repository.head.resumable
+    return bool(baseline and baseline.header.sessions) or bool(
+        stored and stored.facts.get("sessions") != 0
+    )
 
 
 def _resume(run: Run, repository: Repository, request: StartRequest) -> StartResult:

@@ -94,6 +94,10 @@ class FileRules:
         """An index is rewritten in place. It is read just before the databases, and pulled last."""
         return "/" not in path and path.endswith(".json")
 
+    def is_append_only(self, path: str) -> bool:
+        """Whether the file only grows, so that a pull may replace it with one that extends it."""
+        return False
+
     def is_login(self, path: str) -> bool:
         return path in self.logins or path.rpartition("/")[2] == ".credentials.json"
 

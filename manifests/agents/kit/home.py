@@ -38,6 +38,9 @@ class ProviderHome(Agent):
     def is_transcript(self, path: str) -> bool:
         return bool(self.provider.id_in_name(path))
 
+    def is_append_only(self, path: str) -> bool:
+        return path.endswith(".jsonl")
+
     def is_index(self, path: str) -> bool:
         return False
 
@@ -65,9 +68,8 @@ class ProviderHome(Agent):
         inspection.sessions = [session for _, session in newest_first]
         inspection.facts = self._facts(inspection.sessions, read)
         if not ranked:
-            remedy = "Check that this is the folder that you meant."
             message = f"there is no {self.provider.title} session here"
-            inspection.findings.append(finding("history-not-started", message, remedy=remedy))
+            inspection.findings.append(finding("no-session", message))
         return inspection
 
     def holds_conversation(self, transcript: Transcript) -> bool:
