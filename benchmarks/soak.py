@@ -32,7 +32,7 @@ def kills(rig):
         done[type(scenario).__name__] += 1
         print(f"\rRecovered from {done.total()} of {KILLS} kills", end="", flush=True)
     print("", dict(done))
-    yield "SIGKILLs after which all of that held", done.total(), "", None
+    yield "SIGKILLs after which those three checks passed", done.total(), "", None
 
 
 def failures(rig):

@@ -25,7 +25,7 @@ from manifests.model.paths import STATE_FOLDER
 from manifests.model.report import Report, Result
 from manifests.system import disk
 from manifests.system.processes import writers_under
-from manifests.system.scan import Listing
+from manifests.system.scan import scan
 from syncer.inspect.status import status
 from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.pull.target import REPLACED, timestamp
@@ -146,8 +146,7 @@ def _directory_for(pattern: Path, repository: Repository) -> Path | None:
 
 
 def _holds_a_run(run: Run) -> bool:
-    listing = Listing()
-    listing.add_tree(run.directory)
+    listing = scan(run.directory, ())
     files = (file for path in listing.stats if not (file := run.directory / path).is_dir())
     has_files = any(run.last_header is not None or not _is_own_output(file) for file in files)
     agent = run.chosen_agent
@@ -242,9 +241,8 @@ def _start_afresh(
 def _agent_of(run: Run, repository: Repository) -> Agent:
     if agent := run.known_agent:
         return agent
-    listing = Listing()
-    listing.add_tree(run.directory)
-    agent, newest = table.detect(run.directory, listing.stats), repository.head.newest
+    paths, newest = scan(run.directory, ()).stats, repository.head.newest
+    agent = table.detect(run.directory, paths)
     return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
 
 

@@ -32,8 +32,7 @@ class Unavailable(Agent):
         self.name, self.logins = name, logins
 
     def inspect(self, view: RunView) -> Inspection:
-        message = f"the rules {self.name} are not on this machine"
-        return Inspection([finding("rules-unavailable", message)])
+        return Inspection([finding("rules-unavailable", f"the rules {self.name} are not here")])
 
 
 def specs() -> Iterator[tuple[str, AgentSpec]]:
@@ -64,7 +63,7 @@ def detect(directory: Path, paths: Collection[str]) -> Agent:
 
 def detect_by_tables(view: RunView) -> Agent:
     """Detect an agent that only its schema identifies. The databases must be pinned by now."""
-    # A nested run's database is that run's, even if it has the tables of a library in the table.
+    # Skip a nested run's databases: they would make its parent folder look like an SDK run.
     nested = tuple(marker for _, spec in specs() for marker in spec.nested_markers)
     databases = [db for p in view.databases if not p.endswith(nested) and (db := view.database(p))]
     fitting = (n for n, spec in specs() if spec.by_tables and any(map(spec.by_tables, databases)))

@@ -182,7 +182,7 @@ CODES = {
     "tool-call-unanswered": Code(
         "warns",
         "A session ends in a tool call with no result.",
-        "Resume it with an agent version that fills one in.",
+        "Resume it with an agent version that supplies the missing result.",
     ),
     "file-newer-than-read": Code(
         "warns",

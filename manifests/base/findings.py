@@ -1,7 +1,5 @@
 """Findings, and the verdict that follows from them."""
 
-import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
@@ -77,20 +75,15 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
 
 
 def waive(
-    findings: Sequence[Finding], codes: Sequence[str], earlier: Iterable[Finding] = ()
+    findings: Iterable[Finding], codes: Sequence[str], earlier: Iterable[Finding] = ()
 ) -> list[Finding]:
-    """Waivers in `earlier` carry over, unless the trouble has grown: they must hide no new loss."""
-    grown = Counter(map(_subject, findings)) - Counter(_subject(f) for f in earlier if f.accepted)
+    """An earlier waiver covers only an identical finding, so it cannot hide a later loss."""
+    waived = {found.identity for found in earlier if found.accepted}
     waiver = {"severity": "warns", "accepted": True}
     return [
-        each.model_copy(update=waiver) if each.code in codes or not grown[_subject(each)] else each
+        each.model_copy(update=waiver) if each.code in codes or each.identity in waived else each
         for each in findings
     ]
-
-
-def _subject(found: Finding) -> tuple[object, ...]:
-    """Of the message, only its counts and ids matter, because a later release may reword it."""
-    return found.code, found.path, found.session, *re.findall(r"\w*\d\w*", found.message)
 
 
 def with_verdicts(sessions: Iterable[Session], findings: Sequence[Finding]) -> list[Session]:

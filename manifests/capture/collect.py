@@ -164,7 +164,7 @@ class Collector:
         pins, must_copy = {}, self._attempts.copy_databases
         for path in databases:
             if clash := self._sidecar_name_clash(path):
-                problem = finding("database-unchecked", clash, path, remedy="Rename that one.")
+                problem = finding("database-unchecked", clash, path, remedy="Rename the other.")
                 self._keep_raw(path, DatabaseState(problem=problem))
                 continue
             with self._left_out_on_error(path, database=True):

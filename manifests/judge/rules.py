@@ -142,7 +142,7 @@ def _check_headerless(view: RunView, path: str, expected: bool) -> Finding | Non
     if expected:
         return finding("database-corrupt", "does not begin with SQLite's header", path)
     if view.has_file(wal) and view.head(wal, 4) in WAL_MAGIC:
-        return finding("database-unchecked", "has a WAL but no header: encrypted or damaged", path)
+        return finding("database-unchecked", "has a WAL but no header: encrypted, or damaged", path)
     if size % 512 == 0 and not path.endswith("Thumbs.db"):
         return finding("database-unchecked", "has whole pages but not SQLite's header", path)
     return None
@@ -156,7 +156,7 @@ def _check_nested_runs(view: RunView) -> Iterator[Finding]:
         nested = (p for p in view.entries if p.endswith(ends) and p.count("/") <= 3) if ends else ()
         if path := next(iter(nested), None):
             folder = next(path.removesuffix(end) for end in ends if path.endswith(end))
-            message = f"is a {name.title()} run inside this directory, so it was not checked"
+            message = f"is a {name.title()} run, and this directory only holds it"
             yield finding("session-unchecked", message, folder, remedy=remedy)
 
 
@@ -189,7 +189,7 @@ def _compare_databases(
         if now is None or not (matters and now.is_sound and before.is_sound):
             continue
         if _lacks_wal(view, path, baseline):
-            yield finding("wal-missing", "lacks the commits that were in its -wal file", path)
+            yield finding("wal-missing", "is as it was without its -wal file's commits", path)
         elif before.has_rows and not now.has_rows:
             yield finding("database-empty", "held rows and now holds none", path)
         elif rollback := rollback_reason(before, now):

@@ -23,7 +23,7 @@ class Original(NamedTuple):
 
 
 class DatabaseImage:
-    """A taken database. Callers use only these methods, so a subclass need not be a file."""
+    """A taken database. Callers use only these methods, and never the file behind them."""
 
     def __init__(self, original: Original, file: Path, index: WalIndex | None = None) -> None:
         self.original, self._file, self._index = original, file, index
@@ -54,7 +54,7 @@ class DatabaseImage:
         return True
 
 
-class BackedUp(DatabaseImage):
+class Copied(DatabaseImage):
     """A private copy, made by SQLite's backup API or byte for byte."""
 
 

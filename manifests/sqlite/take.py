@@ -21,7 +21,7 @@ from manifests.model.manifest import DatabaseState
 from manifests.sqlite import locks
 from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
 from manifests.sqlite.health import raise_if_disk_error, uri
-from manifests.sqlite.image import BackedUp, DatabaseImage, InPlace, Original, Recovered, Unusable
+from manifests.sqlite.image import Copied, DatabaseImage, InPlace, Original, Recovered, Unusable
 from manifests.sqlite.recovery import recover
 from manifests.sqlite.wal import WalIndex, read_index
 from manifests.system.disk import opened
@@ -135,7 +135,7 @@ def _copy(original: Original, descriptor: int, target: Path) -> Pinned:
     for end in logs:
         with suppress(FileNotFoundError):  # a writer rolled back and deleted its journal
             shutil.copyfile(f"{source}{end}", f"{target}{end}")
-    return (_Unrecovered if logs else BackedUp)(original, target, read_index(source))
+    return (_Unrecovered if logs else Copied)(original, target, read_index(source))
 
 
 def _back_up(original: Original, target: Path, at_instant: Callable[[], None]) -> Pinned | None:
@@ -163,4 +163,4 @@ def _back_up(original: Original, target: Path, at_instant: Callable[[], None]) -
     # The backup has its own schema cookie. Restore the source's, which rollback detection compares.
     with target.open("r+b") as file:
         os.pwrite(file.fileno(), struct.pack(">i", cookie), SCHEMA_COOKIE_OFFSET)
-    return BackedUp(original, target)
+    return Copied(original, target)

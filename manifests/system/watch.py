@@ -1,8 +1,8 @@
 """Detect changes to a run by `stat` alone. No file is opened, so no SQLite lock can be lost."""
 
 import stat
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from manifests.model.manifest import Manifest
 from manifests.model.paths import parent_of, split_root
@@ -12,8 +12,7 @@ from manifests.system.scan import scan
 _CLOCK_SKEW_NS = 60 * 10**9
 
 
-@dataclass(frozen=True)
-class Watch:
+class Watch(NamedTuple):
     """The paths to watch: the directory and its attached files, less the excluded ones."""
 
     excludes: tuple[str, ...] = ()

@@ -67,9 +67,7 @@ class Checkpointer:
         self.bytes_sent = 0
 
     def start(self, every: timedelta) -> None:
-        self._timer = threading.Thread(
-            target=self._tick, args=(every.total_seconds(),), daemon=True
-        )
+        self._timer = threading.Thread(target=self._tick, args=[every.total_seconds()], daemon=True)
         self._timer.start()
 
     def stop(self) -> None:
@@ -116,7 +114,7 @@ class Checkpointer:
         due = time.monotonic() + every
         while self.last.outcome != "stopped":
             wait = max(due - time.monotonic(), 0)
-            # look often, so that no other agent's directory is mistaken for ours
+            # Look often, so that no other agent's directory is mistaken for ours.
             if self.directory is None:
                 wait = min(wait, _PATTERN_POLL_SECONDS)
             if self._stop.wait(wait):

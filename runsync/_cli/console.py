@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import click
 
@@ -32,8 +32,7 @@ def supports_styles(stream: TextIO | None) -> bool:
     return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-@dataclass(frozen=True)
-class Console:
+class Console(NamedTuple):
     as_json: bool = False
     quiet: bool = False
     verbose: bool = False
@@ -48,7 +47,7 @@ class Console:
             stream.flush()
 
     def errors(self) -> "Console":
-        return Console(self.as_json, self.quiet, self.verbose, to_stderr=True)
+        return self._replace(to_stderr=True)
 
     def some(self, lines: Sequence[Sequence[str | Styled]], most: int = 20) -> None:
         shown = lines if self.verbose or len(lines) <= most + 1 else lines[:most]

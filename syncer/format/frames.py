@@ -1,6 +1,5 @@
 """Chunks, and the zstd frames in packs that hold them."""
 
-import re
 import threading
 from collections.abc import Iterable
 from functools import cache
@@ -17,10 +16,10 @@ PACKS = "packs"
 # The format fixes these limits for readers. A writer may choose smaller sizes.
 MAX_CHUNK_SIZE = MAX_FRAME_CONTENT = 2**20
 MAX_PACK_SIZE = 64 * 2**20
-_PACK_NAME = r"^[0-9a-f]{32}$"
+PACK_NAME = r"^[0-9a-f]{32}$"
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-PackName = Annotated[str, Field(pattern=_PACK_NAME)]
+PackName = Annotated[str, Field(pattern=PACK_NAME)]
 
 
 class _ZstdContexts(threading.local):
@@ -51,10 +50,6 @@ class PackInfo(NamedTuple):
     size: Annotated[int, Field(ge=0, le=MAX_PACK_SIZE)]
     tag: str
     content: Size
-
-
-def is_pack_name(name: str) -> bool:
-    return re.fullmatch(_PACK_NAME, name) is not None
 
 
 def pack_key(pack: str) -> str:

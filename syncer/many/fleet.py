@@ -20,7 +20,7 @@ from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
 
 Outcome = TypeVar("Outcome", bound=Result)
-Job = Callable[[Remote], Outcome]
+Operation = Callable[[Remote], Outcome]
 
 _LISTINGS_AT_ONCE = 16
 DEEPEST_NAME = 8
@@ -82,7 +82,11 @@ def require_runs(prefix: Remote) -> list[str]:
 
 
 def work_on(
-    job: Job[Outcome], prefix: Address, options: StoreOptions, keyring: Keyring | None, name: str
+    job: Operation[Outcome],
+    prefix: Address,
+    options: StoreOptions,
+    keyring: Keyring | None,
+    name: str,
 ) -> Outcome | ErrorInfo:
     """One run's job, in a thread here or on a Dask worker."""
     try:
@@ -92,7 +96,7 @@ def work_on(
 
 
 def for_each(
-    job: Job[Outcome],
+    job: Operation[Outcome],
     prefix: Remote,
     names: Sequence[str],
     meter: Meter,

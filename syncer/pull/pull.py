@@ -112,6 +112,7 @@ def _pull_or_fall_back(
             raise NotResumableError(message, "", repository.record_damage())
         return _pull_snapshot(run, request, _SnapshotSource(run, repository, wanted))
     except NotResumableError as refusal:
+        # The position records the tip that --fallback passed over, so the next push may follow it.
         skipped = repository.head.tip if request.at is None else ""
         repository = repository.refreshed()
         if repository.has_pruned(wanted):
@@ -180,7 +181,7 @@ def _pull_snapshot(
 
 
 def _replaceable(job: Job, source: _SnapshotSource, position: Position | None) -> dict[str, Entry]:
-    """The files as last pushed or pulled here. None count unless the store still has them."""
+    """The files as last pushed or pulled, which a pull may overwrite if the store has them too."""
     if position is None or not _is_still_stored(source, position):
         return {}
     manifest = job.target.state.kept_manifest(position.manifest)

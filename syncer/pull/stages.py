@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NewType
 
 from manifests.base.errors import NotResumableError
 from manifests.base.findings import Finding
@@ -31,8 +31,6 @@ from syncer.pull.placement import Placement, adapted_header, refuse_collisions
 from syncer.pull.plan import PullPlan, journal_states, plan_pull, to_write
 from syncer.pull.source import Source
 from syncer.pull.target import PullTarget, publish
-
-Recorder = Callable[[Manifest], None]  # writes the installed manifest to `.runsync/`
 
 
 class Job(NamedTuple):
@@ -66,6 +64,10 @@ class Outcome(NamedTuple):
     written: int
     notes: Sequence[Adapted]
     findings: Sequence[Finding] = ()  # in addition to the manifest's
+
+
+Judged = NewType("Judged", Staged)  # only `judge` makes one, and `install` takes nothing else
+Recorder = Callable[[Manifest], None]  # writes the installed manifest to `.runsync/`
 
 
 def capture_local(job: Job, replaceable: Mapping[str, Entry]) -> AbstractContextManager[Captured]:
@@ -147,7 +149,7 @@ def adapt(job: Job, staged: Staged) -> Staged:
     return Staged(manifest, staged.locate, [*staged.notes, *edits.notes], edits.afterwards)
 
 
-def judge(job: Job, staged: Staged) -> Staged:
+def judge(job: Job, staged: Staged) -> Judged:
     """Run the agent's rules on the staged bytes, because the stored verdict is untrusted."""
     header, entries, options = staged.manifest.header, staged.manifest.entries, job.run.options
     view = _view(job, staged.manifest, staged.locate)
@@ -158,11 +160,11 @@ def judge(job: Job, staged: Staged) -> Staged:
     report = report_fields(manifest, session=options.session)
     if report["verdict"] == "not-resumable":
         _refuse_if(job, report["findings"], "is not resumable")
-    return staged._replace(manifest=manifest)
+    return Judged(staged._replace(manifest=manifest))
 
 
 def install(
-    job: Job, local: Captured, plan: PullPlan, staged: Staged, aside_in: Path, record: Recorder
+    job: Job, local: Captured, plan: PullPlan, staged: Judged, aside_in: Path, record: Recorder
 ) -> Outcome:
     """Put the files in place, in an order that lets the next pull finish after a crash."""
     target, manifest, here = job.target, staged.manifest, local.manifest.entries
@@ -175,7 +177,7 @@ def install(
         staging.complete_tree(entries)
     job.run.meter.start("Flushing")
     staging.flush()
-    # A new directory's own files need no installing: `publish` renames their whole tree.
+    # A new directory has no local files that could have changed; only attached roots do.
     touched = (p for p in (*staging.staged, *plan.remove) if not target.is_new or split_root(p)[0])
     refuse_changes_since(local, placement, touched)
     if not target.is_new:

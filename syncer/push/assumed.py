@@ -3,11 +3,12 @@
 from contextlib import suppress
 from typing import NamedTuple
 
+from manifests.directory.state import Ledger
 from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import Cipher, WrappedKey
 from syncer.format.stored_manifest import DamagedSnapshotError, Index, read_index
 from syncer.repository.repository import Repository
-from syncer.tracking.cache import UploadedPack
+from syncer.tracking.cache import StoreCache, UploadedPack
 
 
 class Assumed(NamedTuple):
@@ -31,12 +32,18 @@ class Assumed(NamedTuple):
                 known.chunks.update((chunk.blake3, chunk) for chunk in pack.chunks)
         return known
 
-    def corrected(self, repository: Repository, jobs: int) -> "Assumed":
-        """With the store's own key and newest snapshot in place of the cached ones."""
-        parent, newest = self.parent, repository.head.newest
-        if parent is None or newest is None or parent.snapshot.id != newest.id:
-            parent = None
-            with suppress(DamagedSnapshotError):
-                parent = read_index(newest, repository.pack_reader(jobs).read) if newest else None
-        key = repository.cipher.key
-        return Assumed(parent, self.uploaded, key, encrypted=key is not None, from_cache=False)
+
+def assume(cache: StoreCache, ledger: Ledger, *, encrypt: bool) -> Assumed:
+    uploaded = cache.uploaded()
+    key = uploaded[-1].key if uploaded else None
+    return Assumed(cache.index(), uploaded, key, encrypt or ledger.encrypted, from_cache=True)
+
+
+def corrected(assumed: Assumed, repository: Repository, jobs: int) -> Assumed:
+    """With the store's own key and newest snapshot in place of the cached ones."""
+    parent, newest, key = assumed.parent, repository.head.newest, repository.cipher.key
+    if parent is None or newest is None or parent.snapshot.id != newest.id:
+        parent = None
+        with suppress(DamagedSnapshotError):
+            parent = read_index(newest, repository.pack_reader(jobs).read) if newest else None
+    return Assumed(parent, assumed.uploaded, key, encrypted=key is not None, from_cache=False)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from enum import Enum, auto
+from typing import Literal
 
 from manifests.base.findings import weigh
 from manifests.capture.capture import Captured
@@ -26,33 +26,32 @@ from syncer.tracking.relation import position_at
 _CONFIRMATION_SECONDS = 30
 _MOST_REASONS = 5
 
+# "ask-again": the store may have changed since the preflight.
+# "capture-again": an assumption was wrong, and this capture's packs are of no use.
+Retry = Literal["ask-again", "capture-again"]
 
-class Retry(Enum):
-    ASK_AGAIN = auto()  # the store may have changed since the preflight
-    CAPTURE_AGAIN = auto()  # an assumption was wrong, and this capture's packs are of no use
 
-
-def commit(run: Run, found: Preflight, upload: Upload, got: Captured) -> Position | Retry:
-    repository, writer, state = found.repository, upload.writer, run.state
-    if (cipher := upload.cipher()) is None or cipher.key != repository.cipher.key:
-        return Retry.CAPTURE_AGAIN
+def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | Retry:
+    run, repository, writer, state = upload.run, found.repository, upload.writer, upload.run.state
+    if (cipher := upload.cipher_if_admitted()) is None or cipher.key != repository.cipher.key:
+        return "capture-again"  # the packs were discarded, or the store has another key now
     run.meter.start("Verifying")
     probe = upload.pool.submit(repository.remote.has_create_only_writes)
-    if not _resend_unfit_packs(found, upload, got, run.options.threads):
-        return Retry.CAPTURE_AGAIN
+    if not _resend_unfit_packs(found, upload, captured):
+        return "capture-again"
 
-    if writer.unsent >= SMALLEST_FULL_PACK:
+    if writer.unsent >= SMALLEST_FULL_PACK:  # upload it while the manifest is being encoded
         writer.flush()
     pieces: list[bytes] = []
     root_chunks, root, used = write_manifest(
-        got.manifest, writer.contents, writer.add_chunks, pieces.append
+        captured.manifest, writer.contents, writer.add_chunks, pieces.append
     )
     writer.flush()
 
     # Note the commit as pending first, so that after a crash the next push knows it as its own.
-    snapshot = _next_snapshot(repository.head, got.manifest, run.directory.name, root_chunks)
-    position = position_at(snapshot, state.keep(got.manifest))
-    if found.ancestry.is_pending:
+    snapshot = _next_snapshot(repository.head, captured.manifest, run.directory.name, root_chunks)
+    position = position_at(snapshot, state.keep(captured.manifest))
+    if found.ancestry.is_pending:  # that earlier commit did land, and is about to be replaced
         state.update(positions={**state.ledger.positions, repository.url: found.ancestry.position})
     state.expect_commit(repository.url, position)
 
@@ -60,35 +59,38 @@ def commit(run: Run, found: Preflight, upload: Upload, got: Captured) -> Positio
     probe.result()
     is_stale = time.monotonic() - found.confirmed_at > _CONFIRMATION_SECONDS
     if used & writer.failed or (used & upload.reused and is_stale):
-        return Retry.ASK_AGAIN
+        return "ask-again"
+    # Packs that were still uploading when the root was built are listed in the record instead.
     late = {pack: writer.contents.packs[pack] for pack in sorted(used - root.packs.keys())}
     snapshot = snapshot.model_copy(update={"packs": late})
     if repository.append(repository.head.with_snapshot(snapshot)) is None:
-        return Retry.ASK_AGAIN
+        return "ask-again"
 
-    record_position(run, repository, got, position.manifest, position)
+    record_position(run, repository, captured, position, position.manifest)
     upload.cache.save_index(snapshot, pieces)
     upload.cache.clear_uploaded()
     return position
 
 
 def record_position(
-    run: Run, repository: Repository, got: Captured, manifest_id: str, position: Position
+    run: Run, repository: Repository, captured: Captured, position: Position, manifest_id: str
 ) -> None:
     run.state.update(encrypted=repository.is_encrypted)
-    run.state.adopt(manifest_id, got.manifest, got.cache, (repository.url, position))
+    run.state.adopt(manifest_id, captured.manifest, captured.cache, (repository.url, position))
     run.remember_choices()
 
 
-def _resend_unfit_packs(found: Preflight, upload: Upload, got: Captured, jobs: int) -> bool:
+def _resend_unfit_packs(found: Preflight, upload: Upload, captured: Captured) -> bool:
     """Replace the packs that are lost, or not worth keeping. False if the files lack the bytes."""
     writer, parent = upload.writer, upload.assumed.parent
     # The parent's manifest counts as live, because most of its pieces will be in this one.
     reusable = parent.own_chunks if parent else ()
-    live = live_bytes([*writer.contents.used_by(got.manifest.entries.values()), *reusable])
+    live = live_bytes([*writer.contents.used_by(captured.manifest.entries.values()), *reusable])
     lost = (upload.reused - found.usable.keys()) | writer.failed
     older = {name: found.usable[name] for name in found.usable.keys() - writer.stored}
-    return resend(got.view, writer, lost, packs_to_retire(live, older), jobs)
+    return resend(
+        captured.view, writer, lost, packs_to_retire(live, older), upload.run.options.threads
+    )
 
 
 def _next_snapshot(head: Head, manifest: Manifest, name: str, root: list[Chunk]) -> Snapshot:

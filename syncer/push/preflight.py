@@ -1,5 +1,6 @@
 """What a push must learn from the store before it may commit."""
 
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -8,15 +9,17 @@ from manifests.base.text import command
 from manifests.base.workers import Pool
 from manifests.directory.run import Run
 from manifests.system.disk import TEMPORARY_SUFFIX
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import PLAIN, Cipher, WrappedKey
 from syncer.format.frames import PackInfo
+from syncer.repository.confirm import confirm_packs
 from syncer.repository.keys import WrongPasswordError
 from syncer.repository.log import OWN_NAMES
 from syncer.repository.nesting import refuse_run_above
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository, open_repository
 from syncer.stores.store import Store
-from syncer.tracking.relation import Ancestry
+from syncer.tracking.relation import Ancestry, find_ancestry
 
 _HARMLESS_NAMES = {"lost+found/", ".DS_Store"}
 
@@ -26,6 +29,14 @@ class Preflight(NamedTuple):
     ancestry: Ancestry
     usable: dict[str, PackInfo]  # the packs to be reused that are still intact in the store
     confirmed_at: float  # by `time.monotonic`
+
+
+def preflight(run: Run, repository: Repository, known: ChunkMap, packs: set[str]) -> Preflight:
+    """Find the directory's position, and confirm those of `known`'s packs that a push reuses."""
+    expected = {name: known.packs[name] for name in packs}
+    usable = confirm_packs(repository, expected, lambda: list(known.chunks.values()))
+    ancestry = find_ancestry(run.state.ledger, repository)
+    return Preflight(repository, ancestry, usable, time.monotonic())
 
 
 def open_for_push(

@@ -16,15 +16,17 @@ from manifests.model.manifest import LeftOut, Manifest
 from manifests.model.report import Report, report_fields, stored_verdict
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_entries, read_root
+from syncer.push.assumed import assume, corrected
 from syncer.push.commit import Retry, commit, record_position
 from syncer.push.plan import PushRequest, diverged_error, plan_push
-from syncer.push.preflight import Preflight
+from syncer.push.preflight import Preflight, open_for_push
 from syncer.push.upload import Upload
 from syncer.repository.log import RecordGarbledError
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.pack_writer import PACKS_IN_FLIGHT
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository
+from syncer.tracking.cache import StoreCache
 from syncer.tracking.relation import position_at
 
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
@@ -67,88 +69,93 @@ def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
             state.remember()
         for attempt in range(_CAPTURES):
             with Pool(PACKS_IN_FLIGHT + 2) as pool:
-                head_start = attempt == 0 and not request.force
-                upload = Upload(run, remote, request, pool, head_start=head_start)
-                wanted = CaptureRequest(
+                upload = _begin(run, remote, request, pool, attempt)
+                capture_request = CaptureRequest(
                     sink=upload.writer,
                     cache=stat_cache,
                     scratch_parent=None if request.dry_run else state.folder,
-                    baseline=_borrow_baseline(run, upload, request) if request.force else None,
+                    baseline=_borrow_baseline(upload) if request.force else None,
                 )
-                with capture(run, wanted) as got:
-                    if ending := _conclude(run, request, upload, got):
-                        return _result(run, request, upload, got, ending, bytes_sent)
+                with capture(run, capture_request) as captured:
+                    if isinstance(ending := _conclude(upload, captured), _Ending):
+                        return _result(upload, captured, ending, bytes_sent)
             bytes_sent += upload.bytes_sent
     raise UnavailableError(
         f"{remote.url} and {run.directory} kept changing during the push", "Run the command again."
     )
 
 
-def _conclude(run: Run, request: PushRequest, upload: Upload, got: Captured) -> _Ending | None:
-    """Act on one capture until the store accepts the outcome. None: capture again."""
-    if not got.manifest.files and not got.manifest.header.left_out:
-        raise _empty_error(run)
-    if request.only_resumable and stored_verdict(got.manifest.header) != "resumable":
-        failed = upload.preflight.exception()
-        return _Ending("skipped", None if failed else upload.preflight.result().repository)
-    found, was_garbled = upload.preflight.result(), False
+def _begin(run: Run, remote: Remote, request: PushRequest, pool: Pool, attempt: int) -> Upload:
+    """Start reading the head. A first attempt trusts the cache, and does not wait for it."""
+    ledger = run.state.ledger
+    assumed = assume(StoreCache(run.state, remote.url), ledger, encrypt=request.encrypt)
+    opening = pool.submit(open_for_push, run, remote, encrypt=assumed.encrypted, key=assumed.key)
+    if request.force or attempt > 0 or (ledger.positions and assumed.parent is None):
+        assumed = corrected(assumed, opening.result(), run.options.threads)
+    return Upload(run, remote, request, assumed, pool, opening)
+
+
+def _conclude(upload: Upload, captured: Captured) -> _Ending | Retry:
+    """Act on one capture until the store accepts the outcome, or a new capture is needed."""
+    manifest, first = captured.manifest, upload.first_preflight
+    if not manifest.files and not manifest.header.left_out:
+        raise _empty_error(upload.run)
+    if upload.request.only_resumable and stored_verdict(manifest.header) != "resumable":
+        # Nothing is to be stored, so a store that cannot be reached does not fail this push.
+        return _Ending("skipped", None if first.exception() else first.result().repository)
+    found, was_garbled = first.result(), False
     for _ in range(COMMIT_ROUNDS):
         try:
-            ending = _act(run, request, upload, got, found)
+            ending = _act(upload, captured, found)
         except RecordGarbledError:
             if was_garbled:  # once may be the network, but twice is the store
                 raise
-            ending, was_garbled = Retry.ASK_AGAIN, True
-        if ending is not Retry.ASK_AGAIN:
-            return None if ending is Retry.CAPTURE_AGAIN else ending
+            ending, was_garbled = "ask-again", True
+        if ending != "ask-again":
+            return ending
         found = upload.preflight_again(found.repository)
     raise upload.remote.too_busy()
 
 
-def _act(
-    run: Run, request: PushRequest, upload: Upload, got: Captured, found: Preflight
-) -> _Ending | Retry:
-    repository, position = found.repository, found.ancestry.position
-    before = run.state.kept_manifest(position.manifest) if position else None
-    match plan_push(upload.assumed, found, before, got.manifest, force=request.force):
+def _act(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retry:
+    request, repository, position = upload.request, found.repository, found.ancestry.position
+    before = upload.run.state.kept_manifest(position.manifest) if position else None
+    match plan_push(upload.assumed, found, before, captured.manifest, force=request.force):
         case "capture-again":
-            return Retry.CAPTURE_AGAIN
+            return "capture-again"
         case "diverged":
-            return _adopt_or_refuse(run, request, got, found)
+            return _adopt_or_refuse(upload, captured, found)
         case "unchanged" | "behind" as outcome:
             if position and not request.dry_run:
-                _keep_position(run, repository, got, position)
+                _stay_at(position, upload.run, repository, captured)
             return _Ending(outcome, repository, position)
         case action:
-            committed = None if request.dry_run else commit(run, found, upload, got)
-            if isinstance(committed, Retry):
+            committed = None if request.dry_run else commit(found, upload, captured)
+            if isinstance(committed, str):
                 return committed
             return _Ending("healed" if action == "heal" else "pushed", repository, committed)
 
 
-def _keep_position(run: Run, repository: Repository, got: Captured, position: Position) -> None:
+def _stay_at(position: Position, run: Run, repository: Repository, captured: Captured) -> None:
     """With nothing to commit, write the directory's state only if it is out of date."""
-    state = run.state
-    is_recorded = state.ledger.positions.get(repository.url) == position
-    if not is_recorded or got.cache.keys != state.stat_cache().keys:
-        record_position(run, repository, got, state.keep(got.manifest), position)
+    is_recorded = run.state.ledger.positions.get(repository.url) == position
+    if not is_recorded or captured.cache.keys != run.state.stat_cache().keys:
+        record_position(run, repository, captured, position, run.state.keep(captured.manifest))
     run.remember_choices()
 
 
-def _adopt_or_refuse(
-    run: Run, request: PushRequest, got: Captured, found: Preflight
-) -> _Ending | Retry:
+def _adopt_or_refuse(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retry:
     """A directory that equals the newest snapshot, such as a copy by rsync, is no conflict."""
-    repository, head = found.repository, found.repository.head
-    newest = head.newest
-    if not (newest and head.tip == newest.id and _equals(run, repository, newest, got.manifest)):
+    run, repository, head = upload.run, found.repository, found.repository.head
+    newest, manifest = head.newest, captured.manifest
+    if not (newest and head.tip == newest.id and _equals(run, repository, newest, manifest)):
         repository.refuse_fork()
         raise diverged_error(head, found.ancestry, repository.url, run.directory)
-    if request.dry_run:
+    if upload.request.dry_run:
         return _Ending("unchanged", repository, position_at(newest, ""))
-    position = position_at(newest, run.state.keep(got.manifest))
-    record_position(run, repository, got, position.manifest, position)
-    return Retry.CAPTURE_AGAIN  # as that snapshot's descendant, to see whether it needs healing
+    position = position_at(newest, run.state.keep(manifest))
+    record_position(run, repository, captured, position, position.manifest)
+    return "capture-again"  # as that snapshot's descendant, to see whether it needs healing
 
 
 def _equals(run: Run, repository: Repository, snapshot: Snapshot, manifest: Manifest) -> bool:
@@ -158,13 +165,13 @@ def _equals(run: Run, repository: Repository, snapshot: Snapshot, manifest: Mani
     return stored is not None and not any(differences(stored.entries, manifest.entries))
 
 
-def _borrow_baseline(run: Run, upload: Upload, request: PushRequest) -> Manifest | None:
+def _borrow_baseline(upload: Upload) -> Manifest | None:
     """A copy without `.runsync/` may have lost history too, so compare it with the store's."""
-    repository = upload.preflight.result().repository
+    run, repository = upload.run, upload.first_preflight.result().repository
     if repository.head.resumable is None or run.state.baseline() is not None:
         return None
     baseline = _stored_manifest(run, repository, repository.head.resumable)
-    if baseline is not None and not request.dry_run:
+    if baseline is not None and not upload.request.dry_run:
         run.state.update(baseline=run.state.keep(baseline))
     return baseline
 
@@ -176,23 +183,21 @@ def _stored_manifest(run: Run, repository: Repository, snapshot: Snapshot) -> Ma
     return None
 
 
-def _result(
-    run: Run, request: PushRequest, upload: Upload, got: Captured, ending: _Ending, sent_before: int
-) -> PushResult:
+def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: int) -> PushResult:
     outcome, repository, position = ending
     upload.writer.wait()
     unencrypted = repository.unencrypted_warning() if repository else []
     return PushResult(
-        **report_fields(got.manifest, [*filesystem_warnings(got.view), *unencrypted]),
-        directory=str(run.directory),
+        **report_fields(captured.manifest, [*filesystem_warnings(captured.view), *unencrypted]),
+        directory=str(upload.run.directory),
         url=upload.remote.url,
         outcome=outcome,
         snapshot=position.snapshot if position else None,
         snapshot_id=position.id if position else None,
         bytes_sent=sent_before + upload.bytes_sent,
         encrypted=repository.is_encrypted if repository else upload.assumed.encrypted,
-        left_out=got.manifest.header.left_out,
-        dry_run=request.dry_run,
+        left_out=captured.manifest.header.left_out,
+        dry_run=upload.request.dry_run,
     )
 
 

@@ -66,12 +66,11 @@ class Assembly:
                 yield data
         if lost:
             state = self._reader.damaged.get(lost[0].pack, "damaged")
-            self._note_damage(entry, f"has bytes in pack {lost[0].pack}, which is {state}")
+            message = f"has bytes in pack {lost[0].pack}, which is {state}"
+            self.damaged[entry.path] = finding("stored-bytes-damaged", message, entry.path)
         elif hasher and hasher.hexdigest() != entry.blake3:
-            self._note_damage(entry, "does not match its hash, although each of its chunks does")
-
-    def _note_damage(self, entry: Entry, message: str) -> None:
-        self.damaged[entry.path] = finding("stored-bytes-damaged", message, entry.path)
+            message = "does not match its hash, although each of its chunks does"
+            self.damaged[entry.path] = finding("stored-bytes-damaged", message, entry.path)
 
     def _reusable(self, entries: Iterable[Entry], local: RunView) -> Iterator[tuple[str, _Local]]:
         by_hash: Mapping[str, Entry] = {e.blake3: e for e in local.entries.values() if e.size}

@@ -38,7 +38,8 @@ def confirm_packs(
         return {}
     candidates = packs.keys() - head.condemned - head.damaged_packs
     found = find_packs(repository.store, candidates, head.number)
-    usable = {name: packs[name] for name, now in found.items() if now[1:3] == packs[name][:2]}
+    same = (n for n, now in found.items() if now.size == packs[n].size and now.tag == packs[n].tag)
+    usable = {name: packs[name] for name in same}
     retagged: dict[str, list[Chunk]] = {name: [] for name in found.keys() - usable.keys()}
     for chunk in chunks_in() if retagged else ():
         if chunk.pack in retagged:

@@ -106,7 +106,7 @@ def with_snapshot(
 
 
 def _numbered(repository: Repository, wanted: int) -> list[Snapshot]:
-    """A binary search: prunes and scrubs use up record numbers, so those are not the snapshots'."""
+    """Binary search, because prunes and scrubs make record numbers differ from snapshot numbers."""
     kept = repository.head.kept
     starts = [0, *accumulate(last - first + 1 for first, last in kept)]
 

@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from manifests.base.errors import NotResumableError, UnavailableError
 from syncer.format.cipher import PLAIN, Cipher
-from syncer.format.frames import PACKS, is_pack_name
+from syncer.format.frames import PACK_NAME, PACKS
 from syncer.format.head import Head
 from syncer.format.records import (
     MAX_RECORD_NUMBER,
@@ -140,7 +140,7 @@ def is_run(store: Store) -> bool:
 
 
 def list_packs(store: Store) -> dict[str, Stored]:
-    return {found.name: found for found in store.objects(PACKS) if is_pack_name(found.name)}
+    return {pack.name: pack for pack in store.objects(PACKS) if re.fullmatch(PACK_NAME, pack.name)}
 
 
 def has_old_packs(store: Store) -> bool:

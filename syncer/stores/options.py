@@ -1,14 +1,14 @@
 """How to reach a store."""
 
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from manifests.base.errors import UsageError
 
 _ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 
 
-@dataclass(frozen=True)
-class S3Options:
+class S3Options(NamedTuple):
     profile: str | None = None
     endpoint_url: str | None = None
     sse: str | None = None
@@ -16,7 +16,7 @@ class S3Options:
     storage_class: str | None = None
 
     def __bool__(self) -> bool:
-        return any(astuple(self))
+        return any(self)
 
 
 @dataclass(frozen=True, kw_only=True)

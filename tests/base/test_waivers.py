@@ -1,4 +1,4 @@
-"""A waiver lasts through a rewording of its finding, but covers no further loss."""
+"""A waiver covers only the very finding that the user accepted."""
 
 import pytest
 
@@ -13,11 +13,11 @@ def lost(message, path="session.db"):
     ("now", "accepted"),
     [
         ([lost("agent 4f2a had 9 items and has 7")], [True]),
-        ([lost("the history of agent 4f2a fell from 9 items to 7")], [True]),
+        ([lost("agent 4f2a had 9 notes and has 7")], [False]),
         ([lost("agent 4f2a had 9 items and has 5")], [False]),
         ([lost("agent 4f2b had 9 items and has 7")], [False]),
         ([lost("agent 4f2a had 9 items and has 7", "other.db")], [False]),
-        ([lost("agent 4f2a had 9 items and has 7"), lost("4f2a: 9 notes, now 7")], [False, False]),
+        ([lost("agent 4f2a had 9 items and has 7"), lost("4f2a: 9 notes, now 7")], [True, False]),
     ],
 )
 def test_an_earlier_waiver(now, accepted):

@@ -6,10 +6,15 @@ import pytest
 
 import runsync
 from manifests.directory.state import Position
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.frames import PackInfo
 from syncer.format.head import Head
-from syncer.push.plan import decide, has_changed
+from syncer.format.stored_manifest import Index
+from syncer.push.assumed import Assumed
+from syncer.push.plan import decide, has_changed, plan_push
+from syncer.push.preflight import Preflight
 from syncer.push.repack import packs_to_retire
+from syncer.repository.repository import Repository
 from syncer.tracking.relation import Ancestry
 from tests.support.faults import intercept
 from tests.support.runs import add_history, flip_bit, warning
@@ -40,6 +45,37 @@ MB = 2**20
 def test_decide(head, status, changed, intact, force, action):
     ancestry = ancestry_in(status)
     assert decide(head, ancestry, changed=changed, intact=intact, force=force) == action
+
+
+def planned(head, parent="a", usable=("pack",), from_cache=True, is_pending=False, blocked_by=None):
+    """For a directory whose files have not changed since the snapshot "a"."""
+    index = Index(head_of(parent).newest, None, ChunkMap(packs={"pack": None}))
+    assumed = Assumed(index, [], None, False, from_cache)
+    ancestry = ancestry_in("current")._replace(is_pending=is_pending)
+    found = Preflight(Repository(None, head, None), ancestry, dict.fromkeys(usable), 0)
+    manifest = manifest_of({"file": "1"}, blocked_by)
+    return plan_push(assumed, found, manifest, manifest, force=False)
+
+
+@pytest.mark.parametrize(
+    ("situation", "action"),
+    [
+        ({}, "unchanged"),
+        ({"usable": ()}, "heal"),
+        ({"parent": "older"}, "capture-again"),
+        ({"parent": "older", "from_cache": False}, "heal"),
+        ({"blocked_by": "database-missing"}, "commit"),
+        ({"is_pending": True}, "unchanged"),
+    ],
+)
+def test_plan_push(situation, action):
+    assert planned(head_of("a"), **situation) == action
+
+
+def test_a_pending_commit_that_raced_a_prune_is_committed_again():
+    (record,) = head_of("a").records.values()
+    raced = Head({"ours": record, "the prune's": record})
+    assert (planned(raced), planned(raced, is_pending=True)) == ("unchanged", "commit")
 
 
 def test_a_position_that_passed_over_the_tip_is_committed_even_if_unchanged():

@@ -11,7 +11,7 @@ import pytest
 
 from manifests.contract.view import RunView
 from manifests.model.manifest import Entry
-from manifests.sqlite.image import BackedUp, DatabaseImage, InPlace, Recovered, Unusable
+from manifests.sqlite.image import Copied, DatabaseImage, InPlace, Recovered, Unusable
 from manifests.sqlite.take import pin, take
 from manifests.system.scan import stat_of
 from manifests.system.scratch import Scratch
@@ -53,7 +53,7 @@ def test_an_idle_database_is_read_in_place_until_it_changes(database, taken):
 def test_a_copy_outlasts_a_change(database, taken):
     image = taken(copy=True)
     execute(database, INSERT)
-    assert (type(image), rows(image), image.is_cacheable()) == (BackedUp, 1, False)
+    assert (type(image), rows(image), image.is_cacheable()) == (Copied, 1, False)
     assert image.is_still_valid()
 
 
@@ -63,7 +63,7 @@ def test_a_database_in_use_is_backed_up_with_its_wal(database, taken):
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
         image = taken()
-    assert (type(image), rows(image), image.original.live) == (BackedUp, 2, True)
+    assert (type(image), rows(image), image.original.live) == (Copied, 2, True)
 
 
 def test_a_crashed_database_is_recovered(database, taken):

@@ -14,7 +14,10 @@ _NOW = datetime(2026, 1, 2, tzinfo=UTC)
 
 def head_of(*ids, unreadable=()):
     """Record 2 holds a snapshot with that id. Several ids make a fork."""
-    snapshots = {id: Snapshot.model_construct(id=id, record=2, created=_NOW) for id in ids}
+    snapshots = {
+        id: Snapshot.model_construct(id=id, record=2, created=_NOW, verdict="resumable")
+        for id in ids
+    }
     records = {id: Record.model_construct(number=2, newest=s) for id, s in snapshots.items()}
     return Head(records, unreadable)
 

@@ -22,7 +22,7 @@ _START_ANEW = "Start the workflow anew, or choose another run with --session."
 
 
 def branch_tips(rows: Rows, earlier: Mapping[str, str]) -> dict[str, str]:
-    """Each run's commit. If the repository here lacks the recorded one, that one is kept."""
+    """The commit that each run needs. A recorded commit is kept if this repository lacks it."""
     tips = {}
     for run in rows.unfinished:
         admin, known = _admin(rows, run), earlier.get(run.id, "")

@@ -122,7 +122,7 @@ class Rows:
 
     @cached_property
     def conversations(self) -> dict[str, str]:
-        """Each one's working directory."""
+        """The working directory of each conversation."""
         return {
             name: as_path(cwd) or self.repositories.get(codebase, "")
             for name, cwd, codebase in self.texts("conversations", "id cwd codebase_id")

@@ -72,9 +72,7 @@ class Archon(Agent):
 
     def inspect(self, view: RunView) -> Inspection:
         if DATABASE not in view.entries:
-            return Inspection(
-                [finding("session-unchecked", f"runs cannot be listed without {DATABASE}")]
-            )
+            return Inspection([finding("session-unchecked", f"no run is known without {DATABASE}")])
         if (rows := Rows.of(view)) is None:
             database = view.database(DATABASE)
             problem = schema_problem(database) if database else None
@@ -207,7 +205,7 @@ def _check_run(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     for node, data in rows.progress(run).completed.items():
         if spill := as_path(data.get("node_output_spill_path")):
             path, size = rows.inside(spill) or spill, data.get("node_output_original_bytes")
-            consequence = "so later nodes would get it truncated"
+            consequence = "so later nodes would get it clipped"
             if not view.has_file(path):
                 yield run.finding(
                     "file-missing", f"node {node}'s output is gone, {consequence}", path

@@ -93,7 +93,7 @@ class ProviderSessions:
     def _check_file(self, handle: Handle, resumer: str | None) -> Iterator[Finding]:
         provider, path = PROVIDERS.get(handle.provider), self.path_of(handle)
         if provider is None or (path and not path.endswith(".jsonl")):
-            problem = "is stored in a format that runsync cannot check"
+            problem = "is kept in a form that runsync cannot check"
             severity: Severity = "unchecked" if handle.run else "warns"
             yield handle.finding("session-unchecked", problem, path, severity=severity)
             return

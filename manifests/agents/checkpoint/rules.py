@@ -28,7 +28,7 @@ class Checkpoint(Agent):
         named = sorted(filter(self.needs, view.entries), key=lambda path: (len(path), path))
         files = list(filter(view.has_file, named))
         if named and not files:
-            message = "is a link or a folder, so a copy would hold no checkpoint"
+            message = "is a link or a folder, so no checkpoint travels with the run"
             return Inspection([finding("file-missing", message, named[0])])
         if not files:
             message = "there is no checkpoint file: the run is complete, or will start afresh"

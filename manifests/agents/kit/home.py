@@ -103,7 +103,7 @@ class ProviderHome(Agent):
         if transcript.id and transcript.id != session:
             problems.append(("history-damaged", "has the header of another session"))
         if not transcript.roles and transcript.id != "":
-            problems.append(("history-missing", "holds no turn, so a resume would start empty"))
+            problems.append(("history-missing", "holds no turn, so it would resume with none"))
         for code, message in problems:
             yield finding(code, message, transcript.path, session=session)
 
@@ -142,7 +142,7 @@ def _session(session: str, transcript: Transcript) -> Session:
 
 
 def _keep_listed(sessions: list[Session], cut: Session, *, was_newest: bool) -> None:
-    """Keep a shortened session listed, and first if it was, so that its finding still blocks."""
+    """A session that lost turns keeps its place in the list, so that its finding still blocks."""
     place = next((n for n, session in enumerate(sessions) if session.id == cut.id), None)
     if place is None:
         sessions.append(cut.model_copy(update={"items": 0}))

@@ -18,7 +18,7 @@ from manifests.system.machine import PathMap
 
 TOP = "."  # the key in `workdirs` when the run's directory is itself one project's folder
 
-LONG_PATH = "was moved to a path so long that the agent may look for it under another name"
+LONG_PATH = "was moved to a path so long that Claude Code may look for it under another name"
 LONG_PATH_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
 
 
@@ -127,7 +127,7 @@ class ProjectFolders(ProviderHome):
         return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
 
     def _folders_by_file(self, manifest: Manifest) -> dict[str, str]:
-        """Each transcript's folder. One that is in several folders identifies none of them."""
+        """Map each transcript's name to its folder, omitting the names that are in several."""
         found: dict[str, list[str]] = {}
         for path in filter(self.is_transcript, manifest.entries):
             found.setdefault(os.path.basename(path), []).append(folder_of(path))

@@ -49,7 +49,7 @@ class Transcript:
         elif self.bad_line:
             yield "history-damaged", f"has an unreadable entry in line {self.bad_line}"
         elif self.is_chain_broken:
-            yield "history-damaged", "has a broken chain of entries, so earlier turns would be lost"
+            yield "history-damaged", "has a broken chain of entries, which hides the earlier turns"
         if self.is_torn:
             yield "transcript-torn", "ends in half a line"
 

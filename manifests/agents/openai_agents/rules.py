@@ -17,7 +17,7 @@ from manifests.sqlite.health import column_names, quoted
 class OpenAIAgents(SessionStore):
     name = "openai-agents"
     items_fact = "items"
-    if_lost = "the SDK would silently begin a new conversation"
+    if_lost = "the SDK would begin a new conversation without a word"
     has_tables = staticmethod(has_sdk_tables)
 
     def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:

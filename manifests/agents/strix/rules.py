@@ -176,7 +176,7 @@ def _check_histories(
     for agent in agents:
         label = f"agent {agent} ({names[agent]})" if agent in names else f"agent {agent}"
         if agent not in histories and agent in worked:
-            message = f"has no history for {label}, although other files show that it has worked"
+            message = f"has no history for {label}, which has worked"
             yield finding("history-missing", message, DATABASE)
         elif agent not in histories:
             yield finding("history-not-started", f"has no history yet for {label}", DATABASE)
