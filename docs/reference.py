@@ -12,6 +12,8 @@ import runsync
 from docs.blocks import table
 from manifests.base.codes import CODES
 from runsync._cli.main import cli
+from tests.conformance.driver import all_drivers
+from tests.conformance.harness.report import traceless_table
 
 HERE = Path(__file__).parent
 _ON_EVERY_COMMAND = ("as_json", "quiet", "verbose")
@@ -22,6 +24,7 @@ def blocks():
     yield HERE / "findings.md", "codes", _codes()
     yield HERE / "api.md", "functions", _functions()
     yield HERE / "api.md", "types", _types()
+    yield HERE / "agents.md", "traceless", traceless_table(all_drivers().values())
 
 
 def _commands():

@@ -8,7 +8,6 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from docs import blocks
 from tests.conformance import machine
 from tests.conformance.damage import SOUND
 from tests.conformance.driver import all_drivers
@@ -60,7 +59,6 @@ def judge(drivers, options):
         print(f"{text}\n       listed in {machine.as_seen_outside(file)}", flush=True)
         if options.write:
             report.write_rows([report.row(driver, score)])
-            blocks.fill(report.PAGE, "traceless", report.traceless_table(all_drivers().values()))
         failed |= bool(score.misses or score.counts["untried"])
     return int(failed)
 
@@ -136,7 +134,7 @@ def _parser():
     option("--minutes", type=float, default=math.inf, help="stop each run's cases after so long")
     option = step(judge)
     option("--moves", action="store_true", help="have the real agent resume the pulled copies")
-    option("--write", action="store_true", help="update the tables in docs/agents.md")
+    option("--write", action="store_true", help="update the table in docs/agents.md")
     option("--lists", type=Path, default=RESULTS, help="the folder for the lists")
     option = step(show)
     option("--case", required=True, metavar="RUN/SESSION/DAMAGE")
