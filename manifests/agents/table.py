@@ -20,6 +20,8 @@ AGENTS = (
     "claude-code",
     "codex",
     "pi",
+    "gemini",
+    "adk",
     "openai-agents",
     "langgraph",
 )

@@ -211,6 +211,12 @@ CODES = {
         "Stop that process.",
         is_local=True,
     ),
+    "storage-off": Code(
+        "blocks",
+        "A variable in this environment makes the agent keep sessions in memory only.",
+        "Change the variable that the message names.",
+        is_local=True,
+    ),
     "checkpoint-gone": Code(
         "warns",
         "The checkpoint file is gone: the run is complete, or will start afresh.",

@@ -113,13 +113,7 @@ class ProjectFolders(ProviderHome):
         raise NotImplementedError
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
-        origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
-        if place := to.as_before(cwd, origin):
-            return self.provider.seen_as(place)
-        is_mapped = to.asked.covers(cwd) or to.asked.covers(origin)
-        # Guess a path under the new home only if the project is not at its recorded path.
-        is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
-        return self.provider.seen_as(guess if is_mapped or is_likely else origin)
+        return self.provider.seen_as(moved_project(cwd, header, to))
 
     def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
         """A project's folder has another name on each machine, but the same transcripts."""
@@ -140,6 +134,16 @@ class ProjectFolders(ProviderHome):
             if is_named and (new := self.moved_workdir(cwd, header, to)) != cwd:
                 names[folder] = os.path.join(os.path.dirname(folder), self.provider.folder_for(new))
         return folder_renamer(names)
+
+
+def moved_project(cwd: str, header: Header, to: Destination) -> str:
+    origin, guess = PathMap.of(header.moved)(cwd), to.move(cwd)
+    if place := to.as_before(cwd, origin):
+        return place
+    is_mapped = to.asked.covers(cwd) or to.asked.covers(origin)
+    # Guess a path under the new home only if the project is not at its recorded path.
+    is_likely = not os.path.isdir(origin) and os.path.isdir(guess)
+    return guess if is_mapped or is_likely else origin
 
 
 def folder_of(path: str) -> str:

@@ -1,0 +1,1 @@
+"""Google ADK: sessions in one of two SQLite schemas, and artifacts in files."""

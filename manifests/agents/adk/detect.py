@@ -1,0 +1,32 @@
+"""Detect an ADK agent's folder, its `.adk`, a folder of agents, or ADK's tables under any name."""
+
+import sqlite3
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import matches
+from manifests.contract.agent import AgentSpec
+from manifests.sqlite.health import column_names
+
+FOLDER = ".adk"
+DATABASE = "session.db"
+METADATA = "adk_internal_metadata"
+_OWN_FILES = r"(?:session\.db(?:-journal|-wal)?|artifacts/(?:apps|users)/.+)"
+
+
+def is_adk(directory: Path, paths: Collection[str]) -> bool:
+    # `~/.adk` holds only settings, so the folder's name is not enough.
+    if directory.name == FOLDER:
+        return any(matches(_OWN_FILES, path) for path in paths)
+    return any(matches(rf"(?:[^/]+/)?\.adk/{_OWN_FILES}", p) for p in paths if FOLDER in p)
+
+
+def has_adk_tables(database: sqlite3.Connection) -> bool:
+    return (
+        column_names(database, "events") >= {"app_name", "user_id", "session_id", "invocation_id"}
+        or column_names(database, "sessions") >= {"app_name", "user_id", "state", "update_time"}
+        or bool(column_names(database, METADATA))
+    )
+
+
+SPEC = AgentSpec("Adk", is_adk, has_adk_tables, run_markers=(f"{FOLDER}/{DATABASE}",))

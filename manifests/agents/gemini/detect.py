@@ -1,0 +1,36 @@
+"""Detect Gemini CLI's home, the folder that holds it, or a part of it with sessions."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import matches
+from manifests.contract.agent import AgentSpec
+
+HOME = ".gemini"
+VARIABLE = "GEMINI_CLI_HOME"  # replaces the user's home directory, so HOME is still added to it
+MARKER = ".project_root"
+# What precedes a transcript's name, if the run is the home or anything from there down to `chats`.
+CHATS = r"(?:(?:(?:(?:\.gemini/)?tmp/)?[^/]+/)?chats/)?"
+_TRANSCRIPT = rf"{CHATS}session-\d{{4}}-\d\d-\d\dT\d\d-\d\d-[^/]+\.jsonl?"
+_MARKERS = r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.project_root"
+
+
+def configured_home() -> Path:
+    return Path(os.path.realpath(Path(os.environ.get(VARIABLE) or Path.home(), HOME)))
+
+
+def is_gemini(directory: Path, paths: Collection[str]) -> bool:
+    named = os.environ.get(VARIABLE)
+    if directory == configured_home() or (named and os.path.realpath(named) == str(directory)):
+        return True
+    signs = [p for p in paths if p.endswith(MARKER) or "session-" in p]
+    signs = [p for p in signs if matches(f"{_TRANSCRIPT}|{_MARKERS}", p)]
+    if any(path.startswith(f"{HOME}/") for path in signs):
+        # A user's whole home directory also holds other programs' files.
+        return all(path.partition("/")[0] == HOME for path in paths)
+    # A project can keep an exported transcript among its own files.
+    return any("/" in path or directory.name == "chats" for path in signs)
+
+
+SPEC = AgentSpec("Gemini", is_gemini)

@@ -1,0 +1,171 @@
+"""Gemini CLI: `tmp/<project>/chats/session-<time>-<id>.jsonl`. Despite `tmp`, the only copy."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from manifests.agents.gemini import projects, retention
+from manifests.agents.gemini.detect import CHATS, HOME, MARKER, VARIABLE, configured_home
+from manifests.agents.gemini.machine import UPDATED_MARK, Machine, home_of
+from manifests.agents.gemini.replay import replay
+from manifests.agents.gemini.sessions import (
+    SHORT_ID,
+    SUB_AGENT,
+    TRANSCRIPT,
+    Found,
+    find_sessions,
+    folder_of,
+    short_id_in,
+)
+from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.home import cut_short
+from manifests.agents.kit.project_folders import folder_renamer, moved_project
+from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
+from manifests.base.findings import Finding, Session, finding, select_session
+from manifests.base.text import as_fact, command
+from manifests.contract.adaptation import Adaptation
+from manifests.contract.agent import Agent, Destination, Inspection
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header, Manifest
+
+_is_login = matches_any(
+    rf"(?:\.gemini/)?{name}"
+    for name in (
+        r"(?:oauth_creds|google_accounts|gemini-credentials|(?:mcp|a2a)-oauth-tokens)[^/]*",
+        r"(?:extensions/[^/]+/)?\.env",
+        # What this machine is, and which folders and hooks its user allowed to run code.
+        r"(?:installation_id|trustedFolders\.json|trusted_hooks\.json)",
+    )
+)
+_is_needed = matches_any(
+    [TRANSCRIPT, SUB_AGENT, rf"{CHATS}(?<=chats/)", r"(?:\.gemini/)?tmp/(?:[^/]+/\.project_root)?"]
+)
+_is_index = matches_any([r"(?:\.gemini/)?projects\.json"])
+
+
+class Gemini(Agent):
+    name = "gemini"
+    tested_version = "0.72.0"
+    shares_directory = True
+
+    def own_folder(self, directory: Path) -> str | None:
+        return HOME if (directory / HOME).is_dir() else None
+
+    def is_index(self, path: str) -> bool:
+        return _is_index(path)
+
+    def is_append_only(self, path: str) -> bool:
+        return path.endswith(".jsonl")
+
+    def is_login(self, path: str) -> bool:
+        return _is_login(path) or super().is_login(path)
+
+    def is_session_database(self, path: str) -> bool:
+        return False
+
+    def needs(self, path: str) -> bool:
+        return _is_needed(path)
+
+    def inspect(self, view: RunView) -> Inspection:
+        owners = projects.claims(view)
+        inspection = Inspection(workdirs={folder: paths[0] for folder, paths in owners.items()})
+        sessions = find_sessions(view, owners)
+        for session in sessions:
+            _add(inspection, session, owners.get(folder_of(session.path), []))
+        inspection.facts = {"sessions": len(sessions)}
+        inspection.facts["messages"] = sum(each.items or 0 for each in inspection.sessions)
+        if not sessions:
+            inspection.findings.append(finding("no-session", "there is no Gemini CLI session here"))
+        elif (newest := sessions[0].read) and newest.model:
+            inspection.facts["model"] = newest.model
+        return inspection
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        _list_emptied(view, now, before.header)
+        return [
+            *lost_history(now, before.header, None, lambda *n: f"the transcript {cut_short(*n)}"),
+            *gone_sessions(now, before.header, None, "Gemini CLI deletes old sessions by itself"),
+        ]
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        machine = Machine(view, header)
+        return [
+            found.model_copy(update={"session": session.id})
+            for session in header.sessions
+            for found in machine.check(session.id)
+        ]
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
+        """By id, because `--resume latest` silently starts afresh if it finds no session."""
+        if (chosen := select_session(header.sessions, session)) is None:
+            return None
+        ends = tuple(f"-{chosen.id[:SHORT_ID]}{suffix}" for suffix in (".json", ".jsonl"))
+        folders = ("", "chats/", "*/chats/", "tmp/*/chats/", f"{HOME}/tmp/*/chats/")
+        copies = [
+            (header.workdirs.get(folder_of(str(file.relative_to(directory))), ""), file)
+            for folder in folders
+            for file in directory.glob(f"{folder}session-*")
+            if file.name.endswith(ends)
+        ]
+        if not copies:
+            return None
+        project, file = max(copies, key=lambda copy: (os.path.isdir(copy[0]), copy[1]))
+        start = command("gemini", "--session-file", file)
+        if project and (home := home_of(file)):
+            setting = "" if home == configured_home() else f"{VARIABLE}={command(home.parent)} "
+            start = setting + command("gemini", f"--resume={chosen.id}")
+        return f"{command('cd', project)} && {start}" if project else start
+
+    def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
+        """Node.js reports its working directory with links resolved."""
+        place = moved_project(cwd, header, to)
+        return os.path.realpath(place) if os.path.isdir(place) else place
+
+    def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
+        """A project's folder can have another name on each machine, but the same transcripts."""
+        theirs, ours = (
+            {os.path.basename(p): folder_of(p) for p in each.entries if matches(TRANSCRIPT, p)}
+            for each in (stored, local)
+        )
+        return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
+
+    def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
+        moved = {key: self.moved_workdir(cwd, header, to) for key, cwd in header.workdirs.items()}
+        return folder_renamer(projects.free_names(to.directory, moved))
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        view, header, to = adaptation.view, adaptation.header, adaptation.to
+        projects.rewrite(adaptation, lambda project: self.moved_workdir(project, header, to))
+        retention.renew(adaptation, find_sessions(view, projects.claims(view)))
+
+
+def _add(inspection: Inspection, session: Found, owners: list[str]) -> None:
+    read, findings = session.read, session.findings
+    if len(owners) > 1:
+        message = f"its project's two {MARKER} files disagree, so Gemini CLI would not start"
+        remedy = f"Write the project's path into {MARKER} in both its tmp and history folders."
+        findings = [
+            *findings,
+            finding("session-not-resumable", message, session.path, remedy=remedy),
+        ]
+    inspection.findings += [found.model_copy(update={"session": session.id}) for found in findings]
+    # The title is the project's path, because the first prompt could hold a secret.
+    title, items = as_fact(owners[0] if owners else ""), len(read.turns) if read else None
+    inspection.sessions.append(Session(id=session.id, title=title, items=items))
+    if read:
+        inspection.marks[progress_mark(session.id)] = read.records
+        inspection.marks[UPDATED_MARK + session.id] = max(0, int(session.time))
+
+
+def _list_emptied(view: RunView, now: Inspection, before: Header) -> None:
+    """List a session whose file is still here but gives no session, or it would seem deleted."""
+    files = {short_id_in(path): path for path in view.files(TRANSCRIPT)}
+    listed = {session.id for session in now.sessions}
+    for session in before.sessions:
+        path, mark = files.get(session.id[:SHORT_ID]), progress_mark(session.id)
+        if not path or session.id in listed:
+            continue
+        # A rewind to the first prompt also leaves no conversation, but adds a line.
+        if (records := replay(view, path).records) < before.marks.get(mark, 0):
+            now.sessions.append(session.model_copy(update={"items": 0}))
+            now.marks[mark] = records
