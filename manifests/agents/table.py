@@ -17,6 +17,7 @@ AGENTS = (
     "strix",
     "archon",
     "crush",
+    "opencode",
     "claude-code",
     "codex",
     "pi",

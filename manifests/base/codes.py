@@ -117,6 +117,11 @@ CODES = {
         "A database is encrypted, or needs an extension to be checked.",
         "Check it with the agent's own tools, then pass --accept database-unchecked.",
     ),
+    "database-withheld": Code(
+        "warns",
+        "A damaged database was left out, because its logins cannot be removed from it.",
+        "To store it for salvage, logins and all, push with --include-logins.",
+    ),
     "wal-orphaned": Code("blocks", "A write-ahead log has no database.", RESTORE),
     "wal-missing": Code(
         "blocks",
@@ -188,6 +193,17 @@ CODES = {
         "warns",
         "A session in the last resumable manifest is no longer here.",
         f"If nobody deleted it: {RESTORE[0].lower()}{RESTORE[1:]}",
+    ),
+    "session-suspended": Code(
+        "warns",
+        "A session was stopped in mid-turn, and the agent will continue it with no prompt.",
+        "Start the agent on only one copy of the run, or both will do the work.",
+    ),
+    "agent-unfit": Code(
+        "blocks",
+        "The agent's release on this machine cannot continue the session.",
+        "Install the release that wrote it.",
+        is_local=True,
     ),
     "tool-call-unanswered": Code(
         "warns",

@@ -17,6 +17,7 @@ from manifests.base.findings import finding, waive, with_verdicts
 from manifests.base.workers import Pool
 from manifests.capture.collect import Attempts, Collector, IndexMovedError
 from manifests.capture.exclusions import leave_out_logins, refuse_needed_excludes
+from manifests.capture.login_rows import LoginPolicy
 from manifests.capture.reading import Reader, Sink
 from manifests.contract.agent import GENERIC, Agent, Attachment, Inspection
 from manifests.contract.view import FileMovedError, RunView
@@ -113,7 +114,8 @@ def _attempt(
     # Read the directory, then the attached files that its databases name.
     reader = _start_reader(run, request.sink, listing, pool) if request.hashes else None
     scratch = cleanup.enter_context(Scratch(request.scratch_parent))
-    collector = Collector(run, agent, listing, scratch, pool, reader, attempts)
+    logins = _login_policy(run, request, agent)
+    collector = Collector(run, agent, listing, scratch, pool, reader, attempts, logins)
     view = cleanup.enter_context(closing(collector.view()))
     try:
         _collect_directory(collector, list_files)
@@ -145,6 +147,14 @@ def _attempt(
     inspection.findings += listing.findings
     header = _header(run, agent, view, inspection, excludes, baseline)
     return Captured(Manifest(header, view.entries), view, agent, collector.next_cache, listing)
+
+
+def _login_policy(run: Run, request: CaptureRequest, agent: Agent) -> LoginPolicy:
+    if not request.hashes:  # nothing is stored or compared, so no copy is needed
+        return LoginPolicy(agent, None, include=True)
+    is_recorded = request.sink is not None or (request.verdict and not request.wanted)
+    include = run.options.include_logins if is_recorded else None
+    return LoginPolicy(agent, run.last_header, include, request.wanted)
 
 
 def _start_reader(run: Run, sink: Sink | None, listing: Listing, pool: Pool) -> Reader:

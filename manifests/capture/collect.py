@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
+from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
 from manifests.capture.reading import Digests, Reader, file_entry
 from manifests.contract.agent import Agent, is_named_like_database
 from manifests.contract.view import FileMovedError, RunView
@@ -65,9 +66,10 @@ class Collector:
         pool: Pool,
         reader: Reader | None,
         attempts: Attempts,
+        logins: LoginPolicy,
     ) -> None:
         self._run, self.agent, self.listing, self._attempts = run, agent, listing, attempts
-        self._scratch, self._pool, self._reader = scratch, pool, reader
+        self._scratch, self._pool, self._reader, self._logins = scratch, pool, reader, logins
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
         self.next_cache = StatCache()
@@ -124,6 +126,8 @@ class Collector:
         try:
             if self._reader is None:
                 return self._add_unread_file(path, file_stat, sniff)
+            if file_stat.size and self._logins.withholds(path):
+                return self._withhold(path, sniff)
             cached = self._cached(path, file_stat)
             if cached and cached.kind == "file" and path not in self._attempts.cache.databases:
                 self._record(cached, file_stat)
@@ -142,6 +146,15 @@ class Collector:
             self._record(read.entry, file_stat)
         if read.unstable:
             self.listing.findings.append(finding("file-unstable", "may be stored torn", path))
+        return True
+
+    def _withhold(self, path: str, sniff: bool) -> bool:
+        if sniff and read_head(self._full(path), len(MAGIC)) == MAGIC:
+            return False
+        self.listing.left_out.append(LeftOut(path=path, reason="login"))
+        if not path.endswith("-shm"):
+            message = "is left out: it is no sound database, so its logins cannot be removed"
+            self.listing.findings.append(finding("database-withheld", message, path))
         return True
 
     def _add_unread_file(self, path: str, file_stat: FileStat, sniff: bool) -> bool:
@@ -221,9 +234,24 @@ class Collector:
         if isinstance(taken, Unusable):
             self._keep_raw(path, taken.state)
             return
-        self._images[path], cacheable = taken, taken.is_cacheable()
+        if not (tables := self._logins.tables_to_empty(path)):
+            self._add_image(path, taken)
+            return
+        try:
+            self._add_image(path, image := WithoutLogins(taken, tables, self._scratch))
+        except LoginsStuckError as stuck:
+            del self._images[path]
+            self._keep_raw(path, stuck.state)
+        else:
+            self.listing.left_out += image.left_out()
+
+    def _add_image(self, path: str, image: DatabaseImage) -> None:
+        self._images[path], original = image, image.original
+        cacheable = image.is_cacheable() and self._logins.trusts_cache(path)
         cached = self._cached_database(path, original.file_stat) if cacheable else None
-        entry, state = cached or self._read_image(taken)
+        if not cached and isinstance(image, WithoutLogins):
+            image.examine(deep=self._run.options.deep)  # only a sound database can be copied
+        entry, state = cached or self._read_image(image)
         self.entries[path], self._databases[path] = entry, state
         if cacheable:
             self._record(entry, original.file_stat)

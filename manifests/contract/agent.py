@@ -101,6 +101,14 @@ class FileRules:
     def is_login(self, path: str) -> bool:
         return path in self.logins or path.rpartition("/")[2] == ".credentials.json"
 
+    def login_tables(self, path: str) -> Collection[str]:
+        """The tables of a database whose rows are logins. It is stored with those tables empty."""
+        return ()
+
+    def is_expendable(self, view: RunView, path: str) -> bool:
+        """Whether a file holds no work, so that a pull sets it aside without asking."""
+        return False
+
     def needs(self, path: str) -> bool:
         """Whether excluding this file would break a resume. Session databases always would."""
         return False

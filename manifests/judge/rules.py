@@ -213,5 +213,8 @@ def _lacks_wal(view: RunView, path: str, baseline: Manifest) -> bool:
     bare, entry = baseline.header.databases[path].without_wal, view.entries[path]
     if not bare or path not in baseline.entries or bare == baseline.entries[path].content:
         return False
+    if (image := view.images.get(path)) and image.with_logins() is not image:
+        with image.with_logins().open() as stream:
+            return bare == content_hash(stream)
     with view.open(path) as stream:
         return bare == (entry.content or content_hash(stream))

@@ -45,6 +45,10 @@ class DatabaseImage:
         """For pull and diff, which work on whole local files."""
         return self._file
 
+    def with_logins(self) -> "DatabaseImage":
+        """The agent's own content, even if this image leaves out its logins."""
+        return self
+
     def is_cacheable(self) -> bool:
         """Whether the original's stat alone identifies the content and the result of `examine`."""
         return False

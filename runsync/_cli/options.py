@@ -74,7 +74,7 @@ selecting = together(
     ),
     click.option("--exclude-from", type=PATH, metavar="FILE", help="Read such patterns from FILE."),
     flag("--reset-excludes", "Forget the remembered patterns."),
-    flag("--include-logins", "Include login files, such as auth.json."),
+    flag("--include-logins", "Include logins, such as auth.json."),
 )
 capturing = together(agent, selecting, accept, path_map, deep)
 at = click.option(

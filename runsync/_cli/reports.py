@@ -24,7 +24,7 @@ _HEADLINES: dict[Verdict, Styled] = {
     "unchecked": Styled("Could not tell: ", "yellow", bold=True),
 }
 _WHY_LEFT_OUT = {
-    "login": "a login file; --include-logins includes it",
+    "login": "may hold a login; --include-logins includes it",
     "special": "a socket, FIFO or device",
     "runsync": "runsync's own state",
 }

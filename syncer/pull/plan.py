@@ -11,7 +11,7 @@ ANY_STATE = "*"
 
 class PullPlan(NamedTuple):
     conflicts: dict[str, str]  # path -> why
-    strays: list[str]  # WALs and other sidecars whose database is missing
+    strays: list[str]  # sidecars whose database is missing, and files that hold no work
     remove: list[str]
 
     @property

@@ -152,7 +152,7 @@ def _pull_snapshot(
                 outcome = stages.preview(job, local)
             else:
                 staged = stages.stage(job, local)
-                adapted = stages.adapt(job, staged)
+                adapted = stages.with_local_logins(job, local, stages.adapt(job, staged))
                 judged = stages.judge(job, adapted)
                 record = partial(_record, job, source, skipped, local.cache)
                 outcome = stages.install(job, local, plan, judged, aside_in, record)

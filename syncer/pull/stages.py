@@ -1,4 +1,4 @@
-"""The stages of a pull, in order: plan, stage, adapt, judge, install.
+"""The stages of a pull, in order: plan, stage, adapt, keep logins, judge, install.
 
 Only `install` changes the user's files, so a refusal at any earlier stage leaves them as they were.
 """
@@ -25,8 +25,10 @@ from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import Entry, Manifest
 from manifests.model.paths import split_root
 from manifests.model.report import report_fields
+from manifests.system.scratch import Scratch
 from syncer.pull.guards import refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
+from syncer.pull.logins import keep_logins
 from syncer.pull.placement import Placement, adapted_header, refuse_collisions
 from syncer.pull.plan import PullPlan, journal_states, plan_pull, to_write
 from syncer.pull.source import Source
@@ -89,10 +91,14 @@ def plan(job: Job, local: Captured, replaceable: Mapping[str, Entry]) -> PullPla
     """Decide what to remove and what conflicts. A local login that the source lacks stays."""
     refuse_live_agent(local.view, job.placement)
     wanted, is_login = job.placement.entries, job.agent.is_login
+    is_expendable = job.agent.is_expendable
     found = plan_pull(wanted, local.manifest, replaceable, job.target.unfinished(), job.is_shared)
+    conflicts = {p: why for p, why in found.conflicts.items() if p in wanted or not is_login(p)}
+    expendable = {p for p in conflicts if run_rule(partial(is_expendable, local.view, p), [])}
     return found._replace(
-        conflicts={p: why for p, why in found.conflicts.items() if p in wanted or not is_login(p)},
-        remove=[path for path in found.remove if not is_login(path)],
+        conflicts={path: why for path, why in conflicts.items() if path not in expendable},
+        strays=[*found.strays, *expendable],
+        remove=[p for p in found.remove if not (is_login(p) or job.agent.login_tables(p))],
     )
 
 
@@ -147,6 +153,19 @@ def adapt(job: Job, staged: Staged) -> Staged:
     _refuse_if(job, failures, "could not be adapted to this machine (--as-is skips that)")
     manifest = Manifest(adapted_header(header, job.placement), entries)
     return Staged(manifest, staged.locate, [*staged.notes, *edits.notes], edits.afterwards)
+
+
+def with_local_logins(job: Job, local: Captured, staged: Staged) -> Staged:
+    """Copy this machine's login rows into each database that is about to be replaced."""
+    staging, scratch = job.target.staging, Scratch(job.target.state.folder)
+    manifest = Manifest(staged.manifest.header, dict(staged.manifest.entries))
+    with closing(_view(job, manifest, staged.locate)) as view, scratch:
+        header, to = job.source.manifest.header, job.placement.to
+        edits = Adaptation(view, header, to, lambda path: Path(staging.location(path)))
+        for path in manifest.header.databases.keys() & staging.staged:
+            if (tables := job.agent.login_tables(path)) and view.database(path):
+                keep_logins(edits, local.view, path, tables, scratch)
+    return staged._replace(manifest=manifest, notes=[*staged.notes, *edits.notes])
 
 
 def judge(job: Job, staged: Staged) -> Judged:

@@ -1,0 +1,1 @@
+"""opencode 1.x and 2.x: the sessions of all projects in one database."""

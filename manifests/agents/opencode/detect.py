@@ -1,0 +1,35 @@
+"""Detect opencode's data folder."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from manifests.agents.kit.detection import matches, provider_home
+from manifests.contract.agent import AgentSpec
+
+FOLDER = "opencode"
+DATABASE = "opencode.db"
+ANY_DATABASE = r"opencode(?:-[\w.-]+)?\.db"  # a build that is no release adds its channel
+_BEGINNINGS = ("opencode", "log/", "snapshot/", "tool-output/", "shell/", "storage/session/")
+_SIGNS = (
+    rf"{ANY_DATABASE}(?:-wal|-shm)?",
+    r"log/opencode\.log",
+    r"snapshot/(?:[0-9a-f]{40}|global)/[0-9a-f]{40}/HEAD",
+    r"tool-output/tool_\w{26}",
+    r"shell/\w+/sh_\w{26}\.out",
+    r"storage/session/\w+/ses_\w{26}\.json",
+)
+
+
+def data_folder() -> Path:
+    """Where opencode looks on this machine."""
+    return (provider_home("XDG_DATA_HOME", ".local/share") / FOLDER).resolve()
+
+
+def is_opencode(directory: Path, paths: Collection[str]) -> bool:
+    if directory.name == ".opencode":  # Crush's ancestor had the same name, and other tables
+        return False
+    likely = (path for path in paths if path.startswith(_BEGINNINGS))
+    return any(matches("|".join(_SIGNS), path) for path in likely) or directory == data_folder()
+
+
+SPEC = AgentSpec("Opencode", is_opencode, run_markers=(DATABASE,))

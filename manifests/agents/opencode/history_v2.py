@@ -1,0 +1,119 @@
+"""The history of 2.x: `session_message` in the order of `seq`, and the blobs that it needs."""
+
+import sqlite3
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in
+from manifests.agents.opencode.sessions import Conversation
+
+_INPUTS = frozenset({"user", "synthetic", "shell", "skill", "compaction"})
+_NOTES = frozenset({"system", "agent-switched", "model-switched", "location-switched"})
+_TYPES = _INPUTS | _NOTES | {"assistant", "idle"}
+# A reply takes three events, and more for each thing in it.
+_EVENTS_OF_REPLY, _EVENTS_OF_TEXT, _EVENTS_OF_CALL = 3, 2, 4
+
+
+class _Message(NamedTuple):
+    rowid: int
+    type: str
+    seq: int
+    next_seq: int  # the lowest that the next message can have
+    goes_on: bool  # a reply that called tools, after which the model is asked again
+    succeeded: bool  # an `idle` message that ends a turn which was neither stopped nor failed
+
+
+def read_history(
+    database: sqlite3.Connection, tables: Collection[str], sessions: Mapping[str, Conversation]
+) -> None:
+    for session in sessions.values():
+        _read_messages(database, session)
+    if "session_part" in tables:
+        _read_parts(database, sessions)
+    if {"instruction_state", "instruction_blob"} <= set(tables):
+        _check_instructions(database, sessions)
+    if {"blob_ref", "blob"} <= set(tables):
+        query = "SELECT session_id FROM blob_ref WHERE hash NOT IN (SELECT hash FROM blob)"
+        for (name,) in database.execute(query):
+            if name in sessions:
+                sessions[name].report("history-damaged", "an attachment of the session is gone")
+
+
+def _read_messages(database: sqlite3.Connection, session: Conversation) -> None:
+    before, last_seq = None, -1
+    query = "SELECT rowid, id, type, seq, CAST(data AS BLOB) FROM session_message"
+    rows = database.execute(f"{query} WHERE session_id = ? ORDER BY seq", [session.id])
+    for rowid, name, kind, seq, stored in rows:
+        session.note_type(kind, _TYPES, f"message {name}")
+        data, last_seq = session.parsed(stored, f"message {name}") or {}, as_count(seq)
+        session.rows += kind != "idle"
+        session.messages += kind in ("user", "assistant")
+        content, events = dicts_in(data.get("content")), 1
+        if kind == "assistant":
+            model = as_dict(data.get("model"))
+            session.provider = as_text(model.get("providerID"))
+            session.model = as_text(model.get("id"))
+            calls = [as_dict(part.get("state")) for part in content if part.get("type") == "tool"]
+            session.in_tool_call = any(c.get("status") in ("streaming", "running") for c in calls)
+            events = _EVENTS_OF_REPLY + _EVENTS_OF_CALL * len(calls)
+            events += _EVENTS_OF_TEXT * (len(content) - len(calls))
+        goes_on, succeeded = data.get("finish") == "tool-calls", data.get("outcome") == "succeeded"
+        now = _Message(rowid, kind, last_seq, last_seq + events, goes_on, succeeded)
+        if (lost := _seems_lost(before, now)) and _has_gap(database, before, now):
+            session.report("history-damaged", f"{lost} is gone from before message {name}")
+        before = now
+    if before is None and session.has_usage:
+        session.report("history-missing", "the session has used tokens, but has no history")
+    elif before is not None and (session.counter is None or session.counter < last_seq):
+        message = "the session's event counter is behind, so a new prompt would sort before it"
+        session.report("history-damaged", message)
+
+
+def _seems_lost(before: _Message | None, now: _Message) -> str:
+    """What a normal turn would have between two messages."""
+    if before is None or (before.type == "idle" and before.succeeded):
+        if now.type == "assistant":
+            return "a prompt"
+        return "a turn" if now.succeeded else ""
+    if now.succeeded and (before.type == "user" or before.goes_on):
+        return "a reply"
+    is_same_turn = now.type == "assistant" and (before.type == "user" or before.goes_on)
+    if is_same_turn and now.seq - before.next_seq >= _EVENTS_OF_REPLY + _EVENTS_OF_CALL:
+        return "a reply"
+    return ""
+
+
+def _has_gap(database: sqlite3.Connection, before: _Message | None, now: _Message) -> bool:
+    """Whether a row was deleted between them. An odd turn alone can come from opencode's API."""
+    first = before.rowid if before else now.rowid - 1
+    query = "SELECT count(*) FROM session_message WHERE rowid BETWEEN ? AND ?"
+    (present,) = database.execute(query, [first, now.rowid]).fetchone()
+    return bool(present <= now.rowid - first)
+
+
+def _read_parts(database: sqlite3.Connection, sessions: Mapping[str, Conversation]) -> None:
+    query = (
+        "SELECT session_id, message_id, CAST(data AS BLOB), "
+        "message_id IN (SELECT id FROM session_message) FROM session_part"
+    )
+    for name, message, stored, has_message in database.execute(query):
+        if session := sessions.get(name):
+            session.rows += 1
+            session.parsed(stored, f"a part of message {message}")
+            if not has_message:
+                lost = f"message {message} is gone, but its parts are here"
+                session.report("history-damaged", lost)
+
+
+def _check_instructions(database: sqlite3.Connection, sessions: Mapping[str, Conversation]) -> None:
+    query = "SELECT hash FROM instruction_blob WHERE value IS NULL OR json_valid(value)"
+    sound = {name for (name,) in database.execute(query)}
+    values = "CAST(initial_values AS BLOB), CAST(current_values AS BLOB)"
+    for name, *states in database.execute(f"SELECT session_id, {values} FROM instruction_state"):
+        if (session := sessions.get(name)) is None:
+            continue
+        for state in states:
+            hashes = (session.parsed(state, "the list of its instructions") or {}).values()
+            if not sound.issuperset(each for each in hashes if isinstance(each, str)):
+                message = "the session's instructions are gone or unreadable, so opencode fails"
+                session.report("history-damaged", message)

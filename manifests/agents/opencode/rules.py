@@ -1,0 +1,242 @@
+"""opencode: the sessions of all projects in `opencode.db`, in its data folder."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.installed import installed_version
+from manifests.agents.kit.sessions import gone_sessions
+from manifests.agents.opencode import history_v1, history_v2, paths, progress, schema
+from manifests.agents.opencode.detect import ANY_DATABASE, DATABASE, FOLDER, data_folder
+from manifests.agents.opencode.schema import ONE, TWO
+from manifests.agents.opencode.sessions import Conversation, read_conversations
+from manifests.base.findings import Fact, Finding, Session, finding, select_session
+from manifests.base.text import as_fact, command
+from manifests.contract.adaptation import Adaptation
+from manifests.contract.agent import Agent, Destination, Inspection
+from manifests.contract.view import RunView
+from manifests.model.manifest import Header, Manifest
+from manifests.sqlite.health import table_names
+from manifests.system.machine import is_read_only
+
+_LOGIN_TABLES = ("credential", "account", "account_state", "control_account", "session_share")
+_JSON_SESSIONS = r"storage/session/.*\.json"
+
+
+class Opencode(Agent):
+    name = "opencode"
+    tested_version = TWO.tested
+    shares_directory = True
+    logins = ("auth.json", "mcp-auth.json")
+    follows_databases = staticmethod(matches_any(["(?:tool-output|shell|snapshot)/.*"]))
+    without_database = "; opencode would start with no sessions"
+
+    def login_tables(self, path: str) -> Collection[str]:
+        # OPENCODE_DB can give it any name, and a user's backup of it has the same logins.
+        is_copy = "/" not in path and matches(r".*\.(?:db|sqlite3?)(?:[._~-].*)?", path)
+        return _LOGIN_TABLES if is_copy else ()
+
+    def is_expendable(self, view: RunView, path: str) -> bool:
+        """Logging in, or only starting opencode, makes a log and a database with no session."""
+        if not self.is_session_database(path) or (database := view.database(path)) is None:
+            return matches(r"log/[^/]*\.log", path)
+        tables = [line.sessions for line in schema.lines_in(table_names(database))]
+        is_used = any(database.execute(f"SELECT 1 FROM {name}").fetchone() for name in tables)
+        return bool(tables) and not is_used
+
+    def is_session_database(self, path: str) -> bool:
+        return matches(ANY_DATABASE, path)
+
+    def required_databases(self, view: RunView) -> list[str]:
+        path = _database_path(view.entries)
+        is_unused = all(each.startswith("log/") or self.is_login(each) for each in view.files(".*"))
+        is_lost = any(left.path == path for left in view.left_out)
+        has_none = not is_lost and (is_unused or view.files(_JSON_SESSIONS))
+        return [] if has_none and path not in view.entries else [path]
+
+    def inspect(self, view: RunView) -> Inspection:
+        path = _database_path(view.entries)
+        if (database := view.database(path)) is not None:
+            return _inspect_database(database, path)
+        if self.required_databases(view):
+            return Inspection()
+        if view.files(_JSON_SESSIONS):
+            message = "holds sessions as JSON files, as opencode did before it had a database"
+            return Inspection([finding("session-unchecked", message, "storage")])
+        return Inspection([finding("no-session", "opencode has no session here")])
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        path, consequence = _database_path(view.entries), "opencode would fail or start it empty"
+        return [
+            *progress.rolled_back(now, before.header, ONE, path),
+            *progress.rolled_back(now, before.header, TWO, path),
+            *gone_sessions(now, before.header, path, consequence),
+        ]
+
+    def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
+        path = _database_path(view.entries)
+        if (database := view.database(path)) is None:
+            return []
+        findings = [
+            finding("not-writable", "is read-only for this user", each)
+            for each in (".", path, f"{path}-wal", f"{path}-shm")
+            if is_read_only(view.location(each))
+        ]
+        for session in header.sessions:
+            folder = header.workdirs.get(_workdir_key(session.id))
+            if folder and not os.path.isdir(view.path_map(folder)):
+                message = f"the session's project, {folder}, is not here"
+                findings.append(finding("path-missing", message, session=session.id))
+        if installed := _release(self.installed_version() or ""):
+            findings += _other_line(database, header, installed[0])
+        return findings
+
+    def installed_version(self) -> str | None:
+        return installed_version("opencode")
+
+    def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
+        if (chosen := select_session(header.sessions, session)) is None:
+            return None
+        path, setting, words = _database_path(header.databases), "", ["opencode"]
+        if path != DATABASE or (directory != data_folder() and directory.name != FOLDER):
+            setting = f"OPENCODE_DB={command(directory / path)} "
+        elif directory != data_folder():
+            setting = f"XDG_DATA_HOME={command(directory.parent)} "
+        if setting and progress.time_in(TWO, chosen.id, header.marks) is not None:
+            words.append("--standalone")  # a running service would use its own database
+        folder = header.workdirs.get(_workdir_key(chosen.id))
+        start = f"{command('cd', folder)} && " if folder else ""
+        return start + setting + command(*words, f"--session={chosen.id}")
+
+    def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
+        return paths.moved(cwd, header, to)
+
+    def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
+        return paths.snapshot_renaming(header, to)
+
+    def adapt(self, adaptation: Adaptation) -> None:
+        paths.repoint(adaptation, _database_path(adaptation.view.entries))
+
+
+def _database_path(known: Collection[str]) -> str:
+    others = (path for path in known if path.startswith(FOLDER) and matches(ANY_DATABASE, path))
+    return DATABASE if DATABASE in known else min(others, default=DATABASE)
+
+
+def _workdir_key(session: str) -> str:
+    return f"session:{session}"
+
+
+def _release(version: str) -> list[int]:
+    """Empty for a build from source or a preview, which reports 0.0.0 or no number."""
+    numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
+    return numbers if any(numbers) else []
+
+
+def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
+    tables, applied = table_names(database), schema.applied_migrations(database)
+    findings = list(schema.check_schema(applied, tables, path))
+    lines = [line for line in schema.lines_in(tables) if set(line.history) <= set(tables)]
+    # opencode finds a session's rows through indexes, which quick_check does not verify.
+    (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if answer != "ok":
+        message = f"fails SQLite's check: {answer.splitlines()[-1]}"
+        return Inspection([finding("database-corrupt", message, path)])
+    if not lines:
+        return Inspection(findings)
+    found: list[Conversation] = []
+    for line in lines:
+        sessions = read_conversations(database, line)
+        (history_v1 if line is ONE else history_v2).read_history(database, tables, sessions)
+        found += sessions.values()
+    inspection = _inspect_sessions(found, path)
+    inspection.findings[:0] = findings
+    inspection.workdirs |= paths.project_folders(database)
+    if applied:
+        inspection.facts["schema"] = applied[-1].partition("_")[0]
+    return inspection
+
+
+def _inspect_sessions(found: list[Conversation], path: str) -> Inspection:
+    # Each line continues its own copy of a converted session. The later one counts, or else 2.x's.
+    current = {each.id: each for each in sorted(found, key=lambda each: each.updated)}
+    listed = [each for each in current.values() if not each.parent]
+    # opencode makes a session before its first prompt, so an empty one is not the one to resume.
+    listed.sort(key=lambda each: (bool(each.rows or each.problems), each.updated), reverse=True)
+    if not listed or not (listed[0].rows or listed[0].problems):
+        return Inspection([finding("no-session", "holds no session to resume", path)])
+    inspection = Inspection(facts=_facts(listed))
+    for each in current.values():
+        inspection.findings += _findings_of(each, current, path)
+    for each in (each for each in found if not each.parent):
+        inspection.marks |= progress.marks_of(each)
+    for each in listed:
+        status = "in a tool call" if each.in_tool_call else "suspended" * each.is_suspended
+        title = as_fact(each.title, 100)
+        inspection.sessions += [
+            Session(id=each.id, title=title, status=status, items=each.messages)
+        ]
+        if each.directory:
+            inspection.workdirs[_workdir_key(each.id)] = each.directory
+    wrote = _release(version := str(inspection.facts.get("version", "")))[:2]
+    if _release(ONE.tested)[:2] < wrote < [TWO.major]:  # `tested_version` covers only 2.x
+        message = f"opencode {version} wrote this run, and the rules were tested up to {ONE.tested}"
+        inspection.findings.append(finding("version-newer", message))
+    return inspection
+
+
+def _findings_of(
+    session: Conversation, by_id: Mapping[str, Conversation], path: str
+) -> Iterator[Finding]:
+    if session.parent:
+        # Only a warning: the parent session has the sub-agent's answer.
+        owner, seen = session, {session.id}
+        while owner.parent in by_id and owner.parent not in seen:
+            seen.add((owner := by_id[owner.parent]).id)
+        for message in () if owner.parent else session.problems.values():
+            message = f"sub-agent {session.id}: {message}"
+            yield finding("session-inconsistent", message, path, session=owner.id)
+        return
+    for code, message in session.problems.items():
+        yield finding(code, message, path, session=session.id)
+    if not (session.rows or session.problems):
+        message, remedy = "the session has no message yet", "Expect it to be empty."
+        yield finding("history-not-started", message, path, session=session.id, remedy=remedy)
+    if session.is_suspended:
+        message = "the session is in a turn, which opencode's service continues when it starts"
+        yield finding("session-suspended", message, path, session=session.id)
+
+
+def _facts(listed: list[Conversation]) -> dict[str, Fact]:
+    facts: dict[str, Fact] = {
+        "sessions": len(listed),
+        "messages": sum(each.messages for each in listed),
+        "cost": round(sum(each.cost for each in listed), 4),
+        "provider": next((each.provider for each in listed if each.model), ""),
+        "model": next((each.model for each in listed if each.model), ""),
+        # A session records the release that created it.
+        "version": max((each.version for each in listed), key=_release),
+    }
+    return {name: value for name, value in facts.items() if value != ""}
+
+
+def _other_line(database: sqlite3.Connection, header: Header, installed: int) -> Iterable[Finding]:
+    """Sessions whose latest turns are in tables that the installed line does not read."""
+    ours, theirs = (ONE, TWO) if installed == ONE.major else (TWO, ONE)
+    if ours is TWO and not _is_converted(database):
+        return
+    for session in header.sessions:
+        here, there = (progress.time_in(line, session.id, header.marks) for line in (ours, theirs))
+        if (there or 0) > (here or 0):
+            message = f"its latest turns are from opencode {theirs.major}.x, and {installed}.x"
+            message += " is installed here"
+            remedy = f"Install opencode {theirs.major}.x."
+            yield finding("agent-unfit", message, session=session.id, remedy=remedy)
+
+
+def _is_converted(database: sqlite3.Connection) -> bool:
+    query = "SELECT 1 FROM kv WHERE key = 'migration.v1-v2' AND instr(value, 'completed')"
+    return "kv" in table_names(database) and bool(database.execute(query).fetchone())

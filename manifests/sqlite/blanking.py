@@ -1,0 +1,156 @@
+"""Copy a database with some tables emptied, and with zeros in every byte that holds no row.
+
+DELETE is not enough: old rows survive in free pages, and in the unused parts of any page that was
+reused. VACUUM would remove them, but it moves pages, so each push would upload the whole file.
+Here every page that is kept stays where it is, and the result depends on those pages alone.
+The offsets are from https://sqlite.org/fileformat2.html.
+"""
+
+import sqlite3
+import struct
+from collections.abc import Collection, Iterator
+from typing import BinaryIO
+
+from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
+
+_INDEX_INTERIOR, _TABLE_INTERIOR, _INDEX_LEAF, _TABLE_LEAF = 2, 5, 10, 13
+_LEAF_FLAG = 8
+_LOCK_BYTE = 2**30  # SQLite never uses the page that holds this offset
+_POINTER_TO_FREE_PAGE = b"\2\0\0\0\0"
+
+
+def copy_without(
+    tables: Collection[str], database: sqlite3.Connection, source: BinaryIO, target: BinaryIO
+) -> None:
+    """`database` and `source` are the same sound database. Raises ValueError if it is not sound."""
+    copy = _Copy(source, target)
+    query = "SELECT rootpage, lower(tbl_name) FROM sqlite_master WHERE rootpage > 0"
+    try:
+        for root, table in [(1, ""), *database.execute(query)]:
+            if table in tables:
+                copy.add_emptied(root)
+            else:
+                copy.add_tree(root)
+    except (IndexError, struct.error) as error:
+        raise ValueError("a page is malformed") from error
+    copy.finish()
+
+
+class _Copy:
+    def __init__(self, source: BinaryIO, target: BinaryIO) -> None:
+        self._source, self._target = source, target
+        self._head = bytearray(source.read(HEADER_SIZE))
+        self._header = DatabaseHeader.parse(bytes(self._head))
+        self._size = self._header.page_size
+        self._usable = self._size - self._head[20]
+        self._kept: set[int] = set()
+
+    def add_emptied(self, root: int) -> None:
+        empty = bytearray(self._size)
+        kind = self._take(root)[0] | _LEAF_FLAG
+        struct.pack_into(">BHHH", empty, 0, kind, 0, 0, self._usable & 0xFFFF)
+        self._write(root, empty)
+
+    def add_tree(self, root: int) -> None:
+        pending = [root]
+        while pending:
+            page = self._take(number := pending.pop())
+            start = HEADER_SIZE if number == 1 else 0
+            kind, freeblock, count, content = struct.unpack_from(">BHHH", page, start)
+            if kind not in (_INDEX_INTERIOR, _TABLE_INTERIOR, _INDEX_LEAF, _TABLE_LEAF):
+                raise ValueError(f"page {number} is not part of a table or an index")
+            pointers = start + (8 if kind & _LEAF_FLAG else 12)
+            cells = struct.unpack_from(f">{count}H", page, pointers)
+            if not kind & _LEAF_FLAG:
+                pending += (_number_at(page, at) for at in (start + 8, *reversed(cells)))
+            if kind != _TABLE_INTERIOR:
+                for first, length in self._overflows(page, kind, cells):
+                    self._add_overflow(first, length)
+            _zero(page, pointers + 2 * count, content or 65536)
+            while freeblock:
+                following, length = struct.unpack_from(">HH", page, freeblock)
+                _zero(page, freeblock + 4, freeblock + length)
+                freeblock = following if following > freeblock else 0
+            self._write(number, page)
+
+    def finish(self) -> None:
+        """Make every other page free, and drop those at the end, which a login may have added."""
+        last, lock_page = max(self._kept), _LOCK_BYTE // self._size + 1
+        if self._header.shrinks:
+            self._add_pointer_maps(last, lock_page)
+        free = [n for n in range(1, last) if n not in self._kept and n != lock_page]
+        per_trunk = self._usable // 4 - 7
+        for at in range(0, len(free), per_trunk):
+            trunk, *leaves = free[at : at + per_trunk]
+            following = free[at + per_trunk] if at + per_trunk < len(free) else 0
+            self._write(trunk, struct.pack(f">{len(leaves) + 2}I", following, len(leaves), *leaves))
+        head = self._head
+        struct.pack_into(">III", head, 28, last, free[0] if free else 0, len(free))
+        head[92:96] = head[24:28]  # marks the page count as valid
+        if last < self._header.pages:
+            # As after VACUUM, a new cookie tells rollback detection why there are fewer pages.
+            cookie = (self._header.schema_cookie + 1) % 2**32
+            struct.pack_into(">I", head, SCHEMA_COOKIE_OFFSET, cookie)
+        self._write(1, head)
+
+    def _overflows(
+        self, page: bytearray, kind: int, cells: tuple[int, ...]
+    ) -> Iterator[tuple[int, int]]:
+        """For each cell that does not fit the page: its first overflow page, and the bytes left."""
+        usable, child = self._usable, 4 if kind == _INDEX_INTERIOR else 0
+        most = usable - 35 if kind == _TABLE_LEAF else (usable - 12) * 64 // 255 - 23
+        least = (usable - 12) * 32 // 255 - 23
+        for cell in (cell for cell in cells if page[cell + child] > min(most, 0x7F)):
+            payload, at = _varint(page, cell + child)
+            if payload > most:
+                at = _varint(page, at)[1] if kind == _TABLE_LEAF else at  # skips the rowid
+                local = least + (payload - least) % (usable - 4)
+                local = local if local <= most else least
+                yield _number_at(page, at + local), payload - local
+
+    def _add_overflow(self, number: int, length: int) -> None:
+        while length > 0:
+            page = self._take(number)
+            _zero(page, 4 + length, self._usable)
+            self._write(number, page)
+            number, length = _number_at(page, 0), length - (self._usable - 4)
+
+    def _add_pointer_maps(self, last: int, lock_page: int) -> None:
+        """With auto-vacuum, pages at fixed places record the kind of each page that follows."""
+        step = self._usable // 5 + 1
+        for first in range(2, last, step):
+            old, new = self._take(number := first + (first == lock_page)), bytearray(self._size)
+            for index, page in enumerate(range(number + 1, min(first + step, last + 1))):
+                entry = slice(5 * index, 5 * index + 5)
+                new[entry] = old[entry] if page in self._kept else _POINTER_TO_FREE_PAGE
+            self._write(number, new)
+
+    def _take(self, number: int) -> bytearray:
+        self._source.seek(max(number - 1, 0) * self._size)
+        page = bytearray(self._source.read(self._size))
+        if number < 1 or number in self._kept or len(page) < self._size:
+            raise ValueError(f"page {number} is missing or is used twice")
+        self._kept.add(number)
+        return page
+
+    def _write(self, number: int, data: bytes | bytearray) -> None:
+        self._target.seek((number - 1) * self._size)
+        self._target.write(data)
+
+
+def _zero(page: bytearray, start: int, end: int) -> None:
+    page[start:end] = bytes(len(page[start:end]))
+
+
+def _number_at(page: bytearray, at: int) -> int:
+    return int.from_bytes(page[at : at + 4])
+
+
+def _varint(page: bytearray, at: int) -> tuple[int, int]:
+    """The value, and the offset after it."""
+    value = 0
+    for offset in range(at, at + 8):
+        value = value << 7 | page[offset] & 0x7F
+        if page[offset] < 0x80:
+            return value, offset + 1
+    return value << 8 | page[at + 8], at + 9
