@@ -11,6 +11,8 @@ DATABASE = "archon.db"
 DATABASE_FILES = tuple(DATABASE + end for end in ("", *SIDECARS))
 ARTIFACTS = r"workspaces/[^/]+/[^/]+/artifacts/runs/[^/]+"
 SOURCE = "workflow-source"
+# Archon used to capture a workflow among the run's artifacts, and a home can have both layouts.
+CAPTURE = rf"(?:workspaces/[^/]+/[^/]+/{SOURCE}/runs/[^/]+|{ARTIFACTS}/{SOURCE})"
 
 
 def is_archon(directory: Path, paths: Collection[str]) -> bool:
@@ -20,7 +22,7 @@ def is_archon(directory: Path, paths: Collection[str]) -> bool:
 
 
 def is_archon_source(path: str) -> bool:
-    return f"/{SOURCE}/" in path and matches(f"{ARTIFACTS}/{SOURCE}/.*", path)
+    return f"/{SOURCE}/" in path and matches(f"{CAPTURE}/.*", path)
 
 
 SPEC = AgentSpec("Archon", is_archon, run_markers=(DATABASE,))

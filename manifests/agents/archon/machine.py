@@ -82,7 +82,11 @@ def _check_status(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
 def _check_progress(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     if run.status != "pending" and not (rows.progress(run).completed or _reruns_its_gate(run)):
         message = "no node has completed, so Archon finds nothing to resume"
-        yield run.finding("session-not-resumable", message, remedy=_START_ANEW)
+        if run.status == "paused" and "approval" not in run.metadata:
+            # A newer Archon also pauses at a `wait:` node, which may be the workflow's first.
+            yield run.finding("schema-newer", "it is paused in a way that runsync does not know")
+        else:
+            yield run.finding("session-not-resumable", message, remedy=_START_ANEW)
 
 
 def _reruns_its_gate(run: WorkflowRun) -> bool:

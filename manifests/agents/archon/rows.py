@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from manifests.agents.archon.detect import DATABASE
+from manifests.agents.archon.detect import CAPTURE, DATABASE
 from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView, parse_json
@@ -26,13 +26,18 @@ _REQUIRED = {
     "conversations": {"id"},
     "codebases": {"id"},
 }
+_OTHER_TABLES = (
+    "schema_version users user_identities user_github_tokens user_provider_keys user_ai_prefs "
+    "codebase_env_vars sessions isolation_environments messages workflow_run_node_sessions "
+    "workflow_node_sessions"
+)
 _RUN_COLUMNS = (
     "id workflow_name status conversation_id codebase_id parent_run_id working_path output_root "
     "metadata started_at completed_at last_activity_at"
 )
 _SUCCESSES = ("node_completed", "node_skipped_prior_success")
 _PROJECT = r"(/.+)/workspaces/[^/]+/[^/]+"
-_OWN_PATH = re.compile(rf"{_PROJECT}(?:/artifacts/runs/[^/]+/workflow-source)?", re.DOTALL)
+_OWN_PATH = re.compile(rf"(/.+)/(?:workspaces/[^/]+/[^/]+|{CAPTURE})", re.DOTALL)
 _CHECKOUT = re.compile(rf"{_PROJECT}/(?:worktrees/.+|source)", re.DOTALL)
 
 
@@ -211,6 +216,13 @@ def schema_problem(database: sqlite3.Connection) -> Finding | None:
             message = f"is from an Archon whose {PREFIX}{table} has no column {min(absent)}"
             return finding("session-unchecked", message, DATABASE)
     return None
+
+
+def newer_schema(database: sqlite3.Connection) -> Iterator[Finding]:
+    known = {PREFIX + table for table in (*_REQUIRED, *_OTHER_TABLES.split())}
+    if unknown := [t for t in table_names(database) if t.startswith(PREFIX) and t not in known]:
+        message = f"has a table that runsync copies but does not know: {min(unknown)}"
+        yield finding("schema-newer", message, DATABASE)
 
 
 def ancestors(run: WorkflowRun, runs: dict[str, WorkflowRun]) -> Iterator[WorkflowRun]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from manifests.agents.archon.adapt import adapt_home, moved
 from manifests.agents.archon.detect import (
     ARTIFACTS,
+    CAPTURE,
     DATABASE,
     DATABASE_FILES,
     SOURCE,
@@ -17,7 +18,7 @@ from manifests.agents.archon.detect import (
 )
 from manifests.agents.archon.machine import branch_tips, check_machine
 from manifests.agents.archon.place import check_place, uses_postgres
-from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, schema_problem
+from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, newer_schema, schema_problem
 from manifests.agents.archon.sessions import ProviderSessions, workdir
 from manifests.agents.archon.source import Sources
 from manifests.agents.archon.stores import PROVIDERS, attachments_of
@@ -39,7 +40,9 @@ _is_login = matches_any(
 _is_needed = matches_any(
     [
         "workspaces/",
-        rf"{ARTIFACTS}/(?:{SOURCE}/.*|\.archon/(?:node-output-spills/.*)?)?",
+        rf"{CAPTURE}/.*",
+        rf"workspaces/[^/]+/[^/]+/{SOURCE}/(?:runs/)?",
+        rf"{ARTIFACTS}/(?:\.archon/(?:node-output-spills/.*)?)?",
         r"workspaces/[^/]+/[^/]+/(?:artifacts/(?:runs/)?|worktrees/(?:(?:[^/]+/){1,2}\.git)?)",
     ]
 )
@@ -47,6 +50,7 @@ _is_needed = matches_any(
 
 class Archon(Agent):
     name = "archon"
+    tested_version = "0.9.0"
     # Otherwise a copy could hold a row that marks a node completed, but not the node's output.
     follows_databases = staticmethod(lambda path: path not in DATABASE_FILES)
     adapt = staticmethod(adapt_home)
@@ -78,7 +82,9 @@ class Archon(Agent):
             problem = schema_problem(database) if database else None
             return Inspection([problem] if problem else [])
         sessions, sources, events = ProviderSessions(rows), Sources(rows), rows.event_counts()
-        findings = list(sessions.check_optional())
+        findings = [*newer_schema(rows.database), *sessions.check_optional()]
+        if not (rows.runs or rows.conversations):
+            findings.append(finding("no-session", "holds no workflow run or chat", DATABASE))
         for run in rows.unfinished:
             of_source, nodes = sources.inspect(run)
             findings += [*_check_run(rows, run), *of_source]

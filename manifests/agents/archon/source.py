@@ -2,18 +2,19 @@
 
 import hashlib
 import os
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from manifests.agents.archon.detect import SOURCE
 from manifests.agents.archon.rows import Rows, WorkflowRun
-from manifests.agents.kit.json_values import as_dict, as_text, dicts_in, load_json
+from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in, load_json
 from manifests.base.findings import Finding
 from manifests.contract.view import RunView
 
 _MANIFEST = "manifest.json"
+_MANIFEST_FORMAT = 2  # 1, unless workflow packs from plugins were captured
 _SCOPES = ("project/", "global/", "bundled/")  # the first to define a name wins
 _MODEL_TIERS = ("small", "medium", "large")
 _MAX_NODES = 10_000
@@ -36,14 +37,13 @@ class Sources:
     _nodes: dict[tuple[str, str], list[Node] | None] = field(default_factory=dict)
 
     @cached_property
-    def _files(self) -> dict[str, list[str]]:
-        """Each capture's folder, with the names below it."""
-        found: dict[str, list[str]] = {}
-        for path, entry in self.rows.view.entries.items():
-            above, separator, name = path.partition(f"/{SOURCE}/")
-            if separator and entry.has_bytes:
-                found.setdefault(f"{above}/{SOURCE}", []).append(name)
-        return found
+    def _paths(self) -> list[str]:
+        return sorted(path for path, entry in self.rows.view.entries.items() if entry.has_bytes)
+
+    def _files(self, root: str) -> list[str]:
+        """The names below a folder. In sorted order they lie between `root/` and `root0`."""
+        start, end = (bisect_left(self._paths, root + last) for last in "/0")
+        return [path[len(root) + 1 :] for path in self._paths[start:end]]
 
     def inspect(self, run: WorkflowRun) -> tuple[list[Finding], list[Node]]:
         """The findings and the workflow's nodes. A damaged or absent capture gives no nodes."""
@@ -52,15 +52,21 @@ class Sources:
         view, root = self.rows.view, self.rows.inside(run.source_root)
         if not run.source_root:
             return [run.finding("source-changed", "its record of the workflow is garbled")], []
-        if root is None or root not in self._files:
+        if root is None or not (names := self._files(root)):
             message = "the captured workflow is missing"
             return [run.finding("file-missing", message, root or run.source_root)], []
         manifest = as_dict(load_json(view, f"{root}/{_MANIFEST}", dict, []))
-        digest = _digest(view, root, self._files[root])
+        digest, recorded = _digest(view, root, names), as_dict(run.metadata["workflow_source"])
+        config = manifest.get("source_config")
         if not manifest:
             problem = f"the captured workflow has no readable {_MANIFEST}"
-        elif manifest.get("digest") != as_dict(run.metadata["workflow_source"]).get("digest"):
+        elif manifest.get("digest") != recorded.get("digest"):
             problem = "the captured workflow is not the one that the run recorded"
+        elif recorded.get("source_config", config) != config:
+            problem = f"the captured workflow's {_MANIFEST} has other settings than the run"
+        elif manifest["digest"] != digest and _is_newer(manifest):
+            message = "a newer Archon captured the workflow, and runsync cannot confirm its digest"
+            return [run.finding("session-unchecked", message, root)], []
         elif manifest["digest"] != digest:
             problem = "a file was added to the captured workflow, changed or removed"
         else:
@@ -76,12 +82,21 @@ class Sources:
             findings.append(run.finding("version-differs", message))
         key = digest, run.workflow
         if key not in self._nodes:
-            workflows = _Workflows(self.rows.view, root, self._files[root])
+            workflows = _Workflows(self.rows.view, root, self._files(root))
             self._nodes[key] = workflows.nodes(run.workflow)
-        if self._nodes[key] is None or manifest.get("version") != 1:
+        if _is_newer(manifest):
+            message = (
+                f"its captured workflow has format {manifest['version']}, which is new to runsync"
+            )
+            findings.append(run.finding("schema-newer", message, root))
+        if self._nodes[key] is None or not as_count(manifest.get("version")):
             message = "runsync cannot read the captured workflow, to see what a resume needs"
             findings.append(run.finding("session-unchecked", message, root))
         return findings, self._nodes[key] or []
+
+
+def _is_newer(manifest: dict[str, Any]) -> bool:
+    return as_count(manifest.get("version")) > _MANIFEST_FORMAT
 
 
 def still_to_run(nodes: list[Node], completed: Collection[str]) -> list[Node]:
@@ -140,8 +155,12 @@ class _Workflows:
     def _find(self, workflow: str) -> dict[str, Any]:
         import yaml
 
-        files = [n for n in self.names if n.endswith((".yaml", ".yml")) and "/workflows/" in n]
-        for name in (name for scope in _SCOPES for name in files if name.startswith(scope)):
+        files = [name for name in self.names if name.endswith((".yaml", ".yml"))]
+        scoped = [
+            n for scope in _SCOPES for n in files if n.startswith(scope) and "/workflows/" in n
+        ]
+        of_plugins = [name for name in files if not name.startswith(_SCOPES)]
+        for name in scoped + of_plugins:
             text = self.view.read(f"{self.root}/{name}").decode(errors="replace")
             try:
                 document = as_dict(yaml.safe_load(text)) if workflow in text else {}

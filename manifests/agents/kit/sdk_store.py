@@ -25,6 +25,7 @@ class Thread:
     recency: tuple[str, int] = ("", 0)
     progress: int | None = None
     counters: dict[str, int] = field(default_factory=dict)  # more marks, each stored as KEY:SESSION
+    marks: dict[str, int] = field(default_factory=dict)  # marks whose keys are complete
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -48,14 +49,16 @@ class SessionStore(Agent, ABC):
             message = f"no sound database has the tables of {self.name}; {self.if_lost}"
             return Inspection([finding("database-missing", message)])
         if not threads and not findings:
-            findings += [finding("database-empty", "holds no session to resume", p) for p in stores]
+            for path in stores:
+                code = "database-empty" if view.databases[path].sequences else "no-session"
+                findings.append(finding(code, "holds no session to resume", path))
         threads.sort(key=lambda pair: pair[0].recency, reverse=True)
         uses = Counter(thread.id for thread, _ in threads)
         for thread, path in threads:
             name = thread.id if uses[thread.id] == 1 else f"{thread.id}@{path}"
             inspection.sessions.append(Session(id=name, status=thread.status, items=thread.items))
             findings += [found.model_copy(update={"session": name}) for found in thread.findings]
-            marks |= {f"{key}:{name}": n for key, n in thread.counters.items()}
+            marks |= {f"{key}:{name}": n for key, n in thread.counters.items()} | thread.marks
             if thread.progress is not None:
                 marks[progress_mark(name)] = thread.progress
         marks |= {_STORE_MARK + path: 1 for path in stores}

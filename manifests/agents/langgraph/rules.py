@@ -1,15 +1,15 @@
 """LangGraph's `SqliteSaver`: a thread resumes from its latest checkpoint and that one's writes."""
 
-import json
 import re
 from collections.abc import Iterator
 from sqlite3 import Connection
 
-import msgpack
-
+from manifests.agents.kit.json_values import as_count, as_dict, as_text
 from manifests.agents.kit.sdk_store import SessionStore, Thread
 from manifests.agents.kit.sessions import lost_history
+from manifests.agents.langgraph.checkpoints import Checkpoint, Graph, replay
 from manifests.agents.langgraph.detect import LANGGRAPH_KEY, has_langgraph_tables
+from manifests.agents.langgraph.values import decode
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Inspection
 from manifests.contract.view import RunView
@@ -20,16 +20,18 @@ _COLUMNS = {
     "checkpoints": LANGGRAPH_KEY | {"parent_checkpoint_id", "type", "checkpoint", "metadata"},
     "writes": LANGGRAPH_KEY | {"task_id", "idx", "channel", "type", "value"},
 }
-_AT_CHECKPOINT = "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
+_OPTIONAL_COLUMNS = {"task_path"}
+_CHECKPOINT_FORMAT = 4
 _STATUSES = {"__interrupt__": "paused", "__error__": "failed"}
 _WRITES = "writes@"
-_MAP_TAGS = tuple(bytes([tag]) for tag in (*range(0x80, 0x90), 0xDE, 0xDF))  # of MessagePack
+_REPLAYED = "replayed@"
 _UUID6 = r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-.*"
 _UUID_TICKS_BEFORE_1970 = 0x01B21DD213814000
 
 
 class LangGraph(SessionStore):
     name = "langgraph"
+    tested_version = "1.3.6"
     items_fact = "checkpoints"
     if_lost = "LangGraph would start again from the first node"
     has_tables = staticmethod(has_langgraph_tables)
@@ -45,6 +47,9 @@ class LangGraph(SessionStore):
                 message = f"lacks the column {table}.{absent[0]}"
                 findings.append(finding("schema-mismatch", message, path))
                 return []
+            if unknown := sorted(columns - _COLUMNS[table] - _OPTIONAL_COLUMNS):
+                message = f"has a column that runsync does not know: {table}.{unknown[0]}"
+                findings.append(finding("schema-newer", message, path))
         threads = _read_threads(database, path, has_writes=bool(present["writes"]))
         writers = "SELECT DISTINCT thread_id FROM writes"
         for (name,) in database.execute(writers) if present["writes"] else ():
@@ -62,84 +67,88 @@ class LangGraph(SessionStore):
         findings = super().compare(view, now, before)
         findings += lost_history(now, before.header, None, describe)
         for mark, reached in before.header.marks.items():
-            if mark.startswith(_WRITES) and now.marks.get(mark, reached) < reached:
+            if now.marks.get(mark, reached) >= reached:
+                continue
+            session = mark.partition(":")[2]
+            if mark.startswith(_WRITES):
                 message = "the thread lost writes of its last step, whose tasks will run again"
-                session = mark.partition(":")[2]
                 findings.append(finding("session-inconsistent", message, session=session))
+            elif mark.startswith(_REPLAYED):
+                message = "the thread lost writes from which a delta channel is rebuilt"
+                findings.append(finding("history-rolled-back", message, session=session))
         return findings
 
 
 def _read_threads(database: Connection, path: str, *, has_writes: bool) -> dict[str, Thread]:
     threads: dict[str, Thread] = {}
-    latest = (
+    heads: dict[tuple[str, str], str] = {}
+    # This order puts each graph before its subgraphs.
+    query = (
         "SELECT thread_id, checkpoint_ns, max(checkpoint_id), count(*) FROM checkpoints "
-        "GROUP BY thread_id, checkpoint_ns"
+        "GROUP BY thread_id, checkpoint_ns ORDER BY thread_id, checkpoint_ns"
     )
-    for *key, total in database.execute(latest):
-        name, namespace, checkpoint = map(str, key)
+    for *key, total in database.execute(query):
+        name, namespace, head = map(str, key)
         thread = threads.setdefault(name, Thread(name))
-        query = f"SELECT type, checkpoint, metadata FROM checkpoints {_AT_CHECKPOINT}"
-        kind, state, metadata = database.execute(query, key).fetchone() or (None,) * 3
-        query = f"SELECT channel, type, value FROM writes {_AT_CHECKPOINT}"
-        writes = database.execute(query, key).fetchall() if has_writes else []
-        thread.findings += _check_latest(kind, state, metadata, writes, path)
-        if checkpoint >= thread.recency[0]:
-            thread.recency, thread.progress = (checkpoint, 0), _microseconds(checkpoint)
+        graph, heads[name, namespace] = Graph(database, key[0], key[1], has_writes), head
+        latest, writes = graph.checkpoint(key[2]), graph.writes(key[2])
+        thread.findings += _check_latest(latest, writes, path)
+        if head >= thread.recency[0]:
+            thread.recency, thread.progress = (head, 0), _microseconds(head)
         if not namespace:  # a checkpoint with a namespace belongs to a subgraph
             thread.items = total
             # Old interrupts and errors stay in the table, so only the latest checkpoint's count.
             thread.status = next((_STATUSES[c] for c, _, _ in writes if c in _STATUSES), "")
-            thread.counters[f"{_WRITES}{_microseconds(checkpoint)}"] = len(writes)
+            thread.counters[f"{_WRITES}{_microseconds(head)}"] = len(writes)
+        if latest is not None and latest.state.state == "sound":
+            around = [(as_text(at), heads.get((name, ns))) for ns, at in latest.enclosing.items()]
+            _check_ancestry(thread, graph, latest, around, path)
     return threads
 
 
 def _check_latest(
-    kind: object,
-    checkpoint: object,
-    metadata: object,
-    writes: list[tuple[object, object, object]],
-    path: str,
+    latest: Checkpoint | None, writes: list[tuple[str, object, object]], path: str
 ) -> Iterator[Finding]:
-    is_state = kind != "msgpack" or (
-        isinstance(checkpoint, bytes) and checkpoint.startswith(_MAP_TAGS)
-    )
-    loads = {
-        "latest checkpoint": bool(checkpoint) and is_state and _would_load(kind, checkpoint),
-        "latest checkpoint's metadata": metadata is None or _would_load("json", metadata),
+    states = {
+        "latest checkpoint": {latest.state.state if latest else "damaged"},
+        "latest checkpoint's metadata": {latest.metadata.state} if latest else set(),
+        "last step's result": {decode(kind, value).state for _, kind, value in writes},
     }
-    answers = {_would_load(write_kind, value) for _, write_kind, value in writes}
-    loads["last step's result"] = False if False in answers else None if None in answers else True
-    if damaged := [what for what, answer in loads.items() if answer is False]:
+    if damaged := [what for what, found in states.items() if "damaged" in found]:
         yield finding("history-damaged", f"the thread's {damaged[0]} cannot be decoded", path)
-    elif None in loads.values():
-        message = "the thread is encrypted, pickled, or written by the application's own serializer"
+    elif any("foreign" in found for found in states.values()):
+        message = "the thread is encrypted, pickled, or in an encoding that runsync does not know"
         yield finding("session-unchecked", message, path)
+    elif latest and (version := as_count(as_dict(latest.state.data).get("v"))) > _CHECKPOINT_FORMAT:
+        message = (
+            f"the thread's checkpoint has format {version}; runsync knows {_CHECKPOINT_FORMAT}"
+        )
+        yield finding("schema-newer", message, path)
 
 
-def _would_load(kind: object, value: object) -> bool | None:
-    """Whether LangGraph could decode the value; None if only the application knows how."""
-    if kind == "msgpack":
-        return isinstance(value, bytes) and _is_one_msgpack_value(value)
-    if kind in ("null", "bytes", "bytearray"):
-        return True
-    if kind != "json":
-        return None if kind else False
-    try:
-        json.loads(value if isinstance(value, bytes | str) else "")
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _is_one_msgpack_value(data: bytes) -> bool:
-    """Skips the value, because decoding it as LangGraph does could import classes that it names."""
-    unpacker = msgpack.Unpacker(max_buffer_size=len(data))
-    unpacker.feed(data)
-    try:
-        unpacker.skip()
-    except (msgpack.UnpackException, ValueError):
-        return False
-    return bool(unpacker.tell() == len(data))
+def _check_ancestry(
+    thread: Thread,
+    graph: Graph,
+    latest: Checkpoint,
+    around: list[tuple[str, str | None]],
+    path: str,
+) -> None:
+    """`around`: for each enclosing graph, its checkpoint that called this one, and its latest."""
+    # A subgraph's namespace has its task's id, unless it keeps its state between calls.
+    if ":" in str(graph.namespace):
+        if any(head is not None and caller > head for caller, head in around):
+            message = "the thread has lost the checkpoint from which a subgraph was called"
+            thread.findings.append(finding("history-rolled-back", message, path))
+        if any(caller != head for caller, head in around):
+            return  # that call is over, so nothing will read its state again
+    if graph.is_interrupted_after(latest.id):
+        message = "the thread has lost the checkpoint at which it was interrupted"
+        thread.findings.append(finding("history-rolled-back", message, path))
+    replayed = replay(graph, latest)
+    if replayed.problem:
+        thread.findings.append(finding("history-damaged", replayed.problem, path))
+    elif replayed.writes:
+        thread.counters[f"{_REPLAYED}{_microseconds(str(latest.id))}"] = replayed.writes
 
 
 def _microseconds(checkpoint: str) -> int | None:

@@ -2,14 +2,31 @@
 
 import re
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in, load_json
-from manifests.agents.kit.sdk_history import MESSAGES, History, read_histories
+from manifests.agents.kit.sdk_history import (
+    MESSAGES,
+    ROWS_MARK,
+    History,
+    Span,
+    lost_rows,
+    read_histories,
+)
 from manifests.agents.strix import outside
 from manifests.agents.strix.detect import DATABASE, GRAPH, RECORD
 from manifests.agents.strix.outside import read_record
+from manifests.agents.strix.stores import (
+    COVERAGE,
+    FILLED_BY,
+    NOTES,
+    STORES,
+    TODOS,
+    check_stores,
+    sizes,
+)
 from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import command, count
 from manifests.contract.agent import Agent, Attachment, Destination, Inspection
@@ -19,18 +36,19 @@ from manifests.sqlite.health import table_names
 
 FINDINGS = "vulnerabilities.json"
 SARIF = "findings.sarif"
-STORES = tuple(
-    f".state/{name}.json"
-    for name in ("notes", "todos", "coverage", "threat_models", "test_objects")
-)
 RUNS_FOLDER = "strix_runs"
 
 _REPORT = r"vulnerabilities/vuln-\d+\.md"
 _LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
+_UNDELIVERED = "undelivered messages"
+# The file that each mark counts in. Compaction lowers the number of items, so that is not a mark.
+_COUNTED_IN = {"requests": RECORD, "agents": GRAPH, _UNDELIVERED: GRAPH} | {p: p for p in STORES}
+_LOWERED_BY_AGENTS = (NOTES, TODOS, _UNDELIVERED)
 
 
 class Strix(Agent):
     name = "strix"
+    tested_version = "1.8.0"
     without_database = '; Strix would say "missing SDK session database"'
     own_roots = (outside.CLONES,)
     follows_databases = staticmethod(lambda path: path.startswith("vulnerabilities/"))
@@ -71,13 +89,16 @@ class Strix(Agent):
                 findings += _check_histories(
                     graph, histories, _agents_that_worked(record, graph, stores)
                 )
+        if histories and (database := view.database(DATABASE)):
+            findings += check_stores(view, database, histories, stores)
         if reports is not None or not view.has_file(FINDINGS):
             findings += _check_reports(view, dicts_in(reports), as_dict(record))
+        findings += _check_layout(view)
         findings += outside.missing_clones(view, as_dict(record))
         return Inspection(
             findings,
             facts=_facts(view, as_dict(record), as_dict(graph), dicts_in(reports), histories),
-            marks=_marks(as_dict(record), as_dict(graph)),
+            marks=_marks(as_dict(record), as_dict(graph), histories or {}) | sizes(stores),
             workdirs=outside.local_paths(as_dict(record)),
             finished=as_dict(record).get("status") == "completed",
         )
@@ -88,12 +109,19 @@ class Strix(Agent):
             for path in (FINDINGS, *STORES)
             if path in before.entries and path not in view.entries
         ]
-        for mark, reached in before.header.marks.items():
-            # A mark is absent now only if its file is unreadable, which `inspect` reports.
-            if now.marks.get(mark, reached) < reached:
-                path = RECORD if mark == "requests" else GRAPH
-                message = f"{mark} fell from {reached} to {now.marks[mark]}"
-                findings.append(finding("history-rolled-back", message, path))
+        marks = before.header.marks
+        # A mark is absent now only if its file is unreadable, which `inspect` reports.
+        fallen = [mark for mark in _COUNTED_IN if now.marks.get(mark, inf) < marks.get(mark, 0)]
+        has_worked = before.header.live or _progress(now.marks) != _progress(marks)
+        for mark in fallen:
+            if not (has_worked and mark in _LOWERED_BY_AGENTS):
+                what = "entries" if mark in STORES else mark
+                message = f"{what} fell from {marks[mark]} to {now.marks[mark]}"
+                findings.append(finding("history-rolled-back", message, _COUNTED_IN[mark]))
+        # Strix clears a history to rewrite it, but never pops or trims one.
+        for loss in lost_rows(view, marks):
+            message = f"agent {loss.span.session} has lost {count(loss.items, 'item')}"
+            findings.append(finding("history-rolled-back", message, DATABASE))
         return findings
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
@@ -120,7 +148,13 @@ class Strix(Agent):
 def _histories(view: RunView) -> dict[str, History] | None:
     if (database := view.database(DATABASE)) is None:
         return None
-    return read_histories(database) if MESSAGES in table_names(database) else {}
+    return read_histories(database, watch=FILLED_BY) if MESSAGES in table_names(database) else {}
+
+
+def _check_layout(view: RunView) -> Iterator[Finding]:
+    for path in view.files(r"\.state/[^./][^/]*\.(?:json|jsonl|db)"):
+        if path not in (*_LOADED, DATABASE):
+            yield finding("schema-newer", "is state that runsync copies but does not know", path)
 
 
 def _check_record(
@@ -158,8 +192,8 @@ def _agents_that_worked(record: object, graph: dict[str, Any], stores: dict[str,
     worked.update(
         a for a, status in as_dict(graph.get("statuses")).items() if status == "completed"
     )
-    worked.update(agent for agent, todos in as_dict(stores[".state/todos.json"]).items() if todos)
-    for path in (".state/notes.json", ".state/coverage.json"):
+    worked.update(agent for agent, todos in as_dict(stores[TODOS]).items() if todos)
+    for path in (NOTES, COVERAGE):
         worked.update(as_text(as_dict(i).get("agent_id")) for i in as_dict(stores[path]).values())
     return worked
 
@@ -173,6 +207,9 @@ def _check_histories(
         message = f"belongs to another run: none of its agents is in {GRAPH}"
         yield finding("history-missing", message, DATABASE)
         return
+    if not histories and worked.isdisjoint(agents):
+        yield finding("no-session", "has no history yet for any agent", DATABASE)
+        return
     for agent in agents:
         label = f"agent {agent} ({names[agent]})" if agent in names else f"agent {agent}"
         if agent not in histories and agent in worked:
@@ -180,9 +217,10 @@ def _check_histories(
             yield finding("history-missing", message, DATABASE)
         elif agent not in histories:
             yield finding("history-not-started", f"has no history yet for {label}", DATABASE)
-        elif unreadable := histories[agent].unreadable:
-            message = f"{label} has {count(unreadable, 'item')} that Strix would skip as not JSON"
-            yield finding("history-damaged", message, DATABASE)
+        elif damage := histories[agent].damage():
+            yield finding("history-damaged", f"{label} {damage}", DATABASE)
+        elif histories[agent].lacks_opening:
+            yield finding("history-damaged", f"{label} has lost the item with its task", DATABASE)
     for agent in unlisted:
         items = histories[agent].items
         message = f"lacks agent {agent}, which has {count(items, 'item')} of history"
@@ -230,11 +268,27 @@ def _facts(
     return {name: value for name, value in facts.items() if value not in ("", [])}
 
 
-def _marks(record: dict[str, Any], graph: dict[str, Any]) -> dict[str, int]:
-    """Counters that never fall. The number of items is not one, because compaction lowers it."""
-    marks = {}
+def _marks(
+    record: dict[str, Any], graph: dict[str, Any], histories: dict[str, History]
+) -> dict[str, int]:
+    marks = {
+        Span(
+            DATABASE, MESSAGES, agent, None, history.first_row, history.last_row
+        ).mark: history.items
+        for agent, history in histories.items()
+    }
     if record:
         marks["requests"] = as_count(as_dict(record.get("llm_usage")).get("requests"))
     if graph:
         marks["agents"] = len(_agent_ids(graph))
+        marks[_UNDELIVERED] = sum(
+            len(dicts_in(box)) for box in as_dict(graph.get("mailboxes")).values()
+        )
     return marks
+
+
+def _progress(marks: dict[str, int]) -> dict[str, int]:
+    """The marks that change whenever an agent asks the model or is given a message."""
+    return {
+        mark: n for mark, n in marks.items() if mark == "requests" or mark.startswith(ROWS_MARK)
+    }
