@@ -89,7 +89,10 @@ def test_a_later_manifest_passes_if_its_digest_holds(home, version, is_new):
     [
         ("UPDATE @schema_version SET app_version = '3.0.0'", "version-newer"),
         ("CREATE TABLE @plugins (name)", "schema-newer"),
-        ("DELETE FROM @workflow_events; UPDATE @workflow_runs SET status = 'paused'", "schema-newer"),
+        (
+            "DELETE FROM @workflow_events; UPDATE @workflow_runs SET status = 'paused'",
+            "schema-newer",
+        ),
     ],
 )
 def test_an_upgrade_alone_only_warns(home, script, code):

@@ -42,7 +42,10 @@ def test_keeping_only_the_latest_checkpoints_breaks_only_delta_channels(database
 
 def test_rows_before_the_last_snapshot_can_go(database):
     runsync.manifest(database.parent)
-    prune(database, "checkpoint_id IN (SELECT checkpoint_id FROM checkpoints WHERE rowid BETWEEN 17 AND 29)")
+    prune(
+        database,
+        "checkpoint_id IN (SELECT checkpoint_id FROM checkpoints WHERE rowid BETWEEN 17 AND 29)",
+    )
     assert runsync.check(database.parent, session="long").findings == []
 
 

@@ -66,7 +66,11 @@ def test_half_a_pair_blocks_if_the_resume_would_fail_or_forget(database, items, 
 
 @pytest.mark.parametrize(
     ("rows", "blocks", "warns"),
-    [("103", ["history-rolled-back"], []), ("103, 104", [], []), ("101, 102", [], ["session-inconsistent"])],
+    [
+        ("103", ["history-rolled-back"], []),
+        ("103, 104", [], []),
+        ("101, 102", [], ["session-inconsistent"]),
+    ],
     ids=["middle", "popped", "trimmed"],
 )
 def test_rows_lost_since_a_manifest(database, rows, blocks, warns):
@@ -107,7 +111,8 @@ def test_a_branch_that_lost_rows_blocks(forked, rows):
 
 
 @pytest.mark.parametrize(
-    ("index_rows", "items"), [("8 AND 8", "8 AND 8"), ("1 AND 8", "5 AND 8"), ("9 AND 16", "9 AND 12")]
+    ("index_rows", "items"),
+    [("8 AND 8", "8 AND 8"), ("1 AND 8", "5 AND 8"), ("9 AND 16", "9 AND 12")],
 )
 def test_popping_and_deleting_branches_loses_nothing(forked, index_rows, items):
     runsync.manifest(forked.parent)

@@ -18,19 +18,25 @@ def call_tools(run, *tools, success=True):
         call = {"type": "function_call", "call_id": f"c{number}", "name": tool}
         output = {"type": "function_call_output", "output": json.dumps({"success": success})}
         rows = ", ".join(f"('{ROOT}', '{json.dumps(item)}')" for item in (call, call | output))
-        execute(run / DATABASE, f"INSERT INTO agent_messages (session_id, message_data) VALUES {rows}")
+        execute(
+            run / DATABASE, f"INSERT INTO agent_messages (session_id, message_data) VALUES {rows}"
+        )
 
 
 @pytest.mark.parametrize("item", [0, 1, 2], ids=["task", "call", "output"])
 def test_a_lost_item_blocks_without_a_manifest(strix, item):
-    execute(strix / DATABASE, f"DELETE FROM agent_messages WHERE id = ({ROOTS_ROWS} LIMIT {item}, 1)")
+    execute(
+        strix / DATABASE, f"DELETE FROM agent_messages WHERE id = ({ROOTS_ROWS} LIMIT {item}, 1)"
+    )
     assert blocking(runsync.check(strix)) == {"history-damaged"}
 
 
 @pytest.mark.parametrize("start", [3, 11], ids=["middle", "end"])
 def test_a_lost_pair_blocks_against_a_manifest(strix, start):
     runsync.manifest(strix)
-    execute(strix / DATABASE, f"DELETE FROM agent_messages WHERE id IN ({ROOTS_ROWS} LIMIT {start}, 2)")
+    execute(
+        strix / DATABASE, f"DELETE FROM agent_messages WHERE id IN ({ROOTS_ROWS} LIMIT {start}, 2)"
+    )
     assert blocking(runsync.check(strix)) == {"history-rolled-back"}
 
 
@@ -80,7 +86,9 @@ def test_a_run_that_never_began_has_no_session(strix):
 
 def test_a_newer_strix_only_warns(strix):
     (strix / ".state/plans.json").write_text("{}")
-    edit_json(strix / "findings.sarif", lambda s: s["runs"][0]["tool"]["driver"].update(version="9.0.0"))
+    edit_json(
+        strix / "findings.sarif", lambda s: s["runs"][0]["tool"]["driver"].update(version="9.0.0")
+    )
     result = runsync.check(strix)
     assert result.resumable
     assert warning(result) >= {"schema-newer", "version-newer"}
