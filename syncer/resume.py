@@ -96,11 +96,12 @@ def start(
             "Stop that agent first, or checkpoint it with `runsync run DIR URL` and no command.",
         )
     try:
-        return _resume_or_begin(run, repository, request)
+        # An agent that names its own directory would not begin in this one, so that is set aside.
+        return (_resume if is_pattern(place) else _resume_or_begin)(run, repository, request)
     except NotResumableError as refusal:
         if not _is_damage(refusal.findings):
             raise
-        if not request.or_fresh:
+        if not (request.or_fresh or _never_began(run, repository, refusal)):
             can_go_back = repository.head.resumable is not None and not request.fallback
             also = "--or-fresh starts anew" + "; --fallback takes an earlier snapshot" * can_go_back
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
@@ -170,8 +171,7 @@ def _resume_or_begin(run: Run, repository: Repository, request: StartRequest) ->
     try:
         result = _resume(run, repository, request)
     except NotResumableError as refusal:
-        codes = {found.code for found in refusal.findings if found.severity == "blocks"}
-        if codes != {_NO_SESSION} or _had_sessions(run, repository):
+        if not _never_began(run, repository, refusal):
             raise
         options = replace(run.options, accept=[*run.options.accept, _NO_SESSION])
         waived = Run(run.directory, options, run.meter)
@@ -180,6 +180,11 @@ def _resume_or_begin(run: Run, repository: Repository, request: StartRequest) ->
     if all(found.code != _NO_SESSION for found in result.findings):
         return result
     return StartResult(directory=result.directory, url=result.url, source="fresh", lost=result.lost)
+
+
+def _never_began(run: Run, repository: Repository, refusal: NotResumableError) -> bool:
+    codes = {found.code for found in refusal.findings if found.severity == "blocks"}
+    return codes == {_NO_SESSION} and not _had_sessions(run, repository)
 
 
 def _had_sessions(run: Run, repository: Repository) -> bool:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import runsync
-from tests.support.runs import blocking, edit_json, execute, warning
+from tests.support.runs import blocking, edit_json, execute, strix_run, warning
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -23,7 +23,7 @@ def call_tools(run, *tools, success=True):
         )
 
 
-@pytest.mark.parametrize("item", [0, 1, 2], ids=["task", "call", "output"])
+@pytest.mark.parametrize("item", [0, 1, 2, 12], ids=["task", "call", "output", "last output"])
 def test_a_lost_item_blocks_without_a_manifest(strix, item):
     execute(
         strix / DATABASE, f"DELETE FROM agent_messages WHERE id = ({ROOTS_ROWS} LIMIT {item}, 1)"
@@ -78,9 +78,13 @@ def test_only_an_agent_that_has_worked_can_have_removed_an_entry(strix, path, sh
     assert runsync.check(strix).resumable == agents_can
 
 
+def never_begin(run):
+    execute(run / DATABASE, "DELETE FROM agent_messages")
+    (run / GRAPH).write_text(json.dumps({"parent_of": {"0badf00d": None}}))
+
+
 def test_a_run_that_never_began_has_no_session(strix):
-    execute(strix / DATABASE, "DELETE FROM agent_messages")
-    (strix / GRAPH).write_text(json.dumps({"parent_of": {"0badf00d": None}}))
+    never_begin(strix)
     assert blocking(runsync.check(strix)) == {"no-session"}
 
 
@@ -92,3 +96,13 @@ def test_a_newer_strix_only_warns(strix):
     result = runsync.check(strix)
     assert result.resumable
     assert warning(result) >= {"schema-newer", "version-newer"}
+
+
+def test_run_starts_a_new_scan_in_place_of_one_that_never_began(strix, store):
+    never_begin(strix)
+    runsync.push(strix, store)
+    with runsync.run(strix.with_name("*"), store) as job:
+        assert not job.resumed
+        assert not strix.exists()
+        strix_run(strix.parents[1], "completed")
+    assert runsync.verify(store).facts["status"] == "completed"
