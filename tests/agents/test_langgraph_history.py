@@ -60,7 +60,8 @@ def test_rows_before_the_last_snapshot_can_go(database):
         ("UPDATE writes SET value = x'92' WHERE rowid IN (3, 13)", {"chat"}),
         ("UPDATE checkpoints SET checkpoint = x'92' WHERE rowid IN (2, 30)", {"long"}),
         ("DELETE FROM checkpoints WHERE rowid = 34", {"nested"}),
-        ("DELETE FROM checkpoints WHERE rowid = 38", {"nested"}),
+        ("DELETE FROM checkpoints WHERE rowid = 38", set()),  # the subgraph redoes a step
+        ("DELETE FROM checkpoints WHERE rowid >= 34", {"nested"}),
     ],
 )
 def test_a_lost_row_blocks_the_threads_that_need_it(database, script, threads):

@@ -79,7 +79,7 @@ def test_rows_lost_since_a_manifest(database, rows, blocks, warns):
     execute(
         database,
         f"DELETE FROM agent_messages WHERE id IN ({rows});"
-        "INSERT INTO agent_messages (session_id, message_data) VALUES ('alice', '{}'), ('alice', '{}')",
+        "INSERT INTO agent_messages (session_id, message_data) VALUES ('alice', '{}')",
     )
     assert codes(database) == (set(blocks), set(warns))
 

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from manifests.agents.kit.json_values import as_dict, as_text
+from manifests.agents.kit.json_values import as_count, as_dict, as_text
 from manifests.base.text import count
 from manifests.contract.view import RunView, parse_json
-from manifests.sqlite.health import column_names, quoted
+from manifests.sqlite.health import column_names, quoted, table_names
 
 MESSAGES = "agent_messages"
 STRUCTURE = "message_structure"  # AdvancedSQLiteSession lists each branch's messages here
@@ -48,7 +48,8 @@ class History:
     items: int = 0
     unreadable: int = 0  # items that are not JSON, which the SDK silently skips
     is_encrypted: bool = False
-    lacks_opening: bool = False  # it begins with the model's item, just after a missing row
+    lacks_opening: bool = False  # it begins with the model's item, and an earlier row is gone
+    lacks_ending: bool = False  # it ends in a call with no output, and the next row is gone
     stray_outputs: int = 0  # tool outputs with no call
     stray_reasoning: int = 0  # reasoning that the user's next message follows directly
     last_kind: str = ""
@@ -62,7 +63,7 @@ class History:
     def add(
         self, row: int, item: Item | None, *, follows_gap: bool, watch: Collection[str]
     ) -> None:
-        """`follows_gap`: the table lacks the row after this history's previous one."""
+        """`follows_gap`: the row after the previous item is gone; for the first, any before it."""
         self.items, self.last_row = self.items + 1, row
         if item is None:
             self.unreadable += 1
@@ -93,6 +94,9 @@ class History:
                 self.unanswered.add(item.call)
                 self._of_this_turn.add(item.call)
 
+    def end_at_gap(self) -> None:
+        self.lacks_ending = bool(self._of_this_turn)
+
     def damage(self) -> str | None:
         """What makes a resume fail or forget, worded to follow the session's name."""
         if self.unreadable:
@@ -109,7 +113,10 @@ def read_histories(
     database: sqlite3.Connection, table: str = MESSAGES, watch: Collection[str] = ()
 ) -> dict[str, History]:
     query = f"SELECT CAST(session_id AS TEXT), rowid, {_ITEM} FROM {quoted(table)} ORDER BY rowid"
-    return _histories(database.execute(query), watch)
+    counter = "SELECT seq FROM sqlite_sequence WHERE name = ?"
+    has_counters = "sqlite_sequence" in table_names(database)
+    (reached,) = (has_counters and database.execute(counter, [table]).fetchone()) or (0,)
+    return _histories(database.execute(query), watch, as_count(reached))
 
 
 def read_branches(database: sqlite3.Connection, table: str) -> dict[tuple[str, str], History]:
@@ -118,23 +125,31 @@ def read_branches(database: sqlite3.Connection, table: str) -> dict[tuple[str, s
         f"SELECT s.session_id, s.branch_id, s.rowid, {_ITEM} FROM {STRUCTURE} s "
         f"CROSS JOIN {quoted(table)} m ON m.id = s.message_id ORDER BY s.rowid"
     )
-    return _histories((((str(name), str(branch)), *rest) for name, branch, *rest in rows), ())
+    return _histories((((str(name), str(branch)), *rest) for name, branch, *rest in rows))
 
 
-def _histories(rows: Iterable[Any], watch: Collection[str]) -> dict[Any, History]:
+def _histories(
+    rows: Iterable[Any], watch: Collection[str] = (), reached: int = 0
+) -> dict[Any, History]:
+    """`reached` is the highest id that the table has given out."""
     histories: dict[Any, History] = {}
     before_gap: set[object] = set()
-    last_owner, last_row = None, 0
+    last_owner, last_row, has_gap = None, 0, False
     for owner, row, data in rows:
         if row > last_row + 1:
             before_gap.add(last_owner)
+            has_gap = True
         if owner in histories:
             follows_gap = owner in before_gap
         else:
-            histories[owner], follows_gap = History(row), row > last_row + 1
+            histories[owner], follows_gap = History(row), has_gap
         histories[owner].add(row, _item(data), follows_gap=follows_gap, watch=watch)
         before_gap.discard(owner)
         last_owner, last_row = owner, row
+    if reached > last_row:
+        before_gap.add(last_owner)
+    for owner in before_gap & histories.keys():
+        histories[owner].end_at_gap()
     return histories
 
 

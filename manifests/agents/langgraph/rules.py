@@ -141,7 +141,7 @@ def _check_ancestry(
             thread.findings.append(finding("history-rolled-back", message, path))
         if any(caller != head for caller, head in around):
             return  # that call is over, so nothing will read its state again
-    if graph.is_interrupted_after(latest.id):
+    if not graph.namespace and graph.is_interrupted_after(latest.id):
         message = "the thread has lost the checkpoint at which it was interrupted"
         thread.findings.append(finding("history-rolled-back", message, path))
     replayed = replay(graph, latest)

@@ -221,6 +221,8 @@ def _check_histories(
             yield finding("history-damaged", f"{label} {damage}", DATABASE)
         elif histories[agent].lacks_opening:
             yield finding("history-damaged", f"{label} has lost the item with its task", DATABASE)
+        elif histories[agent].lacks_ending:  # Strix saves a call together with its output
+            yield finding("history-damaged", f"{label} has lost its last tool output", DATABASE)
     for agent in unlisted:
         items = histories[agent].items
         message = f"lacks agent {agent}, which has {count(items, 'item')} of history"

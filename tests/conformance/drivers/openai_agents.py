@@ -41,6 +41,21 @@ class OpenAIAgents(LibraryDriver):
             needs_verify=True,
         ),
         Traceless(
+            "The oldest message of a plain session",
+            "An application that trims its sessions removes it in the same way.",
+            ("row-dropped",),
+            "*/plain.db",
+            lambda damage, _: _is_oldest(damage),
+            needs_verify=True,
+        ),
+        Traceless(
+            "The last reply of a turn, on one of the branches that share it",
+            "Popping items on two branches leaves the same gap in their index.",
+            ("row-dropped",),
+            "*/advanced.db",
+            lambda damage, _: b"\t4\tfork\tassistant\t" in damage.lost,
+        ),
+        Traceless(
             "A message or summary in a plain session",
             "Items are not linked, and pops and other sessions leave gaps in their ids.",
             ("row-dropped",),
@@ -68,6 +83,13 @@ class OpenAIAgents(LibraryDriver):
         branches = ["/branch", PROBE] if run == "advanced" else []
         self._turns(machine, model, run, session, PROBE, *branches)
         return [str(item) for request in model.requests for item in request.items]
+
+
+def _is_oldest(damage):
+    return any(
+        f'"{steps[0]}"'.encode() in damage.lost and b'"user"' in damage.lost
+        for steps in _SESSIONS["plain"].values()
+    )
 
 
 DRIVERS = [OpenAIAgents()]

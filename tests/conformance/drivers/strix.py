@@ -8,7 +8,6 @@ from tests.conformance.drivers.libraries import (
     KILLED,
     PROGRAMS,
     LibraryDriver,
-    ends_sdk_session,
     folder_and_words,
 )
 
@@ -35,7 +34,6 @@ class Strix(LibraryDriver):
             ("older",),
             "*/.state/*.json",
             lambda damage, _: damage.path.endswith(("/notes.json", "/todos.json")),
-            needs_verify=True,
         ),
         Traceless(
             "An older `agents.json` that has all the agents",
@@ -43,13 +41,6 @@ class Strix(LibraryDriver):
             ("older",),
             "*/.state/agents.json",
             lambda damage, _: damage.detail == "2",
-        ),
-        Traceless(
-            "An agent's last item",
-            "A kill before the item was saved leaves the same history.",
-            ("row-dropped",),
-            "*/.state/agents.db",
-            lambda damage, _: ends_sdk_session(damage),
         ),
     )
 
