@@ -12,6 +12,7 @@ from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import as_fact, without_secrets
 from manifests.contract.agent import GENERIC, Agent, Inspection, is_named_like_database
 from manifests.contract.view import FileMovedError, RunView
+from manifests.judge.wal_marks import cut_wals, wal_marks, without_wal_marks
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import sidecar_owner
 from manifests.sqlite.header import content_hash
@@ -49,8 +50,10 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     findings += _check_version(agent, str(inspection.facts.get("version", "")))
     if baseline is not None:
         findings += _compare_databases(agent, view, baseline, required)
-        before = baseline if baseline.header.agent == agent.name else _without_marks(baseline)
+        is_own = baseline.header.agent == agent.name
+        before = without_wal_marks(baseline) if is_own else _without_marks(baseline)
         findings += run_rule(lambda: agent.compare(view, inspection, before), findings) or []
+    inspection.marks |= wal_marks(view)
     inspection.findings = list({found.identity: found for found in findings}.values())
     inspection.facts = {name: _cleaned(value) for name, value in inspection.facts.items()}
     return inspection
@@ -196,6 +199,7 @@ def _check_orphaned_wal(view: RunView, path: str) -> Finding | None:
 def _compare_databases(
     agent: Agent, view: RunView, baseline: Manifest, required: list[str]
 ) -> Iterator[Finding]:
+    cut = dict(cut_wals(view, baseline))
     for path, before in baseline.header.databases.items():
         now = view.databases.get(path)
         matters = path in required or agent.is_session_database(path)
@@ -207,6 +211,8 @@ def _compare_databases(
             yield finding("database-empty", "held rows and now holds none", path)
         elif rollback := rollback_reason(before, now):
             yield finding("history-rolled-back", rollback, path)
+        elif path in cut:
+            yield cut[path]
 
 
 def _lacks_wal(view: RunView, path: str, baseline: Manifest) -> bool:

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite.health import connect_immutable, examine
 from manifests.sqlite.recovery import missing_wal
-from manifests.sqlite.wal import WalIndex
+from manifests.sqlite.wal import WalExtent, WalIndex
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.scan import FileStat, stat_of
 
@@ -24,6 +24,8 @@ class Original(NamedTuple):
 
 class DatabaseImage:
     """A taken database. Callers use only these methods, and never the file behind them."""
+
+    wal_extent: WalExtent | None = None  # known only for a WAL that a crash left behind
 
     def __init__(self, original: Original, file: Path, index: WalIndex | None = None) -> None:
         self.original, self._file, self._index = original, file, index
@@ -75,9 +77,11 @@ class InPlace(DatabaseImage):
 class Recovered(DatabaseImage):
     """A private copy to which its WAL or journal was applied. The recovery examined it."""
 
-    def __init__(self, original: Original, file: Path, state: DatabaseState) -> None:
+    def __init__(
+        self, original: Original, file: Path, state: DatabaseState, extent: WalExtent | None
+    ) -> None:
         super().__init__(original, file)
-        self._state = state
+        self._state, self.wal_extent = state, extent
 
     def examine(self, *, deep: bool) -> DatabaseState:
         return self._state

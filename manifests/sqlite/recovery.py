@@ -11,7 +11,9 @@ from manifests.sqlite.header import DatabaseHeader, content_hash
 from manifests.sqlite.health import describe, examine, raise_if_disk_error, rollback_reason, uri
 
 
-def recover(copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool) -> DatabaseState:
+def recover(
+    copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool
+) -> tuple[DatabaseState, wal.WalExtent | None]:
     """Recover `copy` in place, and return its state with any problem found."""
     log = Path(f"{copy}-wal")
     survey = wal.survey(log) if log.exists() else None
@@ -26,7 +28,7 @@ def recover(copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool) ->
     except (sqlite3.Error, UnicodeError) as error:
         raise_if_disk_error(error, copy)
         failure = finding("database-corrupt", f"cannot be recovered: {error}", path)
-        return DatabaseState(problem=failure)
+        return DatabaseState(problem=failure), None
     state = examine(copy, path, deep=deep)
     problem = state.problem
     if survey and (lost := wal.loss(survey, index, frames)):
@@ -34,7 +36,8 @@ def recover(copy: Path, path: str, index: wal.WalIndex | None, *, deep: bool) ->
     elif not problem and state_before and (rollback := rollback_reason(state_before, state)):
         problem = finding("wal-stale", f"would roll the database back: {rollback}", f"{path}-wal")
     without_wal = hash_before if frames > 0 else ""
-    return state.model_copy(update={"problem": problem, "without_wal": without_wal})
+    extent = wal.WalExtent(survey.salt, frames) if survey and survey.salt else None
+    return state.model_copy(update={"problem": problem, "without_wal": without_wal}), extent
 
 
 def missing_wal(file: Path, path: str, index: wal.WalIndex | None) -> Finding | None:

@@ -49,10 +49,10 @@ Pinned = DatabaseImage | _Unrecovered | Unusable
 def take(pinned: Pinned, *, deep: bool) -> DatabaseImage | Unusable:
     if not isinstance(pinned, _Unrecovered):
         return pinned
-    state = recover(pinned.file, pinned.original.path, pinned.wal_index, deep=deep)
+    state, extent = recover(pinned.file, pinned.original.path, pinned.wal_index, deep=deep)
     if state.problem and state.problem.severity == "blocks":
         return Unusable(pinned.original, state)
-    return Recovered(pinned.original, pinned.file, state)
+    return Recovered(pinned.original, pinned.file, state, extent)
 
 
 def pin(

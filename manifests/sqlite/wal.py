@@ -34,6 +34,13 @@ def read_index(database: Path) -> WalIndex | None:
     return WalIndex(frames, pages, head[32:40], struct.unpack_from("=I", head, 96)[0])
 
 
+class WalExtent(NamedTuple):
+    """How far a WAL's commits reach. It only grows, until SQLite restarts it with a new salt."""
+
+    salt: bytes
+    frames: int
+
+
 class WalSurvey(NamedTuple):
     salt: bytes | None  # None without a valid header
     is_garbled: bool
