@@ -2,13 +2,14 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from manifests.agents.gemini import projects, retention
 from manifests.agents.gemini.detect import HOME, configured_home
 from manifests.agents.gemini.replay import replay
-from manifests.agents.gemini.sessions import SHORT_ID, TRANSCRIPT, folder_of, short_id_in
+from manifests.agents.gemini.sessions import SHORT_ID, TRANSCRIPT, folder_of, seconds, short_id_in
 from manifests.agents.kit.home import check_writable, needs_pull
 from manifests.agents.kit.installed import installed_version
 from manifests.base.findings import Finding, finding
@@ -56,7 +57,9 @@ class Machine:
             remedy = "Upgrade Gemini CLI."
             yield finding("version-differs", message, path, remedy=remedy, severity="blocks")
         if self._kept is not None:
-            yield from self._check_twins([p for p in files if folder_of(p) == folder_of(path)])
+            yield from self._check_twins(
+                [p for p in files if folder_of(p) == folder_of(path)], self._kept
+            )
             if updated := self._header.marks.get(UPDATED_MARK + session):
                 yield from retention.check_age(path, updated, self._kept)
 
@@ -91,9 +94,11 @@ class Machine:
             )
             yield finding("transcript-misplaced", message, path, remedy=remedy, severity="warns")
 
-    def _check_twins(self, files: list[str]) -> Iterator[Finding]:
-        for path in files if len(files) > 1 else ():
-            if not replay(self._view, path).is_usable:
-                message = "holds no conversation, so Gemini CLI would delete it and the session too"
-                remedy = "Move this file out of the folder before you start Gemini CLI."
-                yield finding("transcript-misplaced", message, path, remedy=remedy)
+    def _check_twins(self, files: list[str], kept: int) -> Iterator[Finding]:
+        """The cleanup deletes an unusable or old file, and all others with the same short id."""
+        reads = [replay(self._view, path) for path in files] if len(files) > 1 else []
+        doomed = [r for r in reads if not r.is_usable or time.time() - seconds(r.updated) > kept]
+        for read in doomed if len(doomed) < len(reads) else ():
+            message = "is empty or old, so Gemini CLI would delete it, and the session with it"
+            remedy = "Move this file out of the folder before you start Gemini CLI."
+            yield finding("transcript-misplaced", message, read.path, remedy=remedy)

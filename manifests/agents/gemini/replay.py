@@ -17,7 +17,7 @@ from manifests.contract.view import RunView
 
 USER, MODEL = "user", "gemini"
 _NOT_SENT = ("info", "warning", "error")
-_NOT_PROMPTS = ("/", "?", "<session_context>", "<hook_context>")
+NOT_PROMPTS = ("/", "?", "<session_context>", "<hook_context>")
 _SUMMARY = "<state_snapshot>"
 _ACKNOWLEDGEMENT = "Got it. Thanks for the additional context!"  # the reply to every summary
 _OUTPUT_FILE = re.compile(r"/(tool-outputs/session-[\w-]+/[\w.-]+\.txt)")
@@ -63,10 +63,12 @@ class Replay:
 def replay(view: RunView, path: str) -> Replay:
     reader = _Reader(Replay(path))
     # Old releases wrote one JSON document, which is a header that also holds the messages.
-    lines = [view.read(path) + b"\n"] if path.endswith(".json") else view.lines(path)
-    for line in lines:
+    is_document = path.endswith(".json")
+    for line in [view.read(path) + b"\n"] if is_document else view.lines(path):
         reader.read(line)
     reader.finish()
+    if is_document:  # It is rewritten in place, and a rewind shortens it.
+        reader.found.records = 0
     return reader.found
 
 
@@ -132,7 +134,7 @@ class _Reader:
             for message in dicts_in(fields["messages"]):
                 self._add(message)
             self._unstamped.clear()
-            self.found.records += 1 + len(fields["messages"])
+            self.found.records += 1
 
     def _add(self, record: dict[str, Any]) -> None:
         key, kind = as_text(record.get("id")), record.get("type")
@@ -225,7 +227,7 @@ def _message(record: dict[str, Any], parts: list[dict[str, Any]], text: str) -> 
     has_call = bool(calls) or any("functionCall" in part for part in parts)
     has_more = any("text" not in part for part in parts)
     if kind == USER:
-        is_sent = not text.startswith(_NOT_PROMPTS) and (bool(text) or has_more)
+        is_sent = not text.startswith(NOT_PROMPTS) and (bool(text) or has_more)
     else:
         is_sent = kind == MODEL and bool(text or calls or has_more or record.get("thoughts"))
     results = (part for call in calls for part in _parts(call.get("result")))

@@ -58,6 +58,7 @@ def renew(adaptation: Adaptation, newest_first: Sequence[Found]) -> None:
         return
     if now - sessions[-1].time <= _NEAR * kept:
         return
+    now -= now % (kept // 30)  # rounded, so that pulling again writes the same bytes
     for rank, session in enumerate(sessions):
         today = datetime.fromtimestamp(now - rank, UTC).isoformat(timespec="milliseconds")
         # The id tells this line from a stamp, which would suggest that a message was lost.

@@ -1,7 +1,8 @@
 """Gemini CLI: `tmp/<project>/chats/session-<time>-<id>.jsonl`. Despite `tmp`, the only copy."""
 
+import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from manifests.agents.gemini import projects, retention
@@ -84,6 +85,7 @@ class Gemini(Agent):
         _list_emptied(view, now, before.header)
         return [
             *lost_history(now, before.header, None, lambda *n: f"the transcript {cut_short(*n)}"),
+            *_older_documents(now, before.header),
             *gone_sessions(now, before.header, None, "Gemini CLI deletes old sessions by itself"),
         ]
 
@@ -155,6 +157,17 @@ def _add(inspection: Inspection, session: Found, owners: list[str]) -> None:
     if read:
         inspection.marks[progress_mark(session.id)] = read.records
         inspection.marks[UPDATED_MARK + session.id] = max(0, int(session.time))
+
+
+def _older_documents(now: Inspection, before: Header) -> Iterator[Finding]:
+    """A session in the old format has no count of lines that only grows, but its date does."""
+    for session in now.sessions:
+        mark = UPDATED_MARK + session.id
+        is_document = before.marks.get(progress_mark(session.id)) == 0
+        if is_document and now.marks.get(mark, math.inf) < before.marks.get(mark, 0):
+            yield finding(
+                "history-rolled-back", "the transcript is an older copy", session=session.id
+            )
 
 
 def _list_emptied(view: RunView, now: Inspection, before: Header) -> None:

@@ -8,7 +8,8 @@ from datetime import datetime
 
 from manifests.agents.gemini.detect import CHATS
 from manifests.agents.gemini.projects import TOP
-from manifests.agents.gemini.replay import Replay, replay
+from manifests.agents.gemini.replay import NOT_PROMPTS, Replay, replay
+from manifests.agents.kit.json_values import as_text, dicts_in
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView
 
@@ -17,6 +18,8 @@ TRANSCRIPT = rf"{CHATS}session-[^/]*\.jsonl?"
 SUB_AGENT = rf"{CHATS}(?<=chats/)[^/]+/[^/]+\.jsonl?"
 # Gemini CLI's own leftovers end in `.unreadable-TIME` or `.tmp-PID`, and an editor's in `~`.
 _OTHER_FORMAT = rf"{CHATS}(?<=chats/)session-[^/.]*\.(?!jsonl?$|.*(?:-\d+|~|bak|orig)$)[^/]+"
+_PROMPT_LOG = r"(?:(?:(?:\.gemini/)?tmp/)?[^/]+/)?logs\.json"
+_LOG_SLACK_SECONDS = 1
 
 
 @dataclass
@@ -74,7 +77,24 @@ def find_sessions(view: RunView, owned: Container[str]) -> list[Found]:
         problem = finding("transcript-missing", "holds the sub-agents of a lost session", folder)
         time = max(_time_of(view, child) for child in children[key])
         found[key] = Found(key, folder, time, None, [problem])
+    for key, (log, time) in _last_prompts(view).items():
+        if key in found and time > found[key].time + _LOG_SLACK_SECONDS:
+            # Only a warning: a prompt that is cancelled or refused is also logged.
+            message = "has a prompt from after the transcript's end, which may have been cut off"
+            found[key].findings.append(finding("session-inconsistent", message, log))
     return sorted(found.values(), key=lambda each: (each.time, each.id), reverse=True)
+
+
+def _last_prompts(view: RunView) -> dict[str, tuple[str, float]]:
+    """For each session, the log of what its user typed, and the time of the last prompt there."""
+    last = {}
+    for log in view.files(_PROMPT_LOG):
+        with suppress(ValueError):
+            for entry in dicts_in(view.json(log)):
+                if not as_text(entry.get("message")).startswith(NOT_PROMPTS):
+                    time = seconds(as_text(entry.get("timestamp")))
+                    last[as_text(entry.get("sessionId"))] = log, time
+    return last
 
 
 def _time_of(view: RunView, read: Replay) -> float:
