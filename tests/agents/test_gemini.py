@@ -249,7 +249,7 @@ def test_a_pull_adapts_the_markers_and_remembers_the_map(home, user, store, monk
     assert blocking(runsync.pull(store, there)) == {"path-missing"}
     for path_map in ({user / "project": project}, {}):
         result = runsync.pull(store, there, path_map=path_map)
-        assert blocking(result) == set(), result.findings
+        assert result.resumable
         assert result.resume_command == f"cd {project} && gemini --resume={KILLED}"
         assert [m.read_text() for m in there.glob("*/*/.project_root")] == [str(project)] * 2
     slugs = json.loads((there / "projects.json").read_text())["projects"]
@@ -264,6 +264,9 @@ def test_a_pull_into_a_used_home_takes_that_homes_name(home, user, store, monkey
     used = other / ".gemini/tmp" / ("app" if owner == "app" else "project")
     used.mkdir(parents=True)
     (used / ".project_root").write_text(str(other / owner))
+    (other / ".gemini/projects.json").write_text(
+        json.dumps({"projects": {str(other / owner): used.name}})
+    )
     result = runsync.pull(store, other / ".gemini", path_map={user / "project": other / "app"})
     assert result.resumable
     assert transcript(other / ".gemini").parts[-3] == slug

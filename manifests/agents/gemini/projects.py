@@ -3,19 +3,19 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from manifests.agents.gemini.detect import HOME, MARKER
+from manifests.agents.gemini.sessions import TOP, short_id_in
 from manifests.agents.kit.detection import head_of
 from manifests.agents.kit.json_values import as_dict, as_path, as_text
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.view import RunView
 
-TOP = "."  # the folder, when the run is itself one project's folder
 _REGISTRY = "projects.json"
 _MARKERS = r"(?:(?:(?:\.gemini/)?(?:tmp|history)/)?[^/]+/)?\.project_root"
 _IN_HOME = re.compile(r"(?P<home>(?:\.gemini/)?)(?:tmp|history)/(?P<slug>[^/]+)")
@@ -47,7 +47,7 @@ def twin_of(folder: str) -> str | None:
     return f"{found['home']}history/{found['slug']}" if found else None
 
 
-def free_names(directory: Path, projects: Mapping[str, str]) -> dict[str, str]:
+def free_names(directory: Path, projects: Mapping[str, str], short_ids: Set[str]) -> dict[str, str]:
     """New names for the folders of `projects`, because a used home has given out its own."""
     names: dict[str, str] = {}
     for folder, project in projects.items():
@@ -60,7 +60,7 @@ def free_names(directory: Path, projects: Mapping[str, str]) -> dict[str, str]:
             continue
         new = next((name for name in sorted(here) if here[name] == project), folder)
         taken = {*here, *projects, *names.values()}
-        if new == folder and folder in here:
+        if new == folder and folder in here and not _holds_only(directory / folder, short_ids):
             new = next(name for n in count(1) if (name := f"{store}/{slug}-{n}") not in taken)
         if new != folder:
             names[folder] = new
@@ -70,7 +70,8 @@ def free_names(directory: Path, projects: Mapping[str, str]) -> dict[str, str]:
 def rewrite(adaptation: Adaptation, moved: Callable[[str], str]) -> None:
     """Make the markers and projects.json name each project's path on this machine."""
     view = adaptation.view
-    slugs = {owners[0]: os.path.basename(folder) for folder, owners in claims(view).items()}
+    marked = reversed(claims(view).items())  # so that a marker wins over the registry
+    slugs = {owners[0]: os.path.basename(folder) for folder, owners in marked}
     for path in view.files(_MARKERS):
         if (old := as_path(_owner_in(view.read(path)))) and (new := moved(old)) != old:
             adaptation.write(path, os.fsencode(new))
@@ -81,6 +82,12 @@ def rewrite(adaptation: Adaptation, moved: Callable[[str], str]) -> None:
         if after != before:
             adaptation.write(path, json.dumps(document | {"projects": after}, indent=2).encode())
             adaptation.note(path, "lists the projects as they are on this machine")
+
+
+def _holds_only(folder: Path, short_ids: Set[str]) -> bool:
+    """If so, an earlier pull made the folder, and it can follow its project to a new path."""
+    held = {short_id_in(file.name) for file in folder.glob("chats/session-*")}
+    return bool(held) and held <= short_ids
 
 
 def _owner_in(marker: bytes) -> str:

@@ -61,6 +61,10 @@ class Gemini(Agent):
     def is_login(self, path: str) -> bool:
         return _is_login(path) or super().is_login(path)
 
+    def is_expendable(self, view: RunView, path: str) -> bool:
+        """The registry is a cache, and `renaming` keeps other projects' markers out of the way."""
+        return _is_index(path) or os.path.basename(path) == MARKER
+
     def is_session_database(self, path: str) -> bool:
         return False
 
@@ -133,7 +137,8 @@ class Gemini(Agent):
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         moved = {key: self.moved_workdir(cwd, header, to) for key, cwd in header.workdirs.items()}
-        return folder_renamer(projects.free_names(to.directory, moved))
+        short_ids = {session.id[:SHORT_ID] for session in header.sessions}
+        return folder_renamer(projects.free_names(to.directory, moved, short_ids))
 
     def adapt(self, adaptation: Adaptation) -> None:
         view, header, to = adaptation.view, adaptation.header, adaptation.to

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from manifests.agents.gemini.detect import CHATS
-from manifests.agents.gemini.projects import TOP
 from manifests.agents.gemini.replay import NOT_PROMPTS, Replay, replay
 from manifests.agents.kit.json_values import as_text, dicts_in
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView
 
+TOP = "."  # the folder, when the run is itself one project's folder
 SHORT_ID = 8  # a transcript's name ends in this many characters of its id
 TRANSCRIPT = rf"{CHATS}session-[^/]*\.jsonl?"
 SUB_AGENT = rf"{CHATS}(?<=chats/)[^/]+/[^/]+\.jsonl?"
