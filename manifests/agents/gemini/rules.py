@@ -42,6 +42,7 @@ _is_needed = matches_any(
     [TRANSCRIPT, SUB_AGENT, rf"{CHATS}(?<=chats/)", r"(?:\.gemini/)?tmp/(?:[^/]+/\.project_root)?"]
 )
 _is_index = matches_any([r"(?:\.gemini/)?projects\.json"])
+_is_marker_in_home = matches_any([r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.project_root"])
 
 
 class Gemini(Agent):
@@ -63,7 +64,7 @@ class Gemini(Agent):
 
     def is_expendable(self, view: RunView, path: str) -> bool:
         """The registry is a cache, and `renaming` keeps other projects' markers out of the way."""
-        return _is_index(path) or os.path.basename(path) == MARKER
+        return _is_index(path) or _is_marker_in_home(path)
 
     def is_session_database(self, path: str) -> bool:
         return False

@@ -50,10 +50,17 @@ class Adk(LibraryDriver):
             _is_earlier_reply_or_summary,
         ),
         Traceless(
-            "Part or all of an artifact's content",
+            "The end of an artifact, or all of its content",
             "ADK records neither its size nor a checksum.",
-            ("emptied", "cut", "garbled"),
+            ("emptied", "cut"),
             "*/versions/*/note.txt",
+        ),
+        Traceless(
+            "The turns since an older copy of the database, unless the session saved an artifact",
+            "It is the database as it once was, and deleting a session also leaves its artifacts.",
+            ("older",),
+            "*/session.db",
+            lambda damage, _: damage.detail == "2",  # No earlier session saved one after that.
         ),
     )
 
@@ -106,7 +113,7 @@ class Adk(LibraryDriver):
         cwd, words = None, self._words(machine, run, session)
         if command:
             cwd, (program, *words) = folder_and_words(command, machine.project)
-            if program != "adk":
+            if program != "adk" or words.pop() != "Continue.":
                 raise AgentFailed(f"not ADK's resume command: {command}")
         self._adk(machine, model, *words, "load", cwd=cwd)
         history = model.history(lambda request: request.step)  # It holds the loaded artifact.
