@@ -1,5 +1,6 @@
 """The jobs that need no store: check, manifest and verify."""
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from manifests.base.errors import NotFoundError
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
 from manifests.capture.capture import Captured, CaptureRequest, capture
+from manifests.capture.nested import as_outer_findings
 from manifests.directory.run import Run
 from manifests.directory.state import MANIFEST
 from manifests.judge.rules import judge_machine
@@ -99,6 +101,9 @@ def _differences(recorded: Manifest, actual: Manifest) -> list[Finding]:
 def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, Any]:
     options, view = run.options, found.view
     here = judge_machine(found.agent, view, found.manifest.header, options.expect)
+    for folder, agent, own_view, header in found.nested:
+        with closing(own_view):
+            here += as_outer_findings(folder, header, judge_machine(agent, own_view, header, {}))
     if view.live:
         who = f"{view.writers[0]} has {view.writers[0].path} open" if view.writers else "it changed"
         here.append(finding("run-live", f"the run is live: {who}"))

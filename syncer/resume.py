@@ -18,10 +18,10 @@ from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UnavailableError, UsageError
 from manifests.base.findings import Fact, Finding
 from manifests.base.progress import Meter
-from manifests.contract.agent import GENERIC, Agent
+from manifests.contract.agent import Agent
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position, State
-from manifests.model.manifest import Time
+from manifests.model.manifest import GENERIC, Time
 from manifests.model.paths import STATE_FOLDER
 from manifests.model.report import Report, Result
 from manifests.system import disk

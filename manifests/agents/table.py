@@ -1,14 +1,15 @@
 """The table of built-in agents. An agent's rules are imported only once it is chosen."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 from manifests.base.errors import UsageError
 from manifests.base.findings import finding
-from manifests.contract.agent import GENERIC, Agent, AgentSpec, Inspection
+from manifests.contract.agent import Agent, AgentSpec, Inspection
 from manifests.contract.view import RunView
+from manifests.model.manifest import GENERIC
 
 # Each name is a folder here, with _ for -. Detection takes the first match, so an agent comes
 # before any agent whose files its runs can contain.
@@ -64,13 +65,26 @@ def detect(directory: Path, paths: Collection[str]) -> Agent:
     return recorded(next(fitting, GENERIC))
 
 
-def detect_by_tables(view: RunView) -> Agent:
+def detect_by_tables(view: RunView, paths: Iterable[str]) -> Agent:
     """Detect an agent that only its schema identifies. The databases must be pinned by now."""
-    # Skip a nested run's databases: they would make its parent folder look like an SDK run.
-    nested = tuple(marker for _, spec in specs() for marker in spec.nested_markers)
-    databases = [db for p in view.databases if not p.endswith(nested) and (db := view.database(p))]
-    fitting = (n for n, spec in specs() if spec.by_tables and any(map(spec.by_tables, databases)))
-    return recorded(next(fitting, GENERIC))
+    tests = {name: spec.by_tables for name, spec in specs() if spec.by_tables}
+    databases = filter(None, map(view.database, paths))
+    fitting = {name for database in databases for name, fits in tests.items() if fits(database)}
+    return recorded(next(filter(fitting.__contains__, tests), GENERIC))
+
+
+def is_known_by_files(agent: Agent) -> bool:
+    return agent.name in AGENTS and dict(specs())[agent.name].by_files is not None
+
+
+def may_be_login(path: str) -> bool:
+    """Whether an agent that only its tables identify would leave this file out."""
+    return any(test(path) for test in _login_tests())
+
+
+@cache
+def _login_tests() -> list[Callable[[str], bool]]:
+    return [spec.may_be_login for _, spec in specs() if spec.may_be_login]
 
 
 @cache

@@ -38,6 +38,11 @@ CODES = {
         "There is no earlier manifest to compare with, so lost history may go unnoticed.",
         "Move runs with `runsync push`, or run `runsync manifest DIR` before copying them.",
     ),
+    "nested-run": Code(
+        "warns",
+        "A subfolder is a run of a known agent. It is checked, but a pull does not adapt it.",
+        "To move it, name that folder; or take many with `runsync backup ROOT URL`.",
+    ),
     "rules-failed": Code(
         "unchecked",
         "The agent's files are in a format that its rules do not know.",

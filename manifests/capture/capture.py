@@ -1,33 +1,41 @@
 """Capture a run and judge it, retrying when a live agent changes it meanwhile."""
 
-import os
 import stat
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from manifests.agents import table
 from manifests.base.errors import UnavailableError
-from manifests.base.findings import finding, waive, with_verdicts
+from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
 from manifests.capture.collect import Attempts, Collector, IndexMovedError
-from manifests.capture.exclusions import leave_out_logins, refuse_needed_excludes
+from manifests.capture.exclusions import hold_back, leave_out_logins, refuse_needed_excludes
+from manifests.capture.header import make_header
 from manifests.capture.login_rows import LoginPolicy
+from manifests.capture.nested import (
+    Nested,
+    WithNested,
+    as_outer_findings,
+    find_by_files,
+    find_by_tables,
+    folder_of,
+    notice,
+    views,
+)
 from manifests.capture.reading import Reader, Sink
-from manifests.contract.agent import GENERIC, Agent, Attachment, Inspection
+from manifests.contract.agent import Agent, Attachment, Inspection
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
 from manifests.judge.rules import judge_bytes, run_rule
-from manifests.model.manifest import Header, Manifest
-from manifests.model.paths import parents_of
+from manifests.model.manifest import GENERIC, Header, Manifest
+from manifests.model.paths import parents_of, without_litter
 from manifests.model.report import stored_verdict
-from manifests.system.machine import host_name
 from manifests.system.scan import Listing, scan, stat_of
 from manifests.system.scratch import Scratch
 
@@ -53,12 +61,20 @@ class CaptureRequest:
     attachments: Sequence[Attachment] | None = None
 
 
+class NestedRun(NamedTuple):
+    folder: str
+    agent: Agent
+    view: RunView
+    header: Header
+
+
 class Captured(NamedTuple):
     manifest: Manifest
     view: RunView
     agent: Agent
     cache: StatCache
     listing: Listing
+    nested: list[NestedRun]
 
 
 @contextmanager
@@ -103,24 +119,32 @@ def _attempt(
     excludes = run.excludes if request.excludes is None else list(request.excludes)
     list_files = partial(scan, run.directory, excludes, request.wanted)
 
-    # List the files and detect the agent first, so that logins and excluded files are never read.
+    # List the files and detect the agents first, so that logins and excluded files are never read.
     listing, known = list_files(), request.agent or run.known_agent
-    agent = known or table.detect(run.directory, listing.stats)
-    if not run.options.include_logins:
-        leave_out_logins(listing, agent)
+    paths = without_litter(listing.stats)
+    agent = known or table.detect(run.directory, paths)
+    nested = find_by_files(run.directory, paths, agent)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
+    file_rules, held_back = WithNested(agent, nested) if nested else agent, {}
+    if not run.options.include_logins:
+        leave_out_logins(listing, file_rules)
+        held_back = hold_back(listing, table.may_be_login)
 
     # Read the directory, then the attached files that its databases name.
     reader = _start_reader(run, request.sink, listing, pool) if request.hashes else None
     scratch = cleanup.enter_context(Scratch(request.scratch_parent))
-    logins = _login_policy(run, request, agent)
-    collector = Collector(run, agent, listing, scratch, pool, reader, attempts, logins)
+    logins = _login_policy(run, request, file_rules)
+    collector = Collector(run, file_rules, listing, scratch, pool, reader, attempts, logins)
     view = cleanup.enter_context(closing(collector.view()))
     try:
         _collect_directory(collector, list_files)
-        if known is None and agent.name == GENERIC:
-            agent = run_rule(lambda: table.detect_by_tables(view), []) or agent
+        found = partial(_detect_by_tables, view, agent, nested, is_open=known is None)
+        agent, nested = run_rule(found, listing.findings) or (agent, nested)
+        if held_back:
+            listing.stats |= held_back
+            leave_out_logins(listing, WithNested(agent, nested))
+            collector.collect([path for path in held_back if path in listing.stats])
         if (attached := request.attachments) is None:
             attached = run_rule(lambda: agent.attachments(view), listing.findings)
         if attached:
@@ -137,6 +161,7 @@ def _attempt(
     # Judge what was read. The rules also read the images, so those are confirmed afterwards.
     baseline = (request.baseline or run.state.baseline()) if request.verdict else None
     inspection = judge_bytes(agent, view, baseline) if request.verdict else Inspection()
+    inner = list(_judge_nested(run, view, nested, inspection.findings)) if request.verdict else []
     if not all(image.is_still_valid() for image in view.images.values()):
         attempts.copy_databases = True
         raise FileMovedError("A database")
@@ -145,8 +170,36 @@ def _attempt(
         if loss := run.state.ledger.salvaged:
             inspection.findings.append(finding("run-salvaged", loss))
     inspection.findings += listing.findings
-    header = _header(run, agent, view, inspection, excludes, baseline)
-    return Captured(Manifest(header, view.entries), view, agent, collector.next_cache, listing)
+    header = make_header(run, agent, view, inspection, excludes, baseline)
+    manifest = Manifest(header, view.entries)
+    return Captured(manifest, view, agent, collector.next_cache, listing, inner)
+
+
+def _detect_by_tables(
+    view: RunView, agent: Agent, nested: Nested, *, is_open: bool
+) -> tuple[Agent, Nested]:
+    """`is_open`: neither the user nor an earlier manifest has said which agent this is."""
+    if is_open and agent.name == GENERIC:
+        own = (path for path in view.databases if folder_of(path, nested) is None)
+        agent = table.detect_by_tables(view, own)
+    return agent, nested | find_by_tables(view, agent, nested)
+
+
+def _judge_nested(
+    run: Run, view: RunView, nested: Nested, findings: list[Finding]
+) -> Iterator[NestedRun]:
+    """Judge each as `check` would there, with its own `.runsync/`, and add to `findings`."""
+    for folder, own_view in views(view, nested):
+        agent, own = nested[folder], Run(own_view.directory, run.options, run.meter)
+        with closing(own_view):
+            is_whole = not run_rule(partial(agent.attachments, own_view), findings)
+            findings.append(notice(folder, agent, is_whole=is_whole))
+            if is_whole:
+                baseline = own.state.baseline()
+                inspection = judge_bytes(agent, own_view, baseline)
+                header = make_header(own, agent, own_view, inspection, [], baseline)
+                findings += as_outer_findings(folder, header, header.findings)
+                yield NestedRun(folder, agent, own_view, header)
 
 
 def _login_policy(run: Run, request: CaptureRequest, agent: Agent) -> LoginPolicy:
@@ -191,52 +244,3 @@ def _collect_attached(
     if not include_logins:
         leave_out_logins(listing, agent)
     collector.collect([path for path in found if path in listing.stats])
-
-
-def _header(
-    run: Run,
-    agent: Agent,
-    view: RunView,
-    inspection: Inspection,
-    excludes: list[str],
-    baseline: Manifest | None,
-) -> Header:
-    earlier = run.last_header.findings if run.last_header else []
-    findings = waive(inspection.findings, run.options.accept, earlier)
-    marks, known_commits = inspection.marks, run.last_header.commits if run.last_header else {}
-    if baseline and any(f.code == "history-rolled-back" and not f.accepted for f in findings):
-        # Keep the baseline's marks. A loss in an older session only warns, so this manifest may
-        # become the baseline, and lower marks would hide the loss from then on.
-        marks = {
-            name: max(now, baseline.header.marks.get(name, now)) for name, now in marks.items()
-        }
-    return Header(
-        created=datetime.now(UTC),
-        host=host_name(),
-        os=os.uname().sysname,
-        directory=str(run.directory),
-        home=os.path.expanduser("~"),
-        mode=stat.S_IMODE(run.directory.stat().st_mode),
-        agent=agent.name,
-        live=view.change_seen or bool(view.lock_holders),
-        finished=inspection.finished,
-        facts=inspection.facts,
-        findings=findings,
-        sessions=with_verdicts(inspection.sessions, findings),
-        databases=view.databases,
-        marks=marks,
-        roots={root: str(location) for root, location in view.roots.items()},
-        workdirs={**_known_workdirs(run.last_header, agent, view), **inspection.workdirs},
-        commits=run_rule(lambda: agent.commits(view, known_commits), []) or {},
-        moved=list(run.options.path_map.pairs),
-        excludes=excludes,
-        left_out=view.left_out,
-    )
-
-
-def _known_workdirs(last: Header | None, agent: Agent, view: RunView) -> dict[str, str]:
-    """Carry working directories over: after a pull, transcripts still name the old ones."""
-    known = last.workdirs if last and last.agent == agent.name else {}
-    return {
-        folder: cwd for folder, cwd in known.items() if folder == "." or view.has_folder(folder)
-    }

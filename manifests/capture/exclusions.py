@@ -1,7 +1,7 @@
 """Leave out logins and excluded files, but never a file that a resume needs."""
 
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from manifests.contract.agent import Agent
 from manifests.model.manifest import LeftOut
 from manifests.model.paths import is_near_top
 from manifests.sqlite.header import MAGIC, read_head
-from manifests.system.scan import Listing, exclusion
+from manifests.system.scan import FileStat, Listing, exclusion
 
 
 def parse_patterns(data: bytes) -> list[str]:
@@ -39,6 +39,12 @@ def leave_out_logins(listing: Listing, agent: Agent) -> None:
         if not stat.S_ISDIR(listing.stats[path].mode):
             del listing.stats[path]
             listing.left_out.append(LeftOut(path=path, reason="login"))
+
+
+def hold_back(listing: Listing, may_be_login: Callable[[str], bool]) -> dict[str, FileStat]:
+    """Take files out of the listing until the databases have shown whose run this is."""
+    files = [p for p in filter(may_be_login, listing.stats) if stat.S_ISREG(listing.stats[p].mode)]
+    return {path: listing.stats.pop(path) for path in files}
 
 
 def refuse_needed_excludes(listing: Listing, agent: Agent, directory: Path) -> None:

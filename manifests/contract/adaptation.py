@@ -13,6 +13,7 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import Header
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import uri
+from manifests.sqlite.schema import load_schema
 from manifests.system.files import hash_prefix
 
 
@@ -54,7 +55,7 @@ class Adaptation:
             closing(sqlite3.connect(uri(file, "mode=rw"), uri=True)) as connection,
             connection,
         ):
-            connection.execute("PRAGMA trusted_schema=OFF")
+            load_schema(connection)
             yield connection
 
     def relink(self, path: str, target: str) -> None:

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from manifests.base.findings import Fact, Finding, Session
 from manifests.contract.view import RunView
-from manifests.model.manifest import Header, Manifest
+from manifests.model.manifest import GENERIC, Header, Manifest
 from manifests.model.paths import DATABASE_SUFFIXES, is_near_top
 from manifests.system.machine import PathMap
 
 if TYPE_CHECKING:
     from manifests.contract.adaptation import Adaptation
-
-GENERIC = "generic"
 
 
 @dataclass
@@ -65,12 +63,13 @@ class AgentSpec(NamedTuple):
 
     rules: str  # the name of the `Agent` subclass in the folder's rules.py
     by_files: Callable[[Path, Collection[str]], bool] | None = None
-    # Runs after the files are read, which is too late to leave logins out. Prefer `by_files`.
+    # Runs once the databases are pinned. Files that `may_be_login` selects are not read till then.
     by_tables: Callable[[sqlite3.Connection], bool] | None = None
     # Files that show a directory to be one run, which `backup` refuses to split into subfolders.
     run_markers: tuple[str, ...] = ()
-    # Files that show a subfolder to be a run, so that its parent is not judged in its place.
+    # Parts of paths that suggest a run in a subfolder, as any database or JSONL file does.
     nested_markers: tuple[str, ...] = ()
+    may_be_login: Callable[[str], bool] | None = None
 
 
 class FileRules:

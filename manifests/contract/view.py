@@ -6,14 +6,14 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from blake3 import blake3
 
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
-from manifests.model.paths import split_root
+from manifests.model.paths import split_root, without_litter
 from manifests.sqlite.health import connect_immutable
 from manifests.sqlite.image import DatabaseImage
 from manifests.system.files import OPEN_FLAGS
@@ -21,6 +21,7 @@ from manifests.system.machine import PathMap, relative_to
 from manifests.system.processes import Writer, writers_under
 
 MAX_DOCUMENT_SIZE = 256 * 2**20
+_MAX_CONNECTIONS = 16  # a run may have more databases than a process may have open files
 _QUERY_SECONDS = 300  # a pulled database can define a view whose query never ends
 
 
@@ -75,6 +76,11 @@ class RunView:
     def live(self) -> bool:
         """Whether a process holds a lock or has a file open to write, or a file just changed."""
         return self.change_seen or bool(self.lock_holders) or bool(self.writers)
+
+    def without_litter(self) -> "RunView":
+        """The view that rules get. It shares this one's connections."""
+        entries = without_litter(self.entries)
+        return self if len(entries) == len(self.entries) else replace(self, entries=entries)
 
     def has_file(self, path: str) -> bool:
         return path in self.entries and self.entries[path].has_bytes
@@ -140,13 +146,23 @@ class RunView:
         problem = self.databases[path].problem if path in self.databases else None
         if problem is not None and problem.code == "database-corrupt":
             return None
-        if path not in self._connections:
+        if (connection := self._connections.pop(path, None)) is None:
+            if len(self._connections) >= _MAX_CONNECTIONS:  # close the least recently used
+                self._connections.pop(next(iter(self._connections))).close()
             image, entry = self.images.get(path), self.entries[path]
             connection = image.connect() if image else connect_immutable(self.source(entry))
-            self._connections[path] = connection
+        self._connections[path] = connection
         deadline = time.monotonic() + _QUERY_SECONDS
-        self._connections[path].set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
-        return self._connections[path]
+        connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+        return connection
+
+    def databases_with(
+        self, has_tables: Callable[[sqlite3.Connection], bool]
+    ) -> Iterator[tuple[str, sqlite3.Connection]]:
+        """Use each before taking the next: only a few connections stay open."""
+        for path in sorted(self.databases):
+            if (database := self.database(path)) is not None and has_tables(database):
+                yield path, database
 
     def _read(self, path: str, *, whole_lines: bool) -> Iterator[bytes]:
         entry, hasher = self.entries[path], blake3()

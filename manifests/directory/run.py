@@ -13,9 +13,9 @@ from manifests.base.findings import Finding, finding
 from manifests.base.progress import Meter
 from manifests.base.text import command
 from manifests.base.workers import usable_cores
-from manifests.contract.agent import GENERIC, Agent
+from manifests.contract.agent import Agent
 from manifests.directory.state import State
-from manifests.model.manifest import Header
+from manifests.model.manifest import GENERIC, Header
 from manifests.system.machine import PathMap
 
 

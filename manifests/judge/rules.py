@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from manifests.agents import table
 from manifests.base.errors import RunsyncError
 from manifests.base.findings import Fact, Finding, finding
 from manifests.base.text import as_fact, without_secrets
-from manifests.contract.agent import GENERIC, Agent, Inspection, is_named_like_database
+from manifests.contract.agent import Agent, Inspection, is_named_like_database
 from manifests.contract.view import FileMovedError, RunView
 from manifests.judge.wal_marks import cut_wals, wal_marks, without_wal_marks
 from manifests.model.manifest import Header, Manifest
@@ -23,6 +22,9 @@ from manifests.system.machine import is_on_network_filesystem
 Answer = TypeVar("Answer")
 
 _MAX_FACT_ITEMS = 100
+_LARGEST_PLACEHOLDER = 1024
+_POINTERS = ((b"version https://git-lfs.", "git-lfs"), (b"/annex/objects/", "git-annex"))
+_ICLOUD_STUB = re.compile(r"(?<![^/])\.([^/]+)\.icloud$")
 
 
 def run_rule(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | None:
@@ -39,12 +41,14 @@ def run_rule(rule: Callable[[], Answer], findings: list[Finding]) -> Answer | No
 
 def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspection:
     """The findings that are the same on every machine. `baseline`: the last resumable manifest."""
+    view = view.without_litter()
     if all(entry.kind == "directory" for entry in view.entries.values()):
         return Inspection([finding("run-empty", "the directory holds no file")])
-    required = run_rule(lambda: agent.required_databases(view), []) or []
-    findings = list(_check_databases(agent, view, baseline, required))
+    findings: list[Finding] = []
+    required = run_rule(lambda: agent.required_databases(view), findings) or []
+    findings += _check_databases(agent, view, baseline, required)
     findings += _check_links(agent, view)
-    findings += _check_nested_runs(view) if agent.name == GENERIC else ()
+    findings += _check_placeholders(agent, view)
     inspection = run_rule(lambda: agent.inspect(view), findings) or Inspection()
     findings += inspection.findings
     findings += _check_version(agent, str(inspection.facts.get("version", "")))
@@ -63,7 +67,9 @@ def judge_machine(
     agent: Agent, view: RunView, header: Header, expect: Mapping[str, Sequence[str]]
 ) -> list[Finding]:
     findings = list(unmet_expectations(header, expect))
-    findings += run_rule(lambda: agent.inspect_machine(view, header), findings) or []
+    findings += (
+        run_rule(lambda: agent.inspect_machine(view.without_litter(), header), findings) or []
+    )
     wrote = header.facts.get("version")
     if wrote and (installed := agent.installed_version()) and installed != wrote:
         message = f"{agent.name} {wrote} wrote this run, and {installed} is installed here"
@@ -159,21 +165,31 @@ def _check_headerless(view: RunView, path: str, expected: bool) -> Finding | Non
         return finding("database-corrupt", "does not begin with SQLite's header", path)
     if view.has_file(wal) and view.head(wal, 4) in WAL_MAGIC:
         return finding("database-unchecked", "has a WAL but no header: encrypted, or damaged", path)
-    if size % 512 == 0 and not path.endswith("Thumbs.db"):
+    if size % 512 == 0:
         return finding("database-unchecked", "has whole pages but not SQLite's header", path)
     return None
 
 
-def _check_nested_runs(view: RunView) -> Iterator[Finding]:
-    """The generic rules check no session, so they must not pass a folder that holds runs."""
-    remedy = "Name one run, or take them all with `runsync backup ROOT URL`."
-    for name, spec in table.specs():
-        ends = tuple(f"/{marker}" for marker in spec.nested_markers)
-        nested = (p for p in view.entries if p.endswith(ends) and p.count("/") <= 3) if ends else ()
-        if path := next(iter(nested), None):
-            folder = next(path.removesuffix(end) for end in ends if path.endswith(end))
-            message = f"is a {name.title()} run, and this directory only holds it"
-            yield finding("session-unchecked", message, folder, remedy=remedy)
+def _check_placeholders(agent: Agent, view: RunView) -> Iterator[Finding]:
+    """Some tools copy a small stand-in for a file whose content they keep elsewhere."""
+    for path, entry in view.entries.items():
+        if entry.kind != "file" or not 0 < entry.size <= _LARGEST_PLACEHOLDER:
+            continue
+        evicted = _ICLOUD_STUB.sub(r"\1", path) if path.endswith(".icloud") else path
+        if not (
+            is_named_like_database(evicted) or evicted.endswith(".jsonl") or agent.needs(evicted)
+        ):
+            continue
+        if evicted != path:
+            tool = None if evicted in view.entries else "iCloud"
+        else:
+            head = view.head(path, 64)
+            tool = next((name for start, name in _POINTERS if head.startswith(start)), None)
+        if tool:
+            remedy = f"Have {tool} download the file, and try again."
+            found = finding("file-missing", f"is only a placeholder of {tool}", path, remedy=remedy)
+            matters = agent.needs(evicted) or agent.is_session_database(evicted)
+            yield found if matters else found.as_warning()
 
 
 def _check_links(agent: Agent, view: RunView) -> Iterator[Finding]:

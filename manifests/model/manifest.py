@@ -10,6 +10,7 @@ from manifests.base.documents import Model, StoredDict, StoredList, Text
 from manifests.base.findings import Fact, Finding, Session
 
 FORMAT = 1
+GENERIC = "generic"  # the agent of a run that no rules fit
 CHUNK_SIZE = 256 * 1024
 
 Kind = Literal["file", "database", "directory", "link"]

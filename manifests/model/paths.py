@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from manifests.model.manifest import Entry
 
@@ -12,8 +13,11 @@ DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".db3")
 MAX_PATH_LENGTH = 4096
 MAX_PATH_DEPTH = 256  # shutil.rmtree and os.makedirs recurse once per level
 
+Value = TypeVar("Value")
+
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _ROOT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
+_LITTER = re.compile(r"/(?:\._|(?:\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini)/)")
 _FORBIDDEN_PARTS = ("\0", "//", "/./", "/../", f"/{STATE_FOLDER}/")
 
 
@@ -43,6 +47,14 @@ def parents_of(path: str) -> Iterator[str]:
 def is_near_top(path: str) -> bool:
     """In the top two levels of the run itself."""
     return path.count("/") < 2
+
+
+def without_litter(by_path: dict[str, Value]) -> dict[str, Value]:
+    """Without the metadata files that macOS and Windows leave beside whatever they copy."""
+    # Nearly every run has none, and one search of all the names is much quicker than one of each.
+    if not _LITTER.search("/".join(["", *by_path, ""])):
+        return by_path
+    return {path: value for path, value in by_path.items() if not _LITTER.search(f"/{path}/")}
 
 
 def sidecar_owner(path: str) -> str | None:

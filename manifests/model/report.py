@@ -20,7 +20,7 @@ from manifests.base.findings import (
     with_verdicts,
 )
 from manifests.base.text import without_secrets
-from manifests.model.manifest import Header, Manifest
+from manifests.model.manifest import GENERIC, Header, Manifest
 
 
 class Result(Model):
@@ -58,8 +58,11 @@ class ErrorInfo(Model):
 
 
 class Report(Result):
+    """Unless `known_agent`, the verdict "resumable" says only that the files are intact."""
+
     verdict: Verdict
     agent: Text
+    known_agent: bool
     live: bool
     finished: bool
     files: int
@@ -93,6 +96,7 @@ def report_fields(
     return {
         "verdict": verdict_of(weighed),
         "agent": header.agent,
+        "known_agent": header.agent != GENERIC,
         "live": header.live,
         "finished": header.finished,
         "files": manifest.files,

@@ -12,7 +12,7 @@ from manifests.model.manifest import CHUNK_SIZE
 MAGIC = b"SQLite format 3\0"
 _JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
 HEADER_SIZE = 100
-SCHEMA_COOKIE_OFFSET = 40
+SCHEMA_COOKIE_OFFSET, VERSION_OFFSET = 40, 96
 
 # The change counter, schema cookie and version fields differ between copies of the same pages.
 _COUNTERS = ((24, 28), (40, 44), (92, 100))
@@ -24,6 +24,7 @@ class DatabaseHeader(NamedTuple):
     schema_cookie: int
     uses_wal: bool
     shrinks: bool  # auto-vacuum is on
+    written_by: tuple[int, int, int]  # the SQLite version that last wrote the first page
 
     @classmethod
     def parse(cls, head: bytes) -> "DatabaseHeader":
@@ -31,12 +32,14 @@ class DatabaseHeader(NamedTuple):
         (page_size,) = struct.unpack_from(">H", head, 16)
         (pages,) = struct.unpack_from(">I", head, 28)
         (cookie,) = struct.unpack_from(">I", head, SCHEMA_COOKIE_OFFSET)
+        (version,) = struct.unpack_from(">I", head, VERSION_OFFSET)
         return cls(
             page_size=65536 if page_size == 1 else page_size,
             pages=pages if head[24:28] == head[92:96] else 0,
             schema_cookie=cookie,
             uses_wal=head[18] == 2,
             shrinks=head[52:56] != bytes(4),
+            written_by=(version // 10**6, version // 1000 % 1000, version % 1000),
         )
 
     @classmethod

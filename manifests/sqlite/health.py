@@ -3,15 +3,18 @@
 import errno
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from manifests.base.findings import Finding, finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite.header import DatabaseHeader
+from manifests.sqlite.schema import is_only_too_new, load_readable_schema
 
 _NEEDS_EXTENSION = ("no such collation", "no such module", "unknown function", "no such function")
+_USE_NEWER_SQLITE = "Use a Python with a newer SQLite, or pass --accept database-unchecked."
+_NO_ACTION = "Resume where the agent has that extension."
 _DISK_ERRORS = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO}
 
 
@@ -21,9 +24,19 @@ def uri(file: Path, options: str) -> str:
 
 def connect_immutable(file: Path) -> sqlite3.Connection:
     """Open in immutable mode: SQLite takes no lock, ignores any WAL and creates no file."""
-    connection = sqlite3.connect(uri(file, "mode=ro&immutable=1"), uri=True)
+    connection = _connect(file)
+    with suppress(sqlite3.Error, UnicodeError):  # the caller's first query fails in the same way
+        load_readable_schema(connection)
+    return connection
+
+
+def _connect(file: Path) -> sqlite3.Connection:
+    try:
+        connection = sqlite3.connect(uri(file, "mode=ro&immutable=1"), uri=True)
+    except sqlite3.OperationalError:
+        file.open("rb").close()  # raises the real cause, such as a limit on open files
+        raise
     connection.text_factory = lambda raw: raw.decode("utf-8", "replace")
-    connection.execute("PRAGMA trusted_schema=OFF")
     return connection
 
 
@@ -32,6 +45,11 @@ def quoted(identifier: str) -> str:
 
 
 def table_names(connection: sqlite3.Connection) -> list[str]:
+    """The ordinary tables that this SQLite can read."""
+    return [name for name in _declared_tables(connection) if column_names(connection, name)]
+
+
+def _declared_tables(connection: sqlite3.Connection) -> list[str]:
     query = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
     return [name for (name,) in connection.execute(query)]
 
@@ -88,18 +106,57 @@ def rollback_reason(before: DatabaseState, after: DatabaseState) -> str | None:
 
 
 def _damage(file: Path, path: str, deep: bool) -> Finding | None:
-    size, length = file.stat().st_size, DatabaseHeader.read(file).length
+    header = DatabaseHeader.read(file)
+    size, length = file.stat().st_size, header.length
     if size < length:  # SQLite pads a truncated last page with zeros, so its check may pass
         return finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
-    pragma = "integrity_check" if deep else "quick_check"
     try:
-        with closing(connect_immutable(file)) as connection:
-            (answer,) = connection.execute(f"PRAGMA {pragma}(1)").fetchone()
+        with closing(_connect(file)) as connection:
+            return _check(connection, path, "integrity_check" if deep else "quick_check", header)
     except sqlite3.Error as error:
         raise_if_disk_error(error, file)
         return _problem(path, str(error))
     except UnicodeError:
         return _problem(path, "its schema is garbled")
+
+
+def _check(
+    connection: sqlite3.Connection, path: str, pragma: str, header: DatabaseHeader
+) -> Finding | None:
+    """What this SQLite cannot read is not corrupt. It only warns unless a table is affected."""
+    if complaint := load_readable_schema(connection):
+        if not is_only_too_new(connection, complaint):
+            return _problem(path, complaint)
+        message = f"has a schema that SQLite {sqlite3.sqlite_version} cannot read: {complaint}"
+        found = finding("database-unchecked", message, path, remedy=_USE_NEWER_SQLITE)
+        # Unless a newer SQLite wrote the file, the cause may be a flipped bit that stops the agent.
+        is_explained = header.written_by > sqlite3.sqlite_version_info
+        readable = [name for name in table_names(connection) if f"({name})" not in complaint]
+        has_all_tables = readable == _declared_tables(connection)
+        gap = found.as_warning() if is_explained and has_all_tables else found
+        return _check_tables(connection, path, pragma) or gap
+    try:
+        return _answer(connection, path, f"PRAGMA {pragma}(1)")
+    except sqlite3.OperationalError as error:
+        # A new SQLite also checks virtual tables, and fails if one needs an absent extension.
+        query = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND rootpage = 0"
+        if (
+            error.sqlite_errorcode != sqlite3.SQLITE_ERROR
+            or not connection.execute(query).fetchone()
+        ):
+            raise
+        message = "has a virtual table that needs an extension, so only its storage was checked"
+        gap = finding("database-unchecked", message, path, severity="warns", remedy=_NO_ACTION)
+        return _check_tables(connection, path, pragma) or gap
+
+
+def _check_tables(connection: sqlite3.Connection, path: str, pragma: str) -> Finding | None:
+    checks = (f"PRAGMA {pragma}({quoted(table)})" for table in table_names(connection))
+    return next(filter(None, (_answer(connection, path, check) for check in checks)), None)
+
+
+def _answer(connection: sqlite3.Connection, path: str, check: str) -> Finding | None:
+    (answer,) = connection.execute(check).fetchone()
     return None if answer == "ok" else _problem(path, answer.splitlines()[-1])
 
 

@@ -9,6 +9,7 @@ from manifests.model.manifest import DatabaseState
 from manifests.sqlite import wal
 from manifests.sqlite.header import DatabaseHeader, content_hash
 from manifests.sqlite.health import describe, examine, raise_if_disk_error, rollback_reason, uri
+from manifests.sqlite.schema import load_readable_schema
 
 
 def recover(
@@ -56,6 +57,6 @@ def missing_wal(file: Path, path: str, index: wal.WalIndex | None) -> Finding | 
 def _open_and_checkpoint(copy: Path) -> int:
     """Returns how many frames of the WAL were valid."""
     with closing(sqlite3.connect(uri(copy, "mode=rw"), uri=True)) as connection:
+        load_readable_schema(connection)  # the first read replays the log; no row is written
         connection.execute("PRAGMA synchronous=OFF")
-        connection.execute("SELECT count(*) FROM sqlite_master").fetchone()
         return int(connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()[1])

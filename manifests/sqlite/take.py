@@ -19,7 +19,12 @@ from manifests.base.errors import UnavailableError
 from manifests.base.findings import finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite import locks
-from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
+from manifests.sqlite.header import (
+    HEADER_SIZE,
+    SCHEMA_COOKIE_OFFSET,
+    VERSION_OFFSET,
+    DatabaseHeader,
+)
 from manifests.sqlite.health import raise_if_disk_error, uri
 from manifests.sqlite.image import Copied, DatabaseImage, InPlace, Original, Recovered, Unusable
 from manifests.sqlite.recovery import recover
@@ -85,7 +90,7 @@ def _try_to_copy(
         if not (locked or lock_optional):
             return None
         if locked and locks.wal_user(source) is not None:
-            return _back_up(original, scratch.new_file(), at_instant)
+            return _back_up(original, descriptor, scratch.new_file(), at_instant)
         uses_wal = DatabaseHeader.parse(os.pread(descriptor, HEADER_SIZE, 0)).uses_wal
         if locked and not uses_wal and "-wal" not in _logs(source):
             at_instant()
@@ -94,7 +99,7 @@ def _try_to_copy(
             return pinned
         # A writer opened it meanwhile. Our lock kept its sidecars, so the backup creates none.
         if locked and all(os.path.exists(f"{source}{end}") for end in ("-wal", "-shm")):
-            return _back_up(original, scratch.new_file(), at_instant)
+            return _back_up(original, descriptor, scratch.new_file(), at_instant)
         return None
 
 
@@ -138,7 +143,9 @@ def _copy(original: Original, descriptor: int, target: Path) -> Pinned:
     return (_Unrecovered if logs else Copied)(original, target, read_index(source))
 
 
-def _back_up(original: Original, target: Path, at_instant: Callable[[], None]) -> Pinned | None:
+def _back_up(
+    original: Original, descriptor: int, target: Path, at_instant: Callable[[], None]
+) -> Pinned | None:
     source = original.file
     original = original._replace(file_stat=FileStat.of(source.lstat()), live=True)
     try:
@@ -163,4 +170,6 @@ def _back_up(original: Original, target: Path, at_instant: Callable[[], None]) -
     # The backup has its own schema cookie. Restore the source's, which rollback detection compares.
     with target.open("r+b") as file:
         os.pwrite(file.fileno(), struct.pack(">i", cookie), SCHEMA_COOKIE_OFFSET)
+        # Likewise the writer's version, which explains a schema that this SQLite cannot parse.
+        os.pwrite(file.fileno(), os.pread(descriptor, 4, VERSION_OFFSET), VERSION_OFFSET)
     return Copied(original, target)

@@ -65,6 +65,7 @@ class Checkpointer:
         self.snapshot: int | None = None
         self.counts = {"pushed": 0, "skipped": 0, "failed": 0}
         self.bytes_sent = 0
+        self.known_agent = False
 
     def start(self, every: timedelta) -> None:
         self._timer = threading.Thread(target=self._tick, args=[every.total_seconds()], daemon=True)
@@ -156,6 +157,7 @@ class Checkpointer:
                 raise
             return self._record_error("waiting", error)
         self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
+        self.known_agent = result.known_agent
         if result.outcome == "behind":
             raise ConflictError(
                 f"Another machine has pushed to {result.url}",

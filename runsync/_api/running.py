@@ -34,6 +34,7 @@ class RunResult(Result):
     url: Text
     start: StartResult | None
     final: Checkpoint
+    known_agent: bool
     pushed: int
     skipped: int
     failed: int
@@ -161,6 +162,7 @@ class Job:
             url=self.url,
             start=self.start,
             final=final,
+            known_agent=running.known_agent,
             **running.counts,
             bytes_sent=running.bytes_sent,
             agent_exit_code=agent_exit_code,

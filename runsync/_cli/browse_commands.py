@@ -113,7 +113,7 @@ def _show_ls(console: Console, result: "runsync.RunsResult[runsync.RunInfo]") ->
         snapshot = info.details
         problems = ", ".join(dict.fromkeys(f.code for f in (*info.findings, *snapshot.findings)))
         return [
-            Styled("DAMAGED", "red") if info.damaged else verdict(snapshot.verdict),
+            Styled("DAMAGED", "red") if info.damaged else verdict(snapshot),
             str(snapshot.number),
             Styled(age(snapshot.created), "red" if info.stale else None),
             snapshot.host,

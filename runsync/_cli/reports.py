@@ -33,8 +33,13 @@ _SESSIONS_SHOWN = 10
 _BRIEF_FACTS = ("status", "iteration", "target", "sessions", "cost")
 
 
-def verdict(value: Verdict) -> Styled:
-    return _VERDICTS[value]
+def verdict(judged: "Report | runsync.SnapshotInfo") -> Styled:
+    """Only an agent's rules can say "resumable". Without any, sound files are "intact"."""
+    return Styled("intact", "green") if _is_only_intact(judged) else _VERDICTS[judged.verdict]
+
+
+def _is_only_intact(judged: "Report | runsync.SnapshotInfo") -> bool:
+    return judged.verdict == "resumable" and not judged.known_agent
 
 
 def extent(files: int, total: int) -> str:
@@ -54,7 +59,11 @@ def brief_facts(facts: Mapping[str, Fact]) -> str:
 
 
 def show_report(console: Console, report: Report, headline: str) -> None:
-    console.line(_HEADLINES[report.verdict], headline)
+    if _is_only_intact(report):
+        console.line(Styled("Files intact, agent unknown: ", "green", bold=True), headline)
+        console.line("  runsync does not know this agent, so it cannot say that it will resume.")
+    else:
+        console.line(_HEADLINES[report.verdict], headline)
     console.findings(report.findings)
     facts = {"agent": report.agent, **{n: fact_text(n, v) for n, v in report.facts.items()}}
     width = max(map(len, facts)) + 2
@@ -63,7 +72,7 @@ def show_report(console: Console, report: Report, headline: str) -> None:
     if report.sessions:
         shown = report.sessions if console.verbose else report.sessions[:_SESSIONS_SHOWN]
         rows = (
-            (s.id, verdict(s.verdict), s.status, "" if s.items is None else str(s.items), s.title)
+            (s.id, _VERDICTS[s.verdict], s.status, "" if s.items is None else str(s.items), s.title)
             for s in shown
         )
         console.table(["session", "verdict", "status", "items", "title"], rows, "  ")

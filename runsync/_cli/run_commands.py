@@ -203,7 +203,8 @@ def _show_end(console: Console, result: "runsync.RunResult", log_path: Path | No
         [count(result.pushed, "checkpoint"), *troubles, f"{size(result.bytes_sent)} sent"]
     )
     if final.error is None:
-        saved = f"snapshot {final.snapshot} of {result.url} is resumable ({tally})"
+        state = "resumable" if result.known_agent else "intact, but its agent is unknown"
+        saved = f"snapshot {final.snapshot} of {result.url} is {state} ({tally})"
         console.line(Styled("Saved: ", "green", bold=True), saved)
     else:
         console.error(final.error, "Not saved: ")

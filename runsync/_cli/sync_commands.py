@@ -165,7 +165,7 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
     console.line(Styled(headline, colour, bold=True), " (the run is live)" * result.live)
     if newest is not None:
         saved = f", saved {age(newest.created)} on {newest.host}"
-        console.line(f"  newest snapshot: {newest.number}, ", verdict(newest.verdict), saved)
+        console.line(f"  newest snapshot: {newest.number}, ", verdict(newest), saved)
     show_changes(console, result.changes)
     if advice:
         console.line("Next: ", Styled(advice, bold=True))
@@ -178,7 +178,7 @@ def _show_log(console: Console, result: "runsync.LogResult") -> None:
             snapshot.id[:8],
             local_time(snapshot.created),
             snapshot.host,
-            verdict(snapshot.verdict),
+            verdict(snapshot),
             size(snapshot.size),
             ", ".join(dict.fromkeys(f.code for f in snapshot.findings))
             or brief_facts(snapshot.facts),

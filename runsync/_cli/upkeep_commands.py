@@ -150,7 +150,7 @@ def _show_backup(console: Console, result: "runsync.RunsResult[runsync.PushResul
     def row(push: "runsync.PushResult") -> list[str | Styled]:
         outcome = "to push" if push.dry_run and push.snapshot is None else push.outcome
         cells = [str(push.snapshot or ""), size(push.size), size(push.bytes_sent)]
-        return [verdict(push.verdict), outcome, *cells, brief_facts(push.facts)]
+        return [verdict(push), outcome, *cells, brief_facts(push.facts)]
 
     show_runs(console, result, ["verdict", "outcome", "snapshot", "size", "sent", "facts"], row)
 
@@ -164,7 +164,7 @@ def _show_restore(console: Console, result: "runsync.RunsResult[runsync.PullResu
             f"local files moved to {pull.set_aside_in}" if pull.set_aside else "",
         ]
         cells = [str(pull.snapshot), str(pull.written), size(pull.bytes_received)]
-        return [verdict(pull.verdict), *cells, ", ".join(filter(None, notes))]
+        return [verdict(pull), *cells, ", ".join(filter(None, notes))]
 
     show_runs(console, result, ["verdict", "snapshot", "written", "received", "notes"], row)
 

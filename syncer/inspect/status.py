@@ -10,7 +10,7 @@ from manifests.base.findings import Fact, Finding, Verdict
 from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.model.compare import Change, Difference, local_changes
-from manifests.model.manifest import Time
+from manifests.model.manifest import GENERIC, Time
 from manifests.model.report import Result
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
@@ -29,6 +29,7 @@ class SnapshotInfo(Model):
     host: Text
     name: Text
     agent: Text
+    known_agent: bool
     verdict: Verdict
     findings: list[Finding]
     finished: bool
@@ -82,9 +83,10 @@ class LogResult(Result):
 
 
 def describe(repository: Repository, snapshot: Snapshot) -> SnapshotInfo:
-    same = SnapshotInfo.model_fields.keys() - {"verdict", "findings"}
+    same = SnapshotInfo.model_fields.keys() - {"verdict", "findings", "known_agent"}
     return SnapshotInfo(
         **{name: getattr(snapshot, name) for name in same},
+        known_agent=snapshot.agent != GENERIC,
         verdict=repository.head.verdict_of(snapshot),
         findings=[*repository.scrub_damage(snapshot), *snapshot.reasons],
     )

@@ -13,6 +13,7 @@ from manifests.agents.kit.json_values import as_path
 from manifests.agents.table import Unavailable
 from manifests.base.codes import CODES
 from manifests.base.errors import NotResumableError, UsageError
+from manifests.base.findings import Finding
 from manifests.contract.adaptation import Adapted
 from manifests.contract.agent import Agent, Attachment, Destination
 from manifests.directory.state import State
@@ -28,6 +29,7 @@ class Placement(NamedTuple):
     entries: dict[str, Entry]  # under their new names
     renames: list[Adapted]  # for the report
     workdirs: dict[str, str]  # the header's working directories, mapped to this machine
+    failures: list[Finding]  # of the rules that rename and map
 
     def location(self, path: str) -> Path:
         root, below = split_root(path)
@@ -64,8 +66,10 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
     header, entries = manifest.header, manifest.entries
     used = {split_root(path)[0] for path in entries} - {""}
     roots = {root: _root_location(agent, root, header.roots[root], to) for root in sorted(used)}
-    to = to._replace(settled=run_rule(lambda: _earlier_moves(manifest, agent, to), []) or PathMap())
-    rename = None if as_is else run_rule(lambda: agent.renaming(header, to), [])
+    failures: list[Finding] = []
+    settled = run_rule(lambda: _earlier_moves(manifest, agent, to), failures)
+    to = to._replace(settled=settled or PathMap())
+    rename = None if as_is else run_rule(lambda: agent.renaming(header, to), failures)
     renamed = {path: new for path in entries if (new := rename(path)) != path} if rename else {}
     if renamed:
         entries = _renamed(entries, renamed)
@@ -84,8 +88,8 @@ def place(manifest: Manifest, agent: Agent, to: Destination, *, as_is: bool) -> 
         moved = {key: agent.moved_workdir(cwd, header, to) for key, cwd in header.workdirs.items()}
         return {renamed.get(key, key): cwd for key, cwd in moved.items()}
 
-    workdirs = None if as_is else run_rule(moved_workdirs, [])
-    return Placement(to, roots, entries, notes, workdirs or {})
+    workdirs = None if as_is else run_rule(moved_workdirs, failures)
+    return Placement(to, roots, entries, notes, workdirs or {}, failures)
 
 
 def refuse_collisions(paths: dict[str, Entry], probe_folder: Path) -> None:

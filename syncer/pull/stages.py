@@ -139,7 +139,7 @@ def adapt(job: Job, staged: Staged) -> Staged:
     if job.as_is:
         return staged
     header, entries = staged.manifest.header, dict(staged.manifest.entries)
-    staging, failures = job.target.staging, list[Finding]()
+    staging, failures = job.target.staging, list(job.placement.failures)
 
     def staged_copy(path: str) -> Path:
         if path not in staging.staged:

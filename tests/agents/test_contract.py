@@ -111,6 +111,23 @@ def test_damaged_history_gives_a_finding_and_no_crash(agent, sample, damage):
     assert "rules-failed" not in {found.code for found in result.findings}
 
 
+def test_a_folder_that_holds_it_is_no_more_sound(agent, sample, user):
+    outer = user.parent
+    (outer / "notes.txt").write_text("a folder of no known agent")
+    for login in sample.logins:
+        (sample.run / login).write_text(f'{{"key": "{SECRET}"}}')
+    pushed = runsync.push(outer, elsewhere := f"memory://{random.random()}{agent}")
+    stored = [file.path for file in runsync.ls(elsewhere, files=True).runs[0].result.entries]
+    assert [x for x in sample.logins if str((sample.run / x).relative_to(outer)) in stored] == []
+    assert not blocking(pushed)
+
+    if Path(f"{sample.history}-wal").exists():
+        execute(sample.history, "PRAGMA wal_checkpoint(TRUNCATE)")
+    sample.history.write_bytes(DAMAGE["middle garbled"](sample.history.read_bytes()))
+    assert not runsync.check(outer).resumable
+    assert not runsync.push(outer, elsewhere).resumable
+
+
 def loaded_rules(call):
     """The agent folders from which a call imports more than detect.py."""
     code = "import runsync, sys, runsync._process.isolation as i; i.declare_own_process(); "

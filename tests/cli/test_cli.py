@@ -104,7 +104,7 @@ def test_a_terminal_gets_a_bar_with_bytes_and_rate_unless_no_color(run, store, n
     command = cli.command_line("pull", store, run.parent / "copy", "--limit-rate", "2.5M")
     with cli.Terminal(command, {"NO_COLOR": no_color}) as terminal:
         assert terminal.finish() == 0
-    assert b"Resumable" in terminal.screen
+    assert b"Files intact" in terminal.screen
     if no_color:
         assert b"\x1b" not in terminal.screen
     else:

@@ -112,7 +112,7 @@ def test_no_stored_document_crashes_a_command(machine, part, data):
     forge.commit(**{part: lambda document: mutated(data, document)})
     any_code = set(range(6))
     pulled = machine.pull(code=any_code)
-    if pulled.startswith("Resumable"):
+    if pulled.startswith(("Resumable", "Files intact")):
         machine.runsync("verify", machine.store, code=0)
         machine.runsync("status", machine.target, code={0, 3})
     for command in (["ls", "--files"], ["log"], ["scrub"], ["prune", "--keep-daily=1"]):

@@ -235,9 +235,3 @@ def test_losing_the_state_does_not_clear_a_loss(rolled_back, store):
         runsync.push(rolled_back, store)
     assert blocking(runsync.push(rolled_back, store, force=True)) == {"history-rolled-back"}
     assert blocking(runsync.push(rolled_back)) == {"history-rolled-back"}
-
-
-def test_a_folder_of_runs_does_not_pass_for_one(strix):
-    (strix / DATABASE).unlink()
-    result = runsync.check(strix.parent)
-    assert (result.verdict, result.findings[0].path) == ("unchecked", strix.name)

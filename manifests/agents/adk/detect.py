@@ -29,4 +29,16 @@ def has_adk_tables(database: sqlite3.Connection) -> bool:
     )
 
 
-SPEC = AgentSpec("Adk", is_adk, has_adk_tables, run_markers=(f"{FOLDER}/{DATABASE}",))
+def is_dotenv(path: str) -> bool:
+    dotenv = r"(?:.*/)?\.env(?:\.(?!example$|sample$|template$)[^/]+)?"
+    return ".env" in path and matches(dotenv, path)
+
+
+SPEC = AgentSpec(
+    "Adk",
+    is_adk,
+    has_adk_tables,
+    run_markers=(f"{FOLDER}/{DATABASE}",),
+    nested_markers=(f"{FOLDER}/",),
+    may_be_login=is_dotenv,
+)

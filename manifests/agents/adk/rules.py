@@ -9,7 +9,7 @@ from sqlite3 import Connection
 
 from manifests.agents.adk import machine
 from manifests.agents.adk.artifacts import Artifacts, changed_versions, is_in_version
-from manifests.agents.adk.detect import DATABASE, FOLDER, has_adk_tables
+from manifests.agents.adk.detect import DATABASE, FOLDER, has_adk_tables, is_dotenv
 from manifests.agents.adk.store import Key, Stored, read_store, uses_sqlalchemy
 from manifests.agents.kit.detection import matches_any
 from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
@@ -22,7 +22,6 @@ from manifests.model.manifest import Header, Manifest
 _UPDATED = "updated:"  # the mark with each session's key and time
 _SQLALCHEMY = "sqlalchemy:"  # the mark with each database, and 1 if it has that schema
 _ARTIFACTS = "artifacts:"  # the mark of each session whose user has a folder of artifacts
-_is_dotenv = matches_any([r"(?:.*/)?\.env(?:\.(?!example$|sample$|template$)[^/]+)?"])
 _is_artifact = matches_any([r"(?:.*/)?artifacts/(?:(?:apps|users)(?:/.*)?)?"])
 _is_state_folder = matches_any([r"(?:[^/]+/)?\.adk/(?:artifacts/)?"])
 
@@ -41,7 +40,7 @@ class Adk(Agent):
         return False
 
     def is_login(self, path: str) -> bool:
-        return (_is_dotenv(path) and not is_in_version(path)) or super().is_login(path)
+        return (is_dotenv(path) and not is_in_version(path)) or super().is_login(path)
 
     def is_session_database(self, path: str) -> bool:
         """By name. The agent's folder can also hold databases of the user's own."""
@@ -53,7 +52,7 @@ class Adk(Agent):
         return _is_state_folder(path) or is_in_version(path)
 
     def required_databases(self, view: RunView) -> list[str]:
-        stores = list(_stores(view))
+        stores = [path for path, _ in _stores(view)]
         homes = {posixpath.dirname(p) for p in view.entries if p.endswith(f"{FOLDER}/artifacts")}
         homes |= {""} if view.directory.name == FOLDER else set()
         # Older releases kept all the agents' artifacts in one folder, with no database in it.
@@ -62,9 +61,9 @@ class Adk(Agent):
         return [*stores, *(posixpath.join(home, DATABASE) for home in used)]
 
     def inspect(self, view: RunView) -> Inspection:
-        inspection, stores, artifacts = Inspection(), _stores(view), Artifacts(view)
+        inspection, stores, artifacts = Inspection(), [p for p, _ in _stores(view)], Artifacts(view)
         findings, marks = inspection.findings, inspection.marks
-        sessions = [s for path, db in stores.items() for s in read_store(db, path, findings)]
+        sessions = [s for path, db in _stores(view) for s in read_store(db, path, findings)]
         sessions.sort(key=lambda each: (_time_of(each), each.key), reverse=True)
         names = _names([session.key for session in sessions])
         for session in sessions:
@@ -80,7 +79,7 @@ class Adk(Agent):
             }
             if session.history.artifacts and artifacts.folders_of(key):
                 marks[_ARTIFACTS + name] = 1
-        marks |= {_SQLALCHEMY + path: int(uses_sqlalchemy(db)) for path, db in stores.items()}
+        marks |= {_SQLALCHEMY + path: int(uses_sqlalchemy(db)) for path, db in _stores(view)}
         if not sessions and all(found.severity == "warns" for found in findings):
             findings += self._without_sessions(view, stores)
         inspection.facts = {
@@ -138,9 +137,8 @@ class Adk(Agent):
         return None
 
 
-def _stores(view: RunView) -> dict[str, Connection]:
-    opened = ((p, view.database(p)) for p in sorted(view.databases) if not is_in_version(p))
-    return {path: db for path, db in opened if db is not None and has_adk_tables(db)}
+def _stores(view: RunView) -> Iterator[tuple[str, Connection]]:
+    return (pair for pair in view.databases_with(has_adk_tables) if not is_in_version(pair[0]))
 
 
 def _serves(store: str, home: str) -> bool:

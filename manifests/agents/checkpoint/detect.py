@@ -44,4 +44,4 @@ def could_be_checkpoint(head: bytes) -> bool:
     return False
 
 
-SPEC = AgentSpec("Checkpoint", is_checkpoint)
+SPEC = AgentSpec("Checkpoint", is_checkpoint, nested_markers=("checkpoint.json",))

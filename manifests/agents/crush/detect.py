@@ -20,4 +20,6 @@ def is_crush_folder(directory: Path, paths: Container[str]) -> bool:
     return directory.name == FOLDER or any(sign in paths for sign in _FILES)
 
 
-SPEC = AgentSpec("Crush", is_crush, run_markers=(DATABASE,))
+SPEC = AgentSpec(
+    "Crush", is_crush, run_markers=(DATABASE,), nested_markers=(LOCK, "logs/crush.log")
+)

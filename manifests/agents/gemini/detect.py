@@ -33,4 +33,4 @@ def is_gemini(directory: Path, paths: Collection[str]) -> bool:
     return any("/" in path or directory.name == "chats" for path in signs)
 
 
-SPEC = AgentSpec("Gemini", is_gemini)
+SPEC = AgentSpec("Gemini", is_gemini, nested_markers=("/chats/session-", MARKER))

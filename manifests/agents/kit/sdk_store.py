@@ -39,12 +39,13 @@ class SessionStore(Agent, ABC):
         """Read the sessions. Problems of the whole database are added to `findings`."""
 
     def required_databases(self, view: RunView) -> list[str]:
-        return list(self._stores(view))
+        return [path for path, _ in view.databases_with(self.has_tables)]
 
     def inspect(self, view: RunView) -> Inspection:
-        inspection, stores = Inspection(), self._stores(view)
+        inspection, stores = Inspection(), self.required_databases(view)
         findings, marks = inspection.findings, inspection.marks
-        threads = [(t, path) for path, db in stores.items() for t in self.read(db, path, findings)]
+        opened = view.databases_with(self.has_tables)
+        threads = [(t, path) for path, db in opened for t in self.read(db, path, findings)]
         if not stores:
             message = f"no sound database has the tables of {self.name}; {self.if_lost}"
             return Inspection([finding("database-missing", message)])
@@ -78,7 +79,3 @@ class SessionStore(Agent, ABC):
                     message = f"no longer holds sessions; {self.if_lost}"
                     findings.append(finding("database-missing", message, path))
         return findings
-
-    def _stores(self, view: RunView) -> dict[str, Connection]:
-        opened = ((path, view.database(path)) for path in sorted(view.databases))
-        return {path: db for path, db in opened if db is not None and self.has_tables(db)}
