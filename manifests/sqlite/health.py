@@ -58,6 +58,12 @@ def column_names(connection: sqlite3.Connection, table: str) -> set[str]:
     return {row[1] for row in connection.execute(f"PRAGMA table_info({quoted(table)})")}
 
 
+def has_deleted_rows(connection: sqlite3.Connection, table: str, first: int, last: int) -> bool:
+    """Whether a rowid in that range is unused. VACUUM may renumber the rows and hide that."""
+    query = f"SELECT count(*) FROM {quoted(table)} WHERE rowid BETWEEN ? AND ?"
+    return bool(connection.execute(query, [first, last]).fetchone()[0] <= last - first)
+
+
 def raise_if_disk_error(error: Exception, file: Path) -> None:
     """Raise a full or failing disk as OSError, so that it is not reported as corruption."""
     if number := _DISK_ERRORS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):

@@ -161,7 +161,7 @@ def test_the_manifest_remembers_crush_when_its_folder_is_gone(clean):
 
 ROW_DAMAGE = {
     "session row alone deleted": (f"DELETE FROM sessions WHERE id = '{NEWER}'", "history-missing"),
-    "every session deleted": (delete(NEWER) + delete(OLDER), "database-empty"),
+    "every session deleted": (delete(NEWER) + delete(OLDER), "no-session"),
     "messages lost under their count": (
         "DROP TRIGGER update_session_message_count_on_delete;"
         f"DELETE FROM messages WHERE session_id = '{NEWER}'",

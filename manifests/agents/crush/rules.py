@@ -129,7 +129,7 @@ def _inspect_sessions(by_id: dict[str, Conversation], path: str, newer: bool) ->
     # Times are whole seconds, so ties are common. The stable sort keeps the newer session first.
     listed.sort(key=lambda each: each.updated_at, reverse=True)
     if not listed:
-        return Inspection([finding("database-empty", "holds no session to resume", path)])
+        return Inspection([finding("no-session", "holds no session to resume", path)])
     findings: list[Finding] = []
     marks = {progress_mark(each.id): 0 for each in listed}
     for each in by_id.values():

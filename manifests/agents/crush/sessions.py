@@ -4,12 +4,30 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from manifests.agents.crush.parts import CANNOT_LOAD, UnknownPartError, parse_parts, parse_value
+from manifests.agents.crush.parts import (
+    CANNOT_LOAD,
+    SHELL_COMMAND,
+    Part,
+    UnknownPartError,
+    parse_parts,
+    parse_value,
+)
 from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
+from manifests.sqlite.health import has_deleted_rows
 
 _SESSION_NUMBERS = "message_count prompt_tokens completion_tokens cost updated_at created_at"
+# What a normal turn has between two steps. Crush can also write some of these pairs itself, as for
+# a queued prompt, so one counts as a loss only if a row was deleted between the two.
+_LOST_BETWEEN = {
+    ("answer", "reply"): "a prompt",
+    ("prompt", "prompt"): "a reply",
+    ("call", "prompt"): "a tool result",
+    ("call", "reply"): "a tool result",
+    ("result", "prompt"): "a reply",
+}
+_STEP_OF_FINISH = {"end_turn": "answer", "tool_use": "call"}
 
 
 @dataclass
@@ -25,13 +43,19 @@ class Conversation:
     summary: object
     todos: object
     is_well_typed: bool
+    has_usage: bool
     messages: int = 0
-    permanent: int = 0  # excludes summaries and unfinished replies, which Crush may delete
+    permanent: int = 0  # excludes unfinished replies and unused summaries, which Crush may delete
     has_summary: bool = False
     provider: str = ""
     model: str = ""
     open_calls: set[str] = field(default_factory=set)
     answered: set[str] = field(default_factory=set)
+    stray_results: int = 0
+    first_row: int = 0
+    last_row: int = 0
+    last_step: str = "answer"  # a session begins as it goes on after an answer
+    lost: str = ""
     unreadable: str = ""
     unknown_part: str = ""
 
@@ -53,7 +77,8 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
         "SELECT CAST(id AS TEXT), CAST(parent_session_id AS TEXT), CAST(title AS TEXT), "
         "message_count, cost, updated_at, "
         f"{optional('sessions.summary_message_id', 'sessions.todos')}, "
-        f"id NOT NULL AND title NOT NULL AND {numbers(_SESSION_NUMBERS)} "
+        f"id NOT NULL AND title NOT NULL AND {numbers(_SESSION_NUMBERS)}, "
+        "completion_tokens > 0 "
         "FROM sessions ORDER BY rowid DESC"
     )
     conversations = {
@@ -65,7 +90,7 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
     messages = database.cursor()
     messages.row_factory = sqlite3.Row
     messages.execute(
-        "SELECT id, session_id, role, parts, model, finished_at, "
+        "SELECT rowid, id, session_id, role, parts, model, finished_at, "
         f"{optional('messages.provider')} AS provider, "
         f"{optional('messages.is_summary_message')} AS is_summary, "
         f"{numbers('created_at updated_at coalesce(finished_at,0)')} AS is_well_typed "
@@ -73,14 +98,19 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
     )
     for message in messages:
         if conversation := conversations.get(message["session_id"]):
-            _add_message(conversation, message)
+            _follow_turn(database, conversation, message, _add_message(conversation, message))
+    for each in conversations.values():
+        lacks_summary = each.summary and not each.has_summary and each.messages
+        if lacks_summary and has_deleted_rows(database, "messages", each.first_row, each.last_row):
+            each.lost = "the summary is gone, so Crush would send the history from before it"
     return conversations
 
 
-def _add_message(conversation: Conversation, message: sqlite3.Row) -> None:
+def _add_message(conversation: Conversation, message: sqlite3.Row) -> list[Part]:
     is_reply = message["role"] == "assistant"
     conversation.messages += 1
-    if not message["is_summary"] and not (is_reply and message["finished_at"] is None):
+    is_unused = message["is_summary"] and message["id"] != conversation.summary
+    if not is_unused and not (is_reply and message["finished_at"] is None):
         conversation.permanent += 1
     if is_reply:
         conversation.provider = as_text(message["provider"])
@@ -104,6 +134,32 @@ def _add_message(conversation: Conversation, message: sqlite3.Row) -> None:
                 conversation.open_calls.add(as_text(data.get("id")))
             elif kind == "tool_result":
                 conversation.answered.add(as_text(data.get("tool_call_id")))
+        return parts
+    return []
+
+
+def _follow_turn(
+    database: sqlite3.Connection, session: Conversation, message: sqlite3.Row, parts: list[Part]
+) -> None:
+    """Notice a deleted message. A trigger lowers `message_count`, so that still agrees."""
+    before, row = session.last_step, message["rowid"]
+    step = {"user": "prompt", "assistant": "reply", "tool": "result"}.get(message["role"], "")
+    if message["is_summary"] or any(part.type == SHELL_COMMAND for part in parts):
+        step = ""
+    lost = _LOST_BETWEEN.get((before, step))
+    results = (as_text(data.get("tool_call_id")) for kind, data in parts if kind == "tool_result")
+    if step == "result" and not session.open_calls.issuperset(results):
+        session.stray_results, lost = session.stray_results + 1, "a tool call"
+    if message["id"] == session.summary:  # nothing before it reaches the model
+        session.stray_results, session.lost, step = 0, "", "answer"
+    elif lost and has_deleted_rows(database, "messages", session.last_row or row - 1, row):
+        session.lost = session.lost or f"{lost} is gone from before message {session.messages}"
+    if step == "reply":
+        reasons = (as_text(data.get("reason")) for kind, data in parts if kind == "finish")
+        step = _STEP_OF_FINISH.get(next(reasons, ""), "")
+    elif step == "result" and before not in ("call", "result"):  # the turn was cancelled
+        step = ""
+    session.first_row, session.last_row, session.last_step = session.first_row or row, row, step
 
 
 def owner_of(conversation: Conversation, by_id: dict[str, Conversation]) -> Conversation | None:
@@ -126,18 +182,25 @@ def check_session(session: Conversation, path: str, *, newer_schema: bool) -> It
         return
     if session.unknown_part:
         yield found("session-unchecked", f"{session.unknown_part}, perhaps from a newer Crush")
+    if session.lost:
+        yield found("history-damaged", session.lost)
+    if session.has_usage and not session.messages and not session.recorded_count:
+        yield found("history-missing", "the session has used tokens, but has no message")
     if session.recorded_count != session.messages:
         recorded = as_count(session.recorded_count)
         message = f"the session counts {count(recorded, 'message')} but has {session.messages}"
         is_emptied = recorded and not session.messages
         yield found("history-missing" if is_emptied else "session-inconsistent", message)
-    if session.summary and not session.has_summary:
+    if session.summary and not session.has_summary and not session.lost:
         message = "the session's summary is gone, so Crush will send its whole history"
         yield found("session-inconsistent", message)
     if session.todos and not _is_todo_list(session.todos):
         yield found("session-inconsistent", "the session's todos cannot be read")
     if session.unanswered:
         message = f"the session has {count(session.unanswered, 'tool call')} with no result"
+        yield found("tool-call-unanswered", message)
+    elif session.stray_results and not session.lost:
+        message = f"the session has {count(session.stray_results, 'tool result')} with no call"
         yield found("tool-call-unanswered", message)
 
 

@@ -32,7 +32,7 @@ def read_history(
             session.report(code, f"the session lacks {message} record, such as {lost[0]}")
         elif session.has_usage and not parts and not removed:
             session.report("history-missing", "the session has used tokens, but has no history")
-        session.messages, session.rows = len(messages), len(messages) + len(parts)
+        session.messages = len(messages)
 
 
 def _logged_rows(
@@ -63,6 +63,7 @@ def _read_messages(
     query = "SELECT id, CAST(data AS BLOB) FROM message WHERE session_id = ?"
     for name, stored in database.execute(f"{query} ORDER BY time_created, id", [session.id]):
         names.add(name)
+        session.rows += 1
         if (data := session.parsed(stored, f"message {name}")) is None:
             continue
         session.note_type(data.get("role"), _ROLES, f"message {name}")
@@ -88,5 +89,6 @@ def _read_parts(
             yield name
             if (data := session.parsed(stored, f"part {name}")) is not None:
                 session.note_type(data.get("type"), _PARTS, f"part {name}")
+                session.rows += as_text(data.get("type")) not in _NOT_SENT
                 status = as_dict(data.get("state")).get("status")
                 session.in_tool_call |= status in ("pending", "running")

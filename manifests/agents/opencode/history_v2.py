@@ -6,10 +6,20 @@ from typing import NamedTuple
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in
 from manifests.agents.opencode.sessions import Conversation
+from manifests.sqlite.health import column_names, has_deleted_rows
 
-_INPUTS = frozenset({"user", "synthetic", "shell", "skill", "compaction"})
-_NOTES = frozenset({"system", "agent-switched", "model-switched", "location-switched"})
-_TYPES = _INPUTS | _NOTES | {"assistant", "idle"}
+_SWITCHES = frozenset({"agent-switched", "model-switched", "location-switched"})
+_TYPES = _SWITCHES | {
+    "user",
+    "assistant",
+    "idle",
+    "system",
+    "synthetic",
+    "shell",
+    "skill",
+    "compaction",
+}
+_QUEUE = "session_inbox"
 # A reply takes three events, and more for each thing in it.
 _EVENTS_OF_REPLY, _EVENTS_OF_TEXT, _EVENTS_OF_CALL = 3, 2, 4
 
@@ -19,7 +29,7 @@ class _Message(NamedTuple):
     type: str
     seq: int
     next_seq: int  # the lowest that the next message can have
-    goes_on: bool  # a reply that called tools, after which the model is asked again
+    awaits_reply: bool  # a prompt, or a reply that called tools
     succeeded: bool  # an `idle` message that ends a turn which was neither stopped nor failed
 
 
@@ -57,16 +67,19 @@ def _read_messages(database: sqlite3.Connection, session: Conversation) -> None:
             session.in_tool_call = any(c.get("status") in ("streaming", "running") for c in calls)
             events = _EVENTS_OF_REPLY + _EVENTS_OF_CALL * len(calls)
             events += _EVENTS_OF_TEXT * (len(content) - len(calls))
-        goes_on, succeeded = data.get("finish") == "tool-calls", data.get("outcome") == "succeeded"
-        now = _Message(rowid, kind, last_seq, last_seq + events, goes_on, succeeded)
+        awaits_reply = kind == "user" or data.get("finish") == "tool-calls"
+        succeeded = data.get("outcome") == "succeeded"
+        now = _Message(rowid, kind, last_seq, last_seq + events, awaits_reply, succeeded)
         if (lost := _seems_lost(before, now)) and _has_gap(database, before, now):
             session.report("history-damaged", f"{lost} is gone from before message {name}")
         before = now
     if before is None and session.has_usage:
         session.report("history-missing", "the session has used tokens, but has no history")
     elif before is not None and (session.counter is None or session.counter < last_seq):
-        message = "the session's event counter is behind, so a new prompt would sort before it"
+        message = "the session's event counter is behind, so a new prompt would sort first"
         session.report("history-damaged", message)
+    elif before is not None and _lacks_last_reply(database, session, before):
+        session.report("history-damaged", "the reply that was in progress is gone")
 
 
 def _seems_lost(before: _Message | None, now: _Message) -> str:
@@ -75,20 +88,26 @@ def _seems_lost(before: _Message | None, now: _Message) -> str:
         if now.type == "assistant":
             return "a prompt"
         return "a turn" if now.succeeded else ""
-    if now.succeeded and (before.type == "user" or before.goes_on):
-        return "a reply"
-    is_same_turn = now.type == "assistant" and (before.type == "user" or before.goes_on)
-    if is_same_turn and now.seq - before.next_seq >= _EVENTS_OF_REPLY + _EVENTS_OF_CALL:
-        return "a reply"
-    return ""
+    skips_a_call = now.seq - before.next_seq >= _EVENTS_OF_REPLY + _EVENTS_OF_CALL
+    is_lost = before.awaits_reply and (now.succeeded or (now.type == "assistant" and skips_a_call))
+    return "a reply" if is_lost else ""
 
 
 def _has_gap(database: sqlite3.Connection, before: _Message | None, now: _Message) -> bool:
     """Whether a row was deleted between them. An odd turn alone can come from opencode's API."""
     first = before.rowid if before else now.rowid - 1
-    query = "SELECT count(*) FROM session_message WHERE rowid BETWEEN ? AND ?"
-    (present,) = database.execute(query, [first, now.rowid]).fetchone()
-    return bool(present <= now.rowid - first)
+    return has_deleted_rows(database, "session_message", first, now.rowid)
+
+
+def _lacks_last_reply(database: sqlite3.Connection, session: Conversation, last: _Message) -> bool:
+    """A turn that was cut off has counted the events of a reply that is not there."""
+    if not (session.is_suspended and last.awaits_reply and session.counter):
+        return False
+    unexplained = session.counter + 1 - last.next_seq
+    if unexplained >= _EVENTS_OF_REPLY + _EVENTS_OF_TEXT and column_names(database, _QUEUE):
+        query = f"SELECT count(*) FROM {_QUEUE} WHERE session_id = ?"
+        unexplained -= database.execute(query, [session.id]).fetchone()[0]
+    return unexplained >= _EVENTS_OF_REPLY + _EVENTS_OF_TEXT
 
 
 def _read_parts(database: sqlite3.Connection, sessions: Mapping[str, Conversation]) -> None:

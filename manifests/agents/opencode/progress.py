@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from manifests.agents.opencode.schema import Line
+from manifests.agents.opencode.schema import ONE, Line
 from manifests.agents.opencode.sessions import Conversation
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Inspection
@@ -29,13 +29,10 @@ def time_in(line: Line, session: str, marks: Mapping[str, int]) -> int | None:
 def rolled_back(now: Inspection, before: Header, line: Line, path: str) -> Iterator[Finding]:
     for session in now.sessions:
         names = [_mark(kind, line, session.id) for kind in _KINDS]
-        rows, *clocks = (
-            now.marks[name] - before.marks[name]
-            if name in now.marks and name in before.marks
-            else 0
-            for name in names
-        )
-        if max(clocks) > 0 or min(rows, *clocks) >= 0:
+        rows, updated, events = (_growth(name, now.marks, before.marks) for name in names)
+        if line is ONE:  # its counter is optional, and a conversion to 2.x lowers it
+            events = max(events, 0)
+        if max(updated, events) > 0 or min(rows, updated, events) >= 0:
             continue
         message = "the session is older than it was"
         if rows < 0:
@@ -45,3 +42,7 @@ def rolled_back(now: Inspection, before: Header, line: Line, path: str) -> Itera
             yield finding("history-rolled-back", f"{session.id}: {message}", path)
         else:
             yield finding("history-rolled-back", message, path, session=session.id)
+
+
+def _growth(name: str, now: Mapping[str, int], before: Mapping[str, int]) -> int:
+    return now[name] - before[name] if name in now and name in before else 0

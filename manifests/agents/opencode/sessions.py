@@ -28,7 +28,7 @@ class Conversation:
     is_suspended: bool
     counter: int | None  # the number of its last event
     messages: int = 0
-    rows: int = 0  # messages and their parts
+    rows: int = 0  # the messages and parts that can reach the model
     provider: str = ""
     model: str = ""
     in_tool_call: bool = False

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.conformance import programs
-from tests.conformance.driver import AgentFailed
+from tests.conformance.driver import AgentFailed, Traceless
 from tests.conformance.machine import kill
 from tests.conformance.model import Call, Say
 from tests.conformance.programs import PROBE, NpmDriver
@@ -104,6 +104,14 @@ class _Opencode(NpmDriver):
     agent = "opencode"
     wires = (chat,)
     alike = ("*/snapshot/*/hooks/*", "*/snapshot/*/objects/*")
+    traceless = (
+        Traceless(
+            "The turns in a `-wal` that is lost together with its `-shm`",
+            "The database is as opencode left it at its last checkpoint.",
+            ("wal-dropped",),
+            "*/opencode.db",
+        ),
+    )
     server: type
     run_words: str
 
