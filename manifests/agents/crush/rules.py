@@ -28,6 +28,7 @@ IN_PROJECT = f"{FOLDER}/{DATABASE}"
 
 class Crush(Agent):
     name = "crush"
+    tested_version = "0.46.1"
     shares_directory = True
     # These configuration files can hold API keys, and no session needs them.
     logins = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
