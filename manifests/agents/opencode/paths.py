@@ -79,12 +79,15 @@ def repoint(adaptation: Adaptation, path: str) -> None:
             # REPLACE would delete a project's row, and with it all its sessions.
             rows = sum(database.execute(update, values).rowcount for update, *values in updates)
         adaptation.note(path, f"project paths in {count(rows, 'row')} rewritten")
+    rewritten = 0
     for file in view.files(_SNAPSHOT_SETTINGS):
         old = os.fsdecode(view.read(file))
         new = _PATH_IN_SETTINGS.sub(lambda found: (found[1] or "") + move(found[2]), old)
         if new != old:
             adaptation.write(file, os.fsencode(new))
-            adaptation.note(file, "the project's path rewritten")
+            rewritten += 1
+    if rewritten:
+        adaptation.note("snapshot", f"project paths in {count(rewritten, 'file')} rewritten")
 
 
 def _updates(

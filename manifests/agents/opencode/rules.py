@@ -90,6 +90,9 @@ class Opencode(Agent):
             if folder and not os.path.isdir(view.path_map(folder)):
                 message = f"the session's project, {folder}, is not here"
                 findings.append(finding("path-missing", message, session=session.id))
+            elif folder and view.path_map(folder) != folder:
+                message = f"opencode still looks for the session's project in {folder}"
+                findings.append(finding("run-moved", message, session=session.id).as_warning())
         if installed := _release(self.installed_version() or ""):
             findings += _other_line(database, header, installed[0])
         return findings
