@@ -104,13 +104,13 @@ def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, An
     for folder, agent, own_view, header in found.nested:
         with closing(own_view):
             here += as_outer_findings(folder, header, judge_machine(agent, own_view, header, {}))
-    if view.live:
+    if is_live := found.agent.is_live(view):
         who = f"{view.writers[0]} has {view.writers[0].path} open" if view.writers else "it changed"
         here.append(finding("run-live", f"the run is live: {who}"))
     findings = [*run.unfinished_pull(), *more, *here]
     manifest = _with_links_followed(found)
     fields = report_fields(manifest, findings, accept=options.accept, session=options.session)
-    return {**fields, "live": view.live}
+    return {**fields, "live": is_live}
 
 
 def _with_links_followed(found: Captured) -> Manifest:

@@ -215,6 +215,11 @@ CODES = {
         "A session ends in a tool call with no result.",
         "Resume it with an agent version that supplies the missing result.",
     ),
+    "history-rejected": Code(
+        "warns",
+        "A history holds something that the model's API refuses, unless the agent mends it.",
+        "If the resume fails with a 400 error, rewind the session to before that entry.",
+    ),
     "file-newer-than-read": Code(
         "warns",
         "A project file is newer than the agent's last read of it.",
@@ -257,6 +262,23 @@ CODES = {
         "warns",
         "A session file ends in half a line, which the provider drops.",
         "Expect that last entry to be missing after a resume.",
+    ),
+    "transcript-behind": Code(
+        "blocks", "A session file ends before entries that the agent's database has seen.", RESTORE
+    ),
+    "transcript-ignored": Code(
+        "warns",
+        "The agent does not read a session file, such as a file syncer's conflict copy.",
+        "Keep the copy that you want under the session's own name, and move the other away.",
+    ),
+    "provider-missing": Code(
+        "blocks",
+        "The agent's settings do not define the model provider that a session uses.",
+        "Add it. If you define it on the command line, pass --accept provider-missing.",
+        is_local=True,
+    ),
+    "settings-invalid": Code(
+        "blocks", "The agent cannot read its settings.", "Correct the file.", is_local=True
     ),
     "transcript-expiring": Code(
         "warns",

@@ -14,7 +14,12 @@ from manifests.base.errors import UnavailableError
 from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
 from manifests.capture.collect import Attempts, Collector, IndexMovedError
-from manifests.capture.exclusions import hold_back, leave_out_logins, refuse_needed_excludes
+from manifests.capture.exclusions import (
+    hold_back,
+    leave_out_logins,
+    leave_out_machine_files,
+    refuse_needed_excludes,
+)
 from manifests.capture.header import make_header
 from manifests.capture.login_rows import LoginPolicy
 from manifests.capture.nested import (
@@ -126,6 +131,7 @@ def _attempt(
     nested = find_by_files(run.directory, paths, agent)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
+    leave_out_machine_files(listing, agent)
     file_rules, held_back = WithNested(agent, nested) if nested else agent, {}
     if not run.options.include_logins:
         leave_out_logins(listing, file_rules)

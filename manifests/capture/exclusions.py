@@ -47,6 +47,15 @@ def hold_back(listing: Listing, may_be_login: Callable[[str], bool]) -> dict[str
     return {path: listing.stats.pop(path) for path in files}
 
 
+def leave_out_machine_files(listing: Listing, agent: Agent) -> None:
+    if agent.is_machine_file is None:
+        return
+    for top in [p for p in filter(agent.is_machine_file, listing.stats) if p not in listing.wanted]:
+        for path in [p for p in listing.stats if p == top or p.startswith(f"{top}/")]:
+            del listing.stats[path]
+        listing.left_out.append(LeftOut(path=top, reason="excluded"))
+
+
 def refuse_needed_excludes(listing: Listing, agent: Agent, directory: Path) -> None:
     for left in listing.left_out:
         if left.reason != "excluded":

@@ -40,7 +40,7 @@ def make_header(
         home=os.path.expanduser("~"),
         mode=stat.S_IMODE(run.directory.stat().st_mode),
         agent=agent.name,
-        live=view.change_seen or bool(view.lock_holders),
+        live=(view.change_seen or bool(view.lock_holders)) and agent.is_live(view),
         finished=inspection.finished,
         facts=inspection.facts,
         findings=findings,

@@ -81,6 +81,8 @@ class FileRules:
     own_roots: tuple[str, ...] = ()
     # Paths of files with credentials, which stay on this machine.
     logins: Collection[str] = ()
+    # Selects files and folders that belong to one machine, and that the agent makes again.
+    is_machine_file: Callable[[str], bool] | None = None
     # Selects files that indexes or databases refer to. A capture lists and reads them after the
     # databases, so that the copy has no dangling reference.
     follows_databases: Callable[[str], bool] | None = None
@@ -154,6 +156,10 @@ class HostRules:
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         """Report missing outside paths, missing write access and held locks."""
         return []
+
+    def is_live(self, view: RunView) -> bool:
+        """Whether the agent has a session open. A pull refuses any writer, whatever this says."""
+        return view.live
 
     def installed_version(self) -> str | None:
         return None

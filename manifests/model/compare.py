@@ -36,9 +36,15 @@ def differences(old: Mapping[str, Entry], new: Mapping[str, Entry]) -> Iterator[
 
 
 def local_changes(position: Manifest, local: Manifest) -> Iterator[Difference]:
-    """Changes since the last push or pull. A login that is left out does not count as removed."""
-    logins = {left.path for left in local.header.left_out if left.reason == "login"}
-    return (d for d in differences(position.entries, local.entries) if d.path not in logins)
+    """Changes since the last push or pull. What the rules leave out does not count as removed."""
+    has_same_excludes = position.header.excludes == local.header.excludes
+    reasons = ("login", "excluded") if has_same_excludes else ("login",)
+    kept = {left.path for left in local.header.left_out if left.reason in reasons}
+    return (
+        change
+        for change in differences(position.entries, local.entries)
+        if kept.isdisjoint((change.path, *parents_of(change.path)))
+    )
 
 
 def mismatches(recorded: Manifest, actual: Manifest) -> Iterator[Finding]:

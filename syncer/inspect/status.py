@@ -114,7 +114,7 @@ def status(run: Run, remote: Remote | None) -> StatusResult:
         before = state.kept_manifest(position.manifest) if position else state.intact_manifest()
         with capture(run, CaptureRequest(verdict=False, cache=state.stat_cache())) as now:
             changes = path_changes(local_changes(before, now.manifest)) if before else []
-            live = now.view.live
+            live = now.agent.is_live(now.view)
         # A missing file is not local work, so it does not turn "behind" into "diverged".
         has_work = before is None or any(change.change != "removed" for change in changes)
         changed = has_work or (bool(changes) and ancestry.status == "current")

@@ -483,7 +483,5 @@ def test_an_index_of_another_shape(home, script, verdict):
 
 @only("codex")
 def test_what_cannot_be_read_is_unchecked(home, monkeypatch, tmp_path):
-    home.older.rename(f"{home.older}.zst")
-    assert runsync.check(home.path, session=OLDER).verdict == "unchecked"
     monkeypatch.setenv("CODEX_SQLITE_HOME", str(tmp_path))
     assert runsync.check(home.path, session=NEWER).verdict == "unchecked"

@@ -1,1 +1,1 @@
-"""Codex: one rollout file per session, and an SQLite index of them."""
+"""Codex: rollout files, which may continue one another, and SQLite databases about them."""

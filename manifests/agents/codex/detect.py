@@ -8,7 +8,8 @@ from manifests.contract.agent import AgentSpec
 
 HOME = ("CODEX_HOME", ".codex")
 INDEX = r"state_\d{1,9}\.sqlite"
-FILE_NAME = rf"rollout-[\dT-]+-(?P<id>{UUID})\.jsonl(?:\.zst)?"
+# A revert continues the thread in a new file, a segment, whose name has a second id.
+FILE_NAME = rf"rollout-[\dT-]+-(?P<id>{UUID})(?:_(?P<segment>{UUID}))?\.jsonl(?:\.zst)?"
 _BESIDE_INDEX = r"(?:thread_history|logs|goals|memories|queue)_\d+\.sqlite"
 
 

@@ -1,62 +1,99 @@
 """Codex's `state_N.sqlite`, whose `threads` table holds the absolute path of each rollout."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from manifests.agents.codex.detect import INDEX
+from manifests.agents.codex.rollout import Name
 from manifests.agents.kit.json_values import as_count, as_path, as_text
 from manifests.base.text import count
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.view import RunView
 from manifests.sqlite.health import column_names
 
+_OPTIONAL_COLUMNS = ("cwd", "updated_at", "archived", "source", "model_provider")
 
-class Thread(NamedTuple):
+
+class Row(NamedTuple):
     rollout_path: str
     cwd: str
     updated: int  # seconds; 0 if not known
-    is_archived: bool
+    is_set_aside: bool  # archived or a sub-agent's
+    model_provider: str
 
 
-def index_in(view: RunView, home: str = "") -> str | None:
-    """The highest-numbered index, since an upgrade leaves the old one. `home` ends in a slash."""
-    return max(view.files(re.escape(home) + INDEX), key=lambda p: (len(p), p), default=None)
+def index_in(view: RunView, folder: str = "") -> str | None:
+    """The highest-numbered index, since an upgrade leaves the old one. `folder` ends in a slash."""
+    return max(view.files(re.escape(folder) + INDEX), key=lambda p: (len(p), p), default=None)
 
 
-def read_threads(view: RunView, index: str) -> dict[str, Thread] | None:
-    """None for an index that is damaged, or has an unknown schema."""
-    database = view.database(index)
+def all_indexes(view: RunView) -> list[str]:
+    """One for each folder that has any: a setting can move the databases to a subfolder."""
+    folders = {folder_of(path) for path in view.files(f"(?:[^/]+/)?{INDEX}")}
+    return [index for folder in sorted(folders) if (index := index_in(view, folder))]
+
+
+def last_used_index(view: RunView) -> str | None:
+    """The setting may be in the environment, so the files can only show which was used last."""
+
+    def last_use(index: str) -> int:
+        return max((row.updated for row in (read_rows(view, index) or {}).values()), default=0)
+
+    indexes = all_indexes(view)
+    return max(indexes, key=last_use) if len(indexes) > 1 else next(iter(indexes), None)
+
+
+def folder_of(path: str) -> str:
+    return path[: path.rfind("/") + 1]
+
+
+def read_rows(view: RunView, index: str | None) -> dict[str, Row] | None:
+    """None for an index that is absent or damaged, or has an unknown schema."""
+    database = view.database(index) if index else None
     columns = column_names(database, "threads") if database else set()
     if database is None or not columns >= {"id", "rollout_path"}:
         return None
-    optional = ", ".join(c if c in columns else "NULL" for c in ("cwd", "updated_at", "archived"))
+    optional = ", ".join(name if name in columns else "NULL" for name in _OPTIONAL_COLUMNS)
     return {
-        as_text(thread): Thread(as_path(path), as_path(cwd), as_count(updated), bool(archived))
-        for thread, path, cwd, updated, archived in database.execute(
+        thread: Row(
+            as_path(path),
+            as_path(cwd),
+            as_count(updated),
+            bool(archived) or "subagent" in as_text(source),
+            as_text(provider),
+        )
+        for thread, path, cwd, updated, archived, source, provider in database.execute(
             f"SELECT id, rollout_path, {optional} FROM threads"
         )
         if as_text(thread)
     }
 
 
-def rollout_of(thread: Thread, paths: list[str]) -> str:
-    """Of a session's files, the one that its row in the index points to."""
-    return next((path for path in paths if thread.rollout_path.endswith(f"/{path}")), paths[0])
+def rollout_of(row: Row, paths: Iterable[str]) -> str | None:
+    """Of a thread's files, the one that its row names. Any other segment has other turns."""
+    wanted = Name.of(row.rollout_path)
+    named = [path for path in paths if Name.of(path).segment == wanted.segment]
+    exact = (path for path in named if row.rollout_path.endswith(f"/{path}"))
+    return next(exact, next(iter(named), None))
 
 
-def repoint(adaptation: Adaptation, index: str, located: Mapping[str, list[str]]) -> None:
+def repoint(
+    adaptation: Adaptation,
+    index: str,
+    located: Mapping[str, list[str]],
+    move_project: Callable[[str], str] | None = None,
+) -> None:
     """Rewrite the index's paths, or Codex would fail to resume or append to the old home."""
     view, to = adaptation.view, adaptation.to
     paths, cwds = [], []
-    for session, thread in (read_threads(view, index) or {}).items():
-        path = to.move(thread.rollout_path)
-        if session in located:
-            path = uncompressed(str(view.location(rollout_of(thread, located[session]))), thread)
-        if path != thread.rollout_path:
-            paths.append((path, session))
-        if to.asked(thread.cwd) != thread.cwd:
-            cwds.append((to.asked(thread.cwd), session))
+    for thread, row in (read_rows(view, index) or {}).items():
+        rollout = rollout_of(row, located.get(thread, ()))
+        path = as_recorded(view, rollout, row) if rollout else to.move(row.rollout_path)
+        if path != row.rollout_path:
+            paths.append((path, thread))
+        if row.cwd and (cwd := (move_project or to.asked)(row.cwd)) != row.cwd:
+            cwds.append((cwd, thread))
     if not (paths or cwds):
         return
     with adaptation.database(index) as database:
@@ -66,6 +103,7 @@ def repoint(adaptation: Adaptation, index: str, located: Mapping[str, list[str]]
                 adaptation.note(index, f"{column} of {count(len(rows), 'thread')} rewritten")
 
 
-def uncompressed(path: str, thread: Thread) -> str:
+def as_recorded(view: RunView, rollout: str, row: Row) -> str:
     """Codex may compress a rollout and leave the name without .zst in its row."""
-    return path if thread.rollout_path.endswith(".zst") else path.removesuffix(".zst")
+    path = str(view.location(rollout))
+    return path if row.rollout_path.endswith(".zst") else path.removesuffix(".zst")

@@ -2,27 +2,50 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
+from manifests.agents.codex import databases, machine
 from manifests.agents.codex import index as codex_index
 from manifests.agents.codex.detect import INDEX, is_codex_rollout
-from manifests.agents.codex.index import Thread
 from manifests.agents.codex.provider import CODEX
+from manifests.agents.codex.rollout import Name, Rollout, read_rollout
+from manifests.agents.codex.strays import check_stray, stray_files
+from manifests.agents.codex.threads import (
+    Thread,
+    check_lineage,
+    check_position,
+    check_row,
+    newest_first,
+)
 from manifests.agents.kit.detection import matches, matches_any
-from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
+from manifests.agents.kit.home import ProviderHome, Rank
 from manifests.agents.kit.installed import installed_version
+from manifests.agents.kit.json_values import as_path
+from manifests.agents.kit.project_folders import moved_project
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.agent import Inspection
+from manifests.contract.agent import Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
+
+# Not all of `packages` and `tmp`: a project that is also used as the home may have its own.
+_MACHINE_FILES = (
+    "packages/(?:app-server-daemon|standalone)",
+    "tmp/arg0[^/]*",
+    "app-server-(?:daemon|control)",
+    machine.INSTALLATION_ID,
+)
+_OPEN_THREAD = r"(?:archived_)?sessions/.*|thread-writer-locks/[^.].*|(?:\d+/)*rollout-.*"
 
 
 class Codex(ProviderHome):
     name = "codex"
     provider = CODEX
+    tested_version = "0.177.3"
     logins = ("auth.json", ".env")
+    is_machine_file = staticmethod(matches_any(_MACHINE_FILES))
     follows_databases = staticmethod(matches_any(["(?:archived_)?sessions/.*"]))
 
     def is_transcript(self, path: str) -> bool:
@@ -31,52 +54,38 @@ class Codex(ProviderHome):
     def is_session_database(self, path: str) -> bool:
         return matches(INDEX, path)
 
-    def required_databases(self, view: RunView) -> list[str]:
-        """Codex works without an index, but an index file that exists must be a sound database."""
-        return list(filter(None, [codex_index.index_in(view)]))
+    def locate(self, view: RunView) -> dict[str, list[str]]:
+        return {thread: newest_first(paths) for thread, paths in super().locate(view).items()}
 
-    def inspect_other_files(
-        self, view: RunView, inspection: Inspection, found: FoundSessions
-    ) -> None:
-        findings, located = inspection.findings, self.locate(view)
-        for session in located.keys() - found.ranked.keys():
-            path = located[session][0]
-            mtime_ns = view.entries[path].mtime_ns
-            found.ranked[session] = (True, mtime_ns / 1e9, mtime_ns), Session(id=session)
-            findings.append(finding("session-unchecked", "is compressed", path, session=session))
-        if (index := codex_index.index_in(view)) is None:
-            return
-        if (threads := codex_index.read_threads(view, index)) is None:
-            if view.database(index):
-                findings.append(finding("session-unchecked", "has no known threads table", index))
-            return
-        for session in sorted(threads.keys() - located.keys()):
-            thread = threads[session]
-            # A thread with no time could be the newest, so it ranks first and its loss blocks.
-            rank = (not thread.is_archived, thread.updated or float("inf"), 0)
-            found.ranked[session] = rank, Session(id=session, title=as_fact(thread.cwd))
-            message = f"lists the thread {session}, whose rollout is not here"
-            findings.append(finding("transcript-missing", message, index, session=session))
-        message = f"is not in {index}, so Codex's picker may not offer it"
-        for session in sorted(located.keys() - threads.keys()):
-            path, remedy = located[session][0], "Resume it by its id."
-            findings.append(
-                finding("session-inconsistent", message, path, session=session, remedy=remedy)
+    def inspect(self, view: RunView) -> Inspection:
+        """Unlike other homes, a session here is a chain of files, which it may share with forks."""
+        index, located = codex_index.last_used_index(view), self.locate(view)
+        rows = codex_index.read_rows(view, index)
+        threads = [
+            Thread(
+                thread,
+                {path: read_rollout(view, path) for path in located.get(thread, ())},
+                (rows or {}).get(thread),
             )
+            for thread in {*located, *(rows or ())}
+        ]
+        threads.sort(key=lambda thread: (_rank(view, thread), thread.id), reverse=True)
+        inspection = Inspection(list(_check(view, threads, index, has_rows=rows is not None)))
+        inspection.facts = {"provider": CODEX.name, "sessions": len(threads)}
+        for thread in threads:
+            _describe(thread, inspection)
+        if threads and (newest := threads[0].head) and newest.version:
+            inspection.facts["version"] = newest.version
+        return inspection
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        index = codex_index.index_in(view)
-        threads = (codex_index.read_threads(view, index) if index else None) or {}
-        findings = []
-        elsewhere = os.environ.get("CODEX_SQLITE_HOME")
-        if elsewhere and os.path.realpath(elsewhere) != str(view.directory):
-            message = "CODEX_SQLITE_HOME puts the index that Codex uses outside this run"
-            findings.append(finding("session-unchecked", message))
-        for session, paths in self.locate(view).items():
-            findings += check_writable(view, paths[0], session)
-            if session in threads:
-                findings += _check_row(view, session, threads[session], paths)
-        return findings
+        return list(machine.check_machine(view, header, self.locate(view)))
+
+    def is_live(self, view: RunView) -> bool:
+        """Codex's daemon keeps the databases open after the user quits, but no thread's files."""
+        if not view.writers:
+            return view.live
+        return any(matches(_OPEN_THREAD, writer.path) for writer in view.writers)
 
     def installed_version(self) -> str | None:
         return installed_version("codex")
@@ -87,21 +96,92 @@ class Codex(ProviderHome):
         store = next((p for p in places if p.name == CODEX.store_name and p.is_dir()), None)
         if chosen is None or store is None:
             return None
-        return CODEX.setting_for(store) + command("codex", "resume", chosen.id)
+        verbs = ("unarchive", "resume") if chosen.status == "archived" else ("resume",)
+        steps = [CODEX.setting_for(store) + command("codex", verb, chosen.id) for verb in verbs]
+        # From any other folder, Codex stops to ask which of the two is meant.
+        if os.path.isdir(project := as_path(header.workdirs.get(chosen.id))):
+            steps.insert(0, command("cd", project))
+        return " && ".join(steps)
+
+    def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
+        return moved_project(cwd, header, to)
 
     def adapt(self, adaptation: Adaptation) -> None:
-        if index := codex_index.index_in(adaptation.view):
-            codex_index.repoint(adaptation, index, self.locate(adaptation.view))
+        located = self.locate(adaptation.view)
+        move = cache(lambda cwd: moved_project(cwd, adaptation.header, adaptation.to))
+        for index in codex_index.all_indexes(adaptation.view):
+            codex_index.repoint(adaptation, index, located, move)
 
 
-def _check_row(view: RunView, session: str, thread: Thread, paths: list[str]) -> Iterator[Finding]:
-    path = codex_index.rollout_of(thread, paths)
-    file = os.path.realpath(codex_index.uncompressed(str(view.location(path)), thread))
-    if os.path.realpath(thread.rollout_path or "/") == file:
-        return
-    message = f"is not the file that the index sends Codex to, {thread.rollout_path or 'none'}"
-    if os.path.realpath(view.path_map(thread.rollout_path) or "/") == file:
-        yield needs_pull(message, path, session)
-    else:
-        remedy = "Push this home and pull it, which rewrites the index."
-        yield finding("transcript-misplaced", message, path, session=session, remedy=remedy)
+def _rank(view: RunView, thread: Thread) -> Rank:
+    if head := thread.head:
+        mtime_ns = view.entries[head.path].mtime_ns
+        is_set_aside = head.is_set_aside or bool(thread.row and thread.row.is_set_aside)
+        # Lost turns must not make the newest thread look older, or their loss would only warn.
+        times = [each.time or 0 for each in thread.files.values()]
+        latest = max(*times, thread.row.updated if thread.row else 0) or mtime_ns / 1e9
+        return not is_set_aside, latest, mtime_ns
+    # A thread with no time could be the newest, so it ranks first and its loss blocks.
+    updated = thread.row.updated if thread.row else 0
+    return not (thread.row and thread.row.is_set_aside), updated or float("inf"), 0
+
+
+def _describe(thread: Thread, inspection: Inspection) -> None:
+    head, row = thread.head, thread.row
+    cwd = (row.cwd if row else "") or (head.cwd if head else "")
+    entries = {Name.of(path): 0 for path in thread.files}
+    for path, rollout in thread.files.items():
+        entries[Name.of(path)] = max(entries[Name.of(path)], rollout.entries)
+    items = sum(entries.values()) if entries else None
+    status = "archived" if head and head.path.startswith("archived_sessions/") else ""
+    # The title is the project's path, because the first prompt could hold a secret.
+    inspection.sessions.append(
+        Session(id=thread.id, title=as_fact(cwd), status=status, items=items)
+    )
+    if items is not None:
+        # Over all segments, so that a revert does not lower the mark and a lost segment does.
+        inspection.marks[thread.id] = items
+    if head and cwd:
+        inspection.workdirs[thread.id] = cwd
+    provider = head and (head.model_provider or (row and row.model_provider))
+    if provider and (mark := machine.provider_mark(thread.id, as_fact(provider))):
+        inspection.marks[mark] = 1
+
+
+def _check(
+    view: RunView, threads: list[Thread], index: str | None, *, has_rows: bool
+) -> Iterator[Finding]:
+    folder = codex_index.folder_of(index or "")
+    yield from databases.check_databases(view, folder)
+    if index and not has_rows and view.database(index):
+        yield finding("session-unchecked", "has no known threads table", index)
+    by_key: dict[str, Rollout] = {}
+    for thread in threads:
+        for path, rollout in thread.files.items():
+            by_key.setdefault(Name.of(path).key, rollout)
+    history, strays = folder + databases.HISTORY, stray_files(view)
+    positions = databases.read_positions(view, history)
+    for thread in threads:
+        if (head := thread.head) is None:
+            yield _without_rollout(thread, index, strays)
+            continue
+        yield from check_lineage(thread.id, head, by_key)
+        if index and has_rows:
+            yield from check_row(thread, head, index)
+        if head.id and (position := positions.get(Name.of(head.path).key)):
+            yield from check_position(thread.id, head, position, history)
+    for path in strays:
+        yield from check_stray(view, path, by_key)
+    if newer := next((each for each in by_key.values() if each.unknown), None):
+        yield finding("schema-newer", f"has {newer.unknown}", newer.path)
+    if not threads:
+        yield finding("no-session", "there is no Codex session here")
+
+
+def _without_rollout(thread: Thread, index: str | None, strays: list[str]) -> Finding:
+    recorded = thread.row.rollout_path if thread.row else ""
+    if path := next((path for path in strays if recorded.endswith(f"/{path}")), None):
+        message = "holds a thread under a kind of name that runsync does not know"
+        return finding("session-unchecked", message, path, session=thread.id)
+    message = f"lists the thread {thread.id}, whose rollout is not here"
+    return finding("transcript-missing", message, index, session=thread.id)

@@ -1,0 +1,240 @@
+"""Read one rollout. Another may continue it from the middle, so faults are noted by position."""
+
+import re
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from manifests.agents.codex.detect import FILE_NAME
+from manifests.agents.kit.json_values import as_dict, as_path, as_text
+from manifests.agents.kit.transcripts import TURNS, Transcript, parse_entry
+from manifests.contract.view import MAX_DOCUMENT_SIZE, RunView, TooLargeError
+
+_KNOWN_TYPES = {
+    *("session_meta", "response_item", "compacted", "turn_context", "event_msg", "world_state"),
+    *("token_usage_record", "dynamic_tools_updated", "security_risk_score", "realtime_item"),
+    *("inter_agent_communication", "inter_agent_communication_metadata"),
+}
+_KNOWN_MODES = ("", "legacy", "paginated")
+_ZSTD_STEP = 2048  # compressed bytes, which expand to at most 64 MiB
+
+
+class Name(NamedTuple):
+    thread: str
+    segment: str  # "" for a thread's first file
+
+    @classmethod
+    def of(cls, path: str) -> "Name":
+        found = re.fullmatch(FILE_NAME, path.rpartition("/")[2])
+        return cls(found["id"], found["segment"] or "") if found else cls("", "")
+
+    @property
+    def key(self) -> str:
+        """The id by which other rollouts and the history database refer to this file."""
+        return self.segment or self.thread
+
+
+class Base(NamedTuple):
+    """The part of another rollout that a fork or a segment continues."""
+
+    key: str
+    ordinal: int  # the first that is not included
+    offset: int  # in bytes
+
+
+class Fault(NamedTuple):
+    offset: int
+    code: str
+    message: str
+
+
+@dataclass
+class Rollout(Transcript):
+    base: Base | None = None
+    model_provider: str = ""
+    cwd: str = ""  # the last that was recorded
+    is_subagent: bool = False
+    unknown: str = ""  # describes the first thing that is newer than these rules
+    size: int = 0  # uncompressed
+    first_turn: int | None = None  # its offset
+    next_ordinal: int | None = None  # None in older rollouts, whose lines are not numbered
+    faults: list[Fault] = field(default_factory=list)
+    compactions: list[int] = field(default_factory=list)  # their offsets
+    # The ordinal of each entry, and the offsets at which it starts and ends.
+    ordinals: "array[int]" = field(default_factory=lambda: array("q"))
+    starts: "array[int]" = field(default_factory=lambda: array("q"))
+    ends: "array[int]" = field(default_factory=lambda: array("q"))
+
+    def holds(self, base: Base) -> bool:
+        """Whether the byte offset, by which Codex reads a base, still falls at that ordinal."""
+        if not self.ordinals:
+            return base.offset <= self.size
+        count = bisect_left(self.ordinals, base.ordinal)
+        if count == 0 or self.ordinals[count - 1] != base.ordinal - 1:
+            return False
+        following = self.starts[count] if count < len(self.starts) else self.size
+        return self.ends[count - 1] <= base.offset <= following
+
+
+def read_rollout(view: RunView, path: str) -> Rollout:
+    reader = _Reader(Rollout(path, id="", is_set_aside=path.startswith("archived_sessions/")))
+    try:
+        for line in _decompressed_lines(view, path) if path.endswith(".zst") else view.lines(path):
+            reader.add(line)
+    except _CompressionError:
+        reader.rollout.faults.append(Fault(0, "history-damaged", "cannot be decompressed"))
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self, rollout: Rollout) -> None:
+        self.rollout = rollout
+        self._number = self._offset = 0  # of the current line
+        self._unreadable: tuple[int, int] | None = None  # the first such line since the last entry
+        self._reasoning: tuple[int, int] | None = None  # one that no reply has followed yet
+
+    def add(self, line: bytes) -> None:
+        rollout = self.rollout
+        self._number, self._offset = self._number + 1, rollout.size
+        rollout.size += len(line)
+        if (entry := parse_entry(line, "strict")) is not None:
+            rollout.entries += 1
+            rollout.last_time = as_text(entry.get("timestamp")) or rollout.last_time
+            self._check_ordinal(_as_number(entry.get("ordinal")))
+            self._take(as_text(entry.get("type")), as_dict(entry.get("payload")))
+        elif line.isspace():
+            return
+        elif line.endswith(b"\n"):
+            self._unreadable = self._unreadable or (self._number, self._offset)
+        else:
+            rollout.is_torn = True
+            rollout.faults.append(Fault(self._offset, "transcript-torn", "ends in half a line"))
+
+    def finish(self) -> Rollout:
+        self._report_unreadable()
+        self._report_reasoning()
+        return self.rollout
+
+    def _check_ordinal(self, ordinal: int | None) -> None:
+        """Ordinals have no gaps, so they show whether an unreadable line ever was an entry."""
+        rollout, expected = self.rollout, self.rollout.next_ordinal
+        if self._unreadable and ordinal is not None and ordinal == expected:
+            number, offset = self._unreadable
+            message = f"has half an entry in line {number}, from an interrupted write"
+            rollout.faults.append(Fault(offset, "transcript-torn", message))
+            self._unreadable = None
+        elif self._unreadable:
+            self._report_unreadable()
+        elif ordinal is not None and expected is not None and ordinal > expected:
+            message = f"has lost entries before line {self._number}"
+            rollout.faults.append(Fault(rollout.ends[-1], "history-damaged", message))
+        if ordinal is not None:
+            rollout.next_ordinal = ordinal + 1
+            rollout.ordinals.append(ordinal)
+            rollout.starts.append(self._offset)
+            rollout.ends.append(rollout.size)
+
+    def _report_unreadable(self) -> None:
+        if self._unreadable:
+            number, offset = self._unreadable
+            self.rollout.reject(number)
+            message = f"has an unreadable entry in line {number}"
+            self.rollout.faults.append(Fault(offset, "history-damaged", message))
+        self._unreadable = None
+
+    def _take(self, kind: str, payload: dict[str, Any]) -> None:
+        rollout = self.rollout
+        if kind == "response_item":
+            self._take_item(payload)
+        elif kind == "event_msg" and payload.get("type") == "thread_settings_applied":
+            settings = as_dict(payload.get("thread_settings"))
+            rollout.cwd = as_path(settings.get("cwd")) or rollout.cwd
+            provider = as_text(settings.get("model_provider_id"))
+            rollout.model_provider = provider or rollout.model_provider
+        elif kind == "session_meta" and rollout.entries == 1:
+            self._take_header(payload)
+        elif kind == "compacted":
+            self._saw_turn(*TURNS)
+            self._reasoning = None
+            if payload.get("replacement_history"):
+                rollout.compactions.append(self._offset)
+        elif kind and kind not in _KNOWN_TYPES:
+            rollout.unknown = rollout.unknown or f"an entry of a new type in line {self._number}"
+
+    def _take_header(self, header: dict[str, Any]) -> None:
+        rollout = self.rollout
+        rollout.id = as_text(header.get("id"))
+        rollout.cwd = as_path(header.get("cwd"))
+        rollout.saw_cwd(rollout.cwd)
+        rollout.version = as_text(header.get("cli_version"))
+        rollout.model_provider = as_text(header.get("model_provider"))
+        rollout.is_subagent = "subagent" in as_dict(header.get("source"))
+        rollout.is_set_aside |= rollout.is_subagent
+        if as_text(header.get("history_mode")) not in _KNOWN_MODES:
+            message = "keeps its history in a mode that runsync does not know"
+            rollout.faults.append(Fault(0, "session-unchecked", message))
+        if header.get("history_base") is not None:
+            base = as_dict(header["history_base"])
+            ordinal = _as_number(base.get("end_ordinal_exclusive"))
+            offset = _as_number(base.get("end_byte_offset"))
+            if (key := as_text(base.get("thread_id"))) and None not in (ordinal, offset):
+                rollout.base = Base(key, ordinal or 0, offset or 0)
+            else:
+                message = "names its base in a way that runsync does not know"
+                rollout.faults.append(Fault(0, "session-unchecked", message))
+
+    def _take_item(self, item: dict[str, Any]) -> None:
+        role, kind = as_text(item.get("role")), as_text(item.get("type"))
+        if role in TURNS:
+            self._saw_turn(role)
+        if kind == "reasoning":
+            self._reasoning = self._reasoning or (self._number, self._offset)
+        elif role == "user":
+            self._report_reasoning()
+        elif role in ("", "assistant"):
+            self._reasoning = None
+
+    def _saw_turn(self, *roles: str) -> None:
+        self.rollout.roles.update(roles)
+        if self.rollout.first_turn is None:
+            self.rollout.first_turn = self._offset
+
+    def _report_reasoning(self) -> None:
+        if self._reasoning:
+            number, offset = self._reasoning
+            message = f"has reasoning with no reply after it in line {number}"
+            self.rollout.faults.append(Fault(offset, "history-rejected", message))
+        self._reasoning = None
+
+
+def _as_number(value: object) -> int | None:
+    """`parse_entry` reads every number as a float."""
+    return int(value) if isinstance(value, float) and 0 <= value < 2**53 else None
+
+
+class _CompressionError(Exception):
+    pass
+
+
+def _decompressed_lines(view: RunView, path: str) -> Iterator[bytes]:
+    import zstandard
+
+    frame, pending = zstandard.ZstdDecompressor().decompressobj(), bytearray()
+    try:
+        for block in view.blocks(path):
+            for start in range(0, len(block), _ZSTD_STEP):
+                *ends, rest = frame.decompress(block[start : start + _ZSTD_STEP]).split(b"\n")
+                for end in ends:
+                    yield bytes(pending) + end + b"\n"
+                    pending.clear()
+                pending += rest
+                if len(pending) > MAX_DOCUMENT_SIZE:
+                    raise TooLargeError(f"a line of {path} is over {MAX_DOCUMENT_SIZE:,} bytes")
+    except zstandard.ZstdError as error:
+        raise _CompressionError from error
+    if not frame.eof:
+        raise _CompressionError
+    if pending:
+        yield bytes(pending)
