@@ -43,6 +43,8 @@ def judge_bytes(agent: Agent, view: RunView, baseline: Manifest | None) -> Inspe
     """The findings that are the same on every machine. `baseline`: the last resumable manifest."""
     view = view.without_litter()
     if all(entry.kind == "directory" for entry in view.entries.values()):
+        if any(left.path in agent.logins for left in view.left_out):  # a new home, logged in
+            return Inspection([finding("no-session", "the directory holds only a login")])
         return Inspection([finding("run-empty", "the directory holds no file")])
     findings: list[Finding] = []
     required = run_rule(lambda: agent.required_databases(view), findings) or []

@@ -82,6 +82,7 @@ def test_a_home_with_no_session_is_stored_but_not_resumable(made, store):
 def test_homes_from_before_the_first_session_and_before_the_database(user):
     (data := user / DATA).mkdir(parents=True)
     (data / "auth.json").write_text("{}")
+    assert blocking(runsync.check(data)) == {"no-session"}
     (data / "log").mkdir()
     (data / "log/opencode.log").touch()
     assert blocking(runsync.check(data)) == {"no-session"}

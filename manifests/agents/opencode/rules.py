@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.home import needs_pull
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.sessions import gone_sessions
 from manifests.agents.opencode import history_v1, history_v2, paths, progress, schema
@@ -92,7 +93,7 @@ class Opencode(Agent):
                 findings.append(finding("path-missing", message, session=session.id))
             elif folder and view.path_map(folder) != folder:
                 message = f"opencode still looks for the session's project in {folder}"
-                findings.append(finding("run-moved", message, session=session.id).as_warning())
+                findings.append(needs_pull(message, session=session.id))
         if installed := _release(self.installed_version() or ""):
             findings += _other_line(database, header, installed[0])
         return findings
