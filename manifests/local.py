@@ -105,12 +105,18 @@ def _judged_here(run: Run, found: Captured, more: list[Finding]) -> dict[str, An
         with closing(own_view):
             here += as_outer_findings(folder, header, judge_machine(agent, own_view, header, {}))
     if is_live := found.agent.is_live(view):
-        who = f"{view.writers[0]} has {view.writers[0].path} open" if view.writers else "it changed"
-        here.append(finding("run-live", f"the run is live: {who}"))
+        here.append(finding("run-live", f"the run is live: {_sign_of_life(found)}"))
     findings = [*run.unfinished_pull(), *more, *here]
     manifest = _with_links_followed(found)
     fields = report_fields(manifest, findings, accept=options.accept, session=options.session)
     return {**fields, "live": is_live}
+
+
+def _sign_of_life(found: Captured) -> str:
+    if writers := found.view.writers:
+        return f"{writers[0]} has {writers[0].path} open"
+    idle = found.agent.open_sessions(found.view)
+    return f"{idle[0]} is running in its project" if idle else "it changed"
 
 
 def _with_links_followed(found: Captured) -> Manifest:

@@ -12,6 +12,7 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import GENERIC, Header, Manifest
 from manifests.model.paths import DATABASE_SUFFIXES, is_near_top
 from manifests.system.machine import PathMap
+from manifests.system.processes import Writer
 
 if TYPE_CHECKING:
     from manifests.contract.adaptation import Adaptation
@@ -159,7 +160,11 @@ class HostRules:
 
     def is_live(self, view: RunView) -> bool:
         """Whether the agent has a session open. A pull refuses any writer, whatever this says."""
-        return view.live
+        return view.live or bool(self.open_sessions(view))
+
+    def open_sessions(self, view: RunView) -> list[Writer]:
+        """Transcripts that a running agent may append to, although it has no file open."""
+        return []
 
     def installed_version(self) -> str | None:
         return None

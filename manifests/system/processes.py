@@ -74,6 +74,38 @@ def _writers_from_lsof() -> Iterator[tuple[int, str]]:
             yield pid, os.fsdecode(value)
 
 
+def processes_named(*names: str) -> Iterator[int]:
+    if sys.platform == "linux":
+        for pid in _pids_in_proc():
+            with suppress(OSError):
+                if os.fsdecode(Path("/proc", pid, "comm").read_bytes().strip()) in names:
+                    yield int(pid)
+    else:
+        for line in os.fsdecode(_output_of("ps", "-A", "-opid=", "-ocomm=")).splitlines():
+            pid, _, program = line.strip().partition(" ")
+            if os.path.basename(program.strip()) in names:
+                yield int(pid)
+
+
+def working_directory(pid: int) -> str | None:
+    """None if the process has ended, or this user may not see it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return os.readlink(f"/proc/{pid}/cwd")
+        return None
+    fields = _output_of("lsof", "-w", "-a", f"-p{pid}", "-dcwd", "-Fn").splitlines()
+    return next((os.fsdecode(field[1:]) for field in fields if field[:1] == b"n"), None)
+
+
+def variables_of(pid: int, *names: str) -> dict[str, str]:
+    """Those variables of a process's environment. Without /proc, this process's stand in."""
+    try:
+        pairs = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    except OSError:
+        return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: value for name, _, value in (p.partition("=") for p in pairs) if name in names}
+
+
 def process_table() -> Iterator[tuple[int, list[bytes]]]:
     """Each process id, with its state, parent id and process group id."""
     if sys.platform == "linux":

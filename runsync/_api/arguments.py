@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from manifests.agents.kit.json_values import as_project
 from manifests.base.errors import UsageError
 from manifests.base.progress import Meter, OnProgress
 from manifests.base.text import command, without_secrets
@@ -117,7 +118,7 @@ def _as_tuple(values: str | Sequence[str]) -> tuple[str, ...]:
 
 def _path_pair(old: StrPath, new: StrPath) -> tuple[str, str]:
     old = os.path.expanduser(old)
-    if not os.path.isabs(old) or not os.fspath(new) or os.path.normpath(old) == "/":
+    if not as_project(old) or not os.fspath(new) or os.path.normpath(old) == "/":
         raise UsageError(
             f"Cannot map {old} to {os.fspath(new)}",
             "Give OLD=NEW, where OLD is an absolute path below / as the run recorded it.",

@@ -30,12 +30,21 @@ def refuse_changes_since(local: Captured, placement: Placement, paths: Iterable[
     """Check again just before installing, as an agent may have started during the download."""
     local.view.look_again()
     refuse_live_agent(local.view, placement)
+    in_use = {writer.path: writer for writer in local.agent.open_sessions(local.view)}
     for path in paths:
+        if path in in_use and _is_rewritten(path, local.view, placement):
+            message = f"{in_use[path]} is running, and may append to {placement.location(path)}"
+            raise ConflictError(message, _REMEDY)
         for each in (path, f"{path}-wal") if path in local.view.databases else (path,):
             now, before = stat_of(placement.location(each)), local.listing.stats.get(each)
             is_ignored = before is None and any(left.path == each for left in local.view.left_out)
             if now != before and not is_ignored and not _under_link(each, local.view):
                 raise ConflictError(f"{placement.location(each)} changed during the pull", _REMEDY)
+
+
+def _is_rewritten(path: str, local: RunView, placement: Placement) -> bool:
+    wanted = placement.entries.get(path)
+    return wanted is None or wanted.identity != local.entries[path].identity
 
 
 def _under_link(path: str, local: RunView) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from manifests.agents.kit.json_values import as_path
+from manifests.agents.kit.json_values import as_path, as_project
 from manifests.agents.table import Unavailable
 from manifests.base.codes import CODES
 from manifests.base.errors import NotResumableError, UsageError
@@ -139,7 +139,7 @@ def _earlier_moves(stored: Manifest, agent: Agent, to: Destination) -> PathMap:
         return PathMap()
     moved_since, places = PathMap.of(local.header.moved), dict[str, set[str]]()
     for stored_key, local_key in agent.counterparts(stored, local):
-        old = as_path(stored.header.workdirs.get(stored_key))
+        old = as_project(stored.header.workdirs.get(stored_key))
         if old and (new := as_path(local.header.workdirs.get(local_key))):
             places.setdefault(old, set()).add(moved_since(new))
     return PathMap.of((old, min(new)) for old, new in places.items() if len(new) == 1)

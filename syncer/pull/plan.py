@@ -1,6 +1,6 @@
 """Decide, with no I/O, which paths a pull writes or removes, and which ones conflict."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from manifests.model.manifest import Entry, Manifest
@@ -57,6 +57,18 @@ def plan_pull(
             if parent in wanted and wanted[parent].kind != "directory":
                 plan.conflicts[parent] = "is a folder with files that were never pushed"
     return plan
+
+
+def possible_prefixes(
+    wanted: Mapping[str, Entry], local: Manifest, conflicts: Iterable[str]
+) -> list[Entry]:
+    """The wanted files that may only extend the local files that are in their way."""
+    pairs = ((local.entries.get(path), wanted.get(path)) for path in conflicts)
+    return [
+        new
+        for old, new in pairs
+        if old and new and old.kind == new.kind == "file" and old.size < new.size
+    ]
 
 
 def to_write(wanted: Mapping[str, Entry], local: Manifest) -> list[Entry]:

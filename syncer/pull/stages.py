@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NewType
 
+from blake3 import blake3
+
 from manifests.base.errors import NotResumableError
 from manifests.base.findings import Finding
 from manifests.capture.capture import Captured, CaptureRequest, capture
@@ -30,7 +32,7 @@ from syncer.pull.guards import refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
 from syncer.pull.logins import keep_logins
 from syncer.pull.placement import Placement, adapted_header, refuse_collisions
-from syncer.pull.plan import PullPlan, journal_states, plan_pull, to_write
+from syncer.pull.plan import PullPlan, journal_states, plan_pull, possible_prefixes, to_write
 from syncer.pull.source import Source
 from syncer.pull.target import PullTarget, publish
 
@@ -93,6 +95,9 @@ def plan(job: Job, local: Captured, replaceable: Mapping[str, Entry]) -> PullPla
     wanted, is_login = job.placement.entries, job.agent.is_login
     is_expendable = job.agent.is_expendable
     found = plan_pull(wanted, local.manifest, replaceable, job.target.unfinished(), job.is_shared)
+    growing = filter(job.agent.is_append_only, found.conflicts)
+    for path in _extended(job, local, possible_prefixes(wanted, local.manifest, growing)):
+        del found.conflicts[path]
     conflicts = {p: why for p, why in found.conflicts.items() if p in wanted or not is_login(p)}
     expendable = {p for p in conflicts if run_rule(partial(is_expendable, local.view, p), [])}
     return found._replace(
@@ -100,6 +105,20 @@ def plan(job: Job, local: Captured, replaceable: Mapping[str, Entry]) -> PullPla
         strays=[*found.strays, *expendable],
         remove=[p for p in found.remove if not (is_login(p) or job.agent.login_tables(p))],
     )
+
+
+def _extended(job: Job, local: Captured, entries: Sequence[Entry]) -> list[str]:
+    """The files whose stored bytes begin with all the local ones, so that a pull loses nothing."""
+    paths = []
+    for entry, pieces in job.source.files(entries, local.view) if entries else ():
+        here, hasher = local.manifest.entries[entry.path], blake3()
+        left = here.size
+        for piece in pieces:
+            hasher.update(piece[:left])
+            left = max(0, left - len(piece))
+        if hasher.hexdigest() == here.blake3 and entry.path not in job.source.damaged:
+            paths.append(entry.path)
+    return paths
 
 
 def preview(job: Job, local: Captured) -> Outcome:

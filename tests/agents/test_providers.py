@@ -213,15 +213,15 @@ def test_no_value_of_any_key_defeats_the_rules(home, store, elsewhere, value):
 def test_logins_stay_where_they_are(home, store, elsewhere):
     names = [".credentials.json", ".claude.json"] if home.agent == "claude-code" else ["auth.json"]
     for name in names:
-        (home.path / name).write_text("ours")
+        (home.path / name).write_text('{"by": "us"}')
     runsync.push(home.path, store)
     (there := elsewhere()).mkdir(parents=True)
-    (there / names[0]).write_text("theirs")
+    (there / names[0]).write_text('{"by": "them"}')
     assert runsync.pull(store, there).resumable
-    assert [(there / n).read_text() for n in names if (there / n).exists()] == ["theirs"]
+    assert [(there / n).read_text() for n in names if (there / n).exists()] == ['{"by": "them"}']
     runsync.push(home.path, store, include_logins=True)
     runsync.pull(store, third := there.with_name("third"))
-    assert (third / names[0]).read_text() == "ours"
+    assert (third / names[0]).read_text() == '{"by": "us"}'
 
 
 def test_transcripts_cannot_be_excluded(home, store):

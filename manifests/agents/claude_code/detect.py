@@ -14,7 +14,8 @@ from manifests.agents.kit.detection import (
 from manifests.contract.agent import AgentSpec
 
 HOME = ("CLAUDE_CONFIG_DIR", ".claude")
-FOLDER = r"(?:projects/[^/]+|-[^/]*)"
+MIRROR = rf"ssh-{UUID}"  # the desktop app's copy of a session that runs on another host
+FOLDER = rf"(?:projects/[^/]+|(?:[A-Za-z]-)?-[^/]*|{MIRROR})"
 FILE_NAME = rf"(?P<id>{UUID})\.jsonl"
 _BESIDE_SESSIONS = rf".*\.jsonl|{UUID}|memory|sessions-index\.json"
 

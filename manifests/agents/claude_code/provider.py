@@ -6,13 +6,15 @@ import struct
 import unicodedata
 from typing import Any
 
-from manifests.agents.claude_code.detect import FILE_NAME, HOME
-from manifests.agents.kit.detection import UUID
+from manifests.agents.claude_code.detect import FILE_NAME, HOME, MIRROR
+from manifests.agents.claude_code.messages import Turn, refusals, turn_of
+from manifests.agents.kit.detection import UUID, matches
 from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import (
     TURNS,
     Transcript,
+    branch_of,
     is_chain_broken,
     parent_of,
     read_entries,
@@ -33,7 +35,7 @@ class _Claude(Provider):
     file_pattern = rf"-[A-Za-z0-9-]*/{UUID}(?:\.jsonl|/.+)"
 
     def seen_as(self, cwd: str) -> str:
-        return os.path.realpath(cwd)
+        return os.path.realpath(cwd) if os.path.isabs(cwd) else cwd
 
     def folder_for(self, cwd: str) -> str:
         return _folder_names(cwd)[0]
@@ -51,9 +53,11 @@ class _Claude(Provider):
 
     def read(self, view: RunView, path: str) -> Transcript:
         transcript, parents = Transcript(path), dict[str, str | None]()
-        leaf, kept_by_compaction = None, []
+        turns: dict[str, Turn] = {}
+        leaf, kept_by_compaction, has_other_messages = None, [], False
         for line, entry in read_entries(view, transcript, has_header=False):
             kind, uuid = entry.get("type"), as_text(entry.get("uuid"))
+            has_other_messages |= kind not in TURNS and "role" in as_dict(entry.get("message"))
             if not uuid:
                 if kind in TURNS:
                     transcript.reject(line)
@@ -63,12 +67,21 @@ class _Claude(Provider):
             transcript.version = as_text(entry.get("version")) or transcript.version
             if kind in TURNS and not entry.get("isSidechain"):
                 transcript.roles.add(kind)
-                leaf = uuid
+                leaf, turns[uuid] = uuid, turn_of(line, entry)
             elif entry.get("subtype") == "compact_boundary":
                 kept_by_compaction += _first_kept(as_dict(entry.get("compactMetadata")))
         # Claude Code links the entries that a compaction kept to the summary, not to their parents.
         parents.update({uuid: None for uuid in kept_by_compaction if uuid in parents})
         transcript.is_chain_broken = is_chain_broken(parents, leaf)
+        transcript.is_format_unknown = has_other_messages and not turns
+        transcript.is_set_aside = matches(MIRROR, view.location(path).parent.name)
+        if has_other_messages and turns:
+            message = "has messages of a type that runsync does not know"
+            transcript.remarks.append(("schema-newer", message))
+        if turns and not transcript.is_chain_broken:
+            transcript.remarks += refusals(turns, branch_of(parents, leaf))
+            if not transcript.last_garbled_line:  # a kill tore a line, and the session went on
+                transcript.excuse_bad_lines()
         return transcript
 
 

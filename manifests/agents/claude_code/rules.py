@@ -1,7 +1,9 @@
 """Claude Code: `projects/<project>/<id>.jsonl`, with sub-agents and tool output in `<id>/`."""
 
+import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.claude_code import expiry as claude_expiry
@@ -10,18 +12,21 @@ from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.kit.detection import UUID, matches_any
 from manifests.agents.kit.home import FoundSessions, cut_short
 from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.project_folders import ProjectFolders
+from manifests.agents.kit.json_values import as_count, as_dict, as_path
+from manifests.agents.kit.project_folders import ProjectFolders, folder_of
 from manifests.agents.kit.transcripts import Transcript
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Inspection
-from manifests.contract.view import RunView
+from manifests.contract.view import FileMovedError, RunView, parse_json
 from manifests.model.manifest import Header, Manifest
+from manifests.system.processes import Writer, working_directory
 
-_SESSION_FILE = rf"(?:{FOLDER}/)?{UUID}(?:\.jsonl|/.+)"
+_SESSION_FILE = rf"(?:{FOLDER}/)?{UUID}(?:\.jsonl|/.+)|file-history/{UUID}/.+"
 _SUBAGENT = re.compile(rf"(?:^|/)({UUID})/(subagents/(?:.+/)?agent-[^/]+\.jsonl)\Z", re.DOTALL)
-_is_login = matches_any([r"\.claude\.json[^/]*", r"backups/\.claude\.json[^/]*"])
+_NOTE_SIZE = 2**16
+_is_login = matches_any([r"(?:backups/)?\.(?:claude|credentials)\.json[^/]*"])
 _is_subagent_folder = matches_any([rf"(?:{FOLDER}/)?{UUID}/(?:subagents/)?"])
 
 
@@ -29,6 +34,7 @@ class ClaudeCode(ProjectFolders):
     name = "claude-code"
     provider = CLAUDE
     folder_pattern = FOLDER
+    tested_version = "2.1.240"  # the release whose manual and SDK the rules follow
 
     def is_transcript(self, path: str) -> bool:
         return super().is_transcript(path) and self.is_in_project_folder(path)
@@ -39,9 +45,16 @@ class ClaudeCode(ProjectFolders):
     def needs(self, path: str) -> bool:
         return super().needs(path) or _is_subagent_folder(path) or bool(_SUBAGENT.search(path))
 
+    def can_hold_sessions(self, folder: str) -> bool:
+        return _is_subagent_folder(f"{folder}/") or super().can_hold_sessions(folder)
+
+    def is_stray(self, path: str) -> bool:
+        """Older releases kept their sub-agents' transcripts beside the sessions."""
+        return super().is_stray(path) and not os.path.basename(path).startswith("agent-")
+
     def holds_conversation(self, transcript: Transcript) -> bool:
         """Claude Code also writes empty files, and files with only summaries or snapshots."""
-        return bool(transcript.roles or transcript.bad_line or transcript.is_torn)
+        return bool(transcript.roles) or any(transcript.damage())
 
     def inspect_other_files(
         self, view: RunView, inspection: Inspection, found: FoundSessions
@@ -73,6 +86,25 @@ class ClaudeCode(ProjectFolders):
         yield from super().check_copy(view, header, path, session)
         home = view.location(path).parent.parent.parent
         yield from claude_expiry.check_age(view, path, session, home)
+
+    def open_sessions(self, view: RunView) -> list[Writer]:
+        """A crash leaves its `sessions/<pid>.json`, so the process must still be in the project."""
+        found = []
+        for note in view.files(r"sessions/\d+\.json"):
+            with suppress(ValueError, FileMovedError):
+                running = as_dict(parse_json(view.head(note, _NOTE_SIZE)))
+                pid, cwd = as_count(running.get("pid")), as_path(running.get("cwd"))
+                is_there = pid and cwd and working_directory(pid) == os.path.realpath(cwd)
+                if is_there and CLAUDE.is_home_of(pid, view.directory / CLAUDE.store_name):
+                    # After /clear the noted id is stale, so the project's other sessions count too.
+                    found += [
+                        Writer(pid, path)
+                        for session, paths in self.locate(view).items()
+                        for path in paths
+                        if session == running.get("sessionId")
+                        or CLAUDE.is_folder_for(os.path.basename(folder_of(path)), cwd)
+                    ]
+        return found
 
     def installed_version(self) -> str | None:
         return installed_version("claude")

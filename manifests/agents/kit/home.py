@@ -1,8 +1,10 @@
 """Rules for agents whose home holds one transcript file per session."""
 
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from manifests.agents.kit.detection import matches
 from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import Transcript
 from manifests.base.findings import Fact, Finding, Session, finding
@@ -10,7 +12,7 @@ from manifests.base.text import as_fact, count
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
-from manifests.system.machine import is_read_only
+from manifests.system.machine import is_read_only, relative_to
 
 Rank = tuple[bool, float, int]  # whether a plain resume could pick it, its last time, its mtime
 
@@ -49,6 +51,23 @@ class ProviderHome(Agent):
 
     def needs(self, path: str) -> bool:
         return path == f"{self.provider.store_name}/" or self.is_transcript(path)
+
+    def can_hold_sessions(self, folder: str) -> bool:
+        store, depth = self.provider.store_name, self.provider.depth
+        return matches(rf"(?:archived_)?{store}(?:/[^/]+){{0,{depth}}}", folder)
+
+    def inspect_origin(self, view: RunView) -> list[Finding]:
+        """A link is stored as a link, so the sessions behind it would be in no snapshot."""
+        remedy = "Move the folder here; or push it as a run of its own, and --exclude the link."
+        message = "is a link to {}, so its sessions are neither checked nor stored"
+        return [
+            finding("link-outside", message.format(entry.target), path, remedy=remedy)
+            for path, entry in view.entries.items()
+            if entry.kind == "link"
+            and not self.needs(path)  # `judge_bytes` reports those
+            and self.can_hold_sessions(path)
+            and _hides_sessions(view, path)
+        ]
 
     def inspect(self, view: RunView) -> Inspection:
         inspection, ranked = Inspection(), dict[str, tuple[Rank, Session]]()
@@ -104,7 +123,7 @@ class ProviderHome(Agent):
         problems = list(transcript.damage())
         if transcript.id and transcript.id != session:
             problems.append(("history-damaged", "has the header of another session"))
-        if not transcript.roles and transcript.id != "":
+        if not (transcript.roles or transcript.id == "" or transcript.is_format_unknown):
             problems.append(("history-missing", "holds no turn, so it would resume with none"))
         for code, message in problems:
             yield finding(code, message, transcript.path, session=session)
@@ -115,6 +134,17 @@ class ProviderHome(Agent):
         if newest and newest[0].version:
             facts["version"] = newest[0].version
         return facts
+
+
+def _hides_sessions(view: RunView, link: str) -> bool:
+    """A link to nothing counts too, because its disk may only be unmounted."""
+    target = os.path.realpath(view.location(link))
+    if relative_to(target, str(view.directory)) is not None:
+        return False
+    return not os.path.exists(target) or (
+        os.path.isdir(target)
+        and (not os.access(target, os.R_OK) or any(names for _, _, names in os.walk(target)))
+    )
 
 
 def cut_short(reached: int, now: int) -> str:

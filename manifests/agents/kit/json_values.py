@@ -1,6 +1,7 @@
 """Read values from an agent's JSON or rows. A value of the wrong type becomes an empty one."""
 
 import os
+import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -48,6 +49,13 @@ def as_path(value: object) -> str:
         if os.fsencode(text).startswith(b"/") and "\0" not in text:
             return text
     return ""
+
+
+def as_project(value: object) -> str:
+    """Like `as_path`, but also takes a Windows path, which only --map can make usable here."""
+    text = as_text(value)
+    is_windows = re.match(r"[A-Za-z]:[\\/]|\\\\", text) and as_path(f"/{text}")
+    return text if is_windows else as_path(text)
 
 
 def as_count(value: object) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from manifests.agents.kit.detection import matches
+from manifests.agents.kit.detection import head_of, matches
 from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
-from manifests.agents.kit.json_values import as_path
+from manifests.agents.kit.json_values import as_project
+from manifests.agents.kit.transcripts import Transcript
 from manifests.base.findings import Finding, finding, select_session
 from manifests.base.text import command
 from manifests.contract.agent import Destination, Inspection
@@ -24,24 +25,39 @@ LONG_PATH_REMEDY = "Move the project to a path of at most 200 characters, and pu
 
 class ProjectFolders(ProviderHome):
     folder_pattern: str  # a project's folder, as a path in the run
-    opens_any_path = False  # if so, a transcript in the wrong folder only warns
+    # If so, a transcript in the wrong folder only warns, and it works in the project that it
+    # names itself. Where that is not its folder's project, its own path is a key in `workdirs`.
+    opens_any_path = False
 
     def is_in_project_folder(self, path: str) -> bool:
         folder = folder_of(path)
         return folder == TOP or matches(self.folder_pattern, folder)
 
+    def can_hold_sessions(self, folder: str) -> bool:
+        return matches(self.folder_pattern, folder) or super().can_hold_sessions(folder)
+
+    def is_flat(self, place: Path, folder: str) -> bool:
+        """Whether the user chose this folder for the sessions of any project."""
+        return False
+
+    def is_stray(self, path: str) -> bool:
+        """Whether a file that belongs to no session looks like a misnamed transcript."""
+        return ".jsonl" in os.path.basename(path) and matches(self.folder_pattern, folder_of(path))
+
     def inspect_other_files(
         self, view: RunView, inspection: Inspection, found: FoundSessions
     ) -> None:
+        known = {transcript.path for copies in found.read.values() for transcript in copies}
+        message = f"is not a session that {self.provider.title} would find, so it was not checked"
+        inspection.findings += [
+            finding("transcript-ignored", message, path)
+            for path, entry in view.entries.items()
+            if entry.size and entry.has_bytes and path not in known and self.is_stray(path)
+        ]
         for session in found.ranked:
             for transcript in found.read[session]:
-                folder = folder_of(transcript.path)
-                place = view.directory / folder
-                fitting = [c for c in transcript.cwds if self.provider.is_folder_for(place.name, c)]
-                # A folder outside the agent's store can have any name, so any cwd may be its own.
-                is_loose = folder == TOP and place.parent.name != self.provider.store_name
-                if cwds := fitting or (list(transcript.cwds) if is_loose else []):
-                    inspection.workdirs.setdefault(folder, cwds[0])
+                place = view.directory / folder_of(transcript.path)
+                self._note_project(inspection.workdirs, place, transcript)
                 if self.provider.has_uncertain_folder(place.name, transcript):
                     path, remedy = transcript.path, LONG_PATH_REMEDY
                     inspection.findings.append(
@@ -49,6 +65,16 @@ class ProjectFolders(ProviderHome):
                             "session-unchecked", LONG_PATH, path, session=session, remedy=remedy
                         )
                     )
+
+    def _note_project(self, workdirs: dict[str, str], place: Path, transcript: Transcript) -> None:
+        folder, cwds = folder_of(transcript.path), list(transcript.cwds)
+        fitting = [cwd for cwd in cwds if self.provider.is_folder_for(place.name, cwd)]
+        # A folder outside the agent's store can have any name, so any cwd may be its own.
+        is_loose = folder == TOP and place.parent.name != self.provider.store_name
+        if fitting or (is_loose and cwds):
+            workdirs.setdefault(folder, (fitting or cwds)[0])
+        if self.opens_any_path and cwds and (folder == TOP or workdirs.get(folder) != cwds[0]):
+            workdirs[transcript.path] = cwds[0]
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         located, findings = self.locate(view), list[Finding]()
@@ -73,7 +99,7 @@ class ProjectFolders(ProviderHome):
     ) -> Iterator[Finding]:
         yield from check_writable(view, path, session)
         provider, folder = self.provider, folder_of(path)
-        place, recorded = view.directory / folder, as_path(header.workdirs.get(folder))
+        place, recorded = view.directory / folder, _project_of(header, path)
         cwd = provider.seen_as(view.path_map(recorded)) if recorded else ""
         is_in_store = place.parent.name == provider.store_name
         is_named_right = not cwd or provider.is_folder_for(place.name, cwd)
@@ -81,6 +107,9 @@ class ProjectFolders(ProviderHome):
             remedy = f"Put it there, or pull with {command('--map', f'{recorded}=NEW')}."
             message = f"the project {cwd} is not on this machine"
             yield finding("path-missing", message, path, session=session, remedy=remedy)
+        elif self.is_flat(place, folder):
+            if cwd and not os.path.isdir(recorded):
+                yield needs_pull(f"still names {recorded} as its project", path, session)
         elif not is_named_right and folder != TOP and view.path_map.covers(recorded):
             message = f"is still filed under {recorded}, where {provider.title} will not look"
             yield needs_pull(message, path, session)
@@ -99,15 +128,23 @@ class ProjectFolders(ProviderHome):
         if (chosen := select_session(header.sessions, session)) is None:
             return None
         copies = []
-        for folder, cwd in header.workdirs.items():
-            with suppress(OSError, ValueError):
-                for file in (directory / folder).iterdir() if os.path.isdir(cwd) else ():
-                    if self.provider.id_in_name(file.name) == chosen.id:
-                        copies.append((file.stat().st_size, cwd, file))
+        for path in self._transcripts_in(directory, header.workdirs):
+            cwd, file = _project_of(header, path), directory / path
+            found = self.provider.id_of(path, lambda name, size: head_of(directory / name, size))
+            with suppress(OSError):
+                if found == chosen.id and os.path.isdir(cwd):
+                    copies.append((file.stat().st_size, cwd, file))
         if not copies:
             return None
         _, cwd, file = max(copies)
         return f"{command('cd', cwd)} && {self.start_command(file, chosen.id)}"
+
+    def _transcripts_in(self, directory: Path, keys: Iterable[str]) -> Iterator[str]:
+        for key in keys:
+            paths = [key]
+            with suppress(OSError, ValueError):
+                paths = [os.path.normpath(f"{key}/{name}") for name in os.listdir(directory / key)]
+            yield from filter(self.is_transcript, paths)
 
     def start_command(self, transcript: Path, session: str) -> str:
         raise NotImplementedError
@@ -117,20 +154,20 @@ class ProjectFolders(ProviderHome):
 
     def counterparts(self, stored: Manifest, local: Manifest) -> Iterable[tuple[str, str]]:
         """A project's folder has another name on each machine, but the same transcripts."""
-        theirs, ours = self._folders_by_file(stored), self._folders_by_file(local)
+        theirs, ours = self._keys_by_file(stored), self._keys_by_file(local)
         return {(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()}
 
-    def _folders_by_file(self, manifest: Manifest) -> dict[str, str]:
-        """Map each transcript's name to its folder, omitting the names that are in several."""
+    def _keys_by_file(self, manifest: Manifest) -> dict[str, str]:
+        """Map each transcript's name to its key in `workdirs`, omitting names that occur twice."""
         found: dict[str, list[str]] = {}
         for path in filter(self.is_transcript, manifest.entries):
-            found.setdefault(os.path.basename(path), []).append(folder_of(path))
+            found.setdefault(os.path.basename(path), []).append(_key_of(manifest.header, path))
         return {name: folders[0] for name, folders in found.items() if len(folders) == 1}
 
     def renaming(self, header: Header, to: Destination) -> Callable[[str], str]:
         names = {}
         for folder, cwd in header.workdirs.items():
-            is_named = matches(self.folder_pattern, folder) and as_path(cwd)
+            is_named = matches(self.folder_pattern, folder) and as_project(cwd)
             if is_named and (new := self.moved_workdir(cwd, header, to)) != cwd:
                 names[folder] = os.path.join(os.path.dirname(folder), self.provider.folder_for(new))
         return folder_renamer(names)
@@ -148,6 +185,14 @@ def moved_project(cwd: str, header: Header, to: Destination) -> str:
 
 def folder_of(path: str) -> str:
     return path.rpartition("/")[0] or TOP
+
+
+def _key_of(header: Header, path: str) -> str:
+    return path if path in header.workdirs else folder_of(path)
+
+
+def _project_of(header: Header, path: str) -> str:
+    return as_project(header.workdirs.get(_key_of(header, path)))
 
 
 def folder_renamer(names: Mapping[str, str]) -> Callable[[str], str]:

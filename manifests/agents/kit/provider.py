@@ -10,6 +10,7 @@ from manifests.agents.kit.detection import matches, provider_home
 from manifests.agents.kit.transcripts import Transcript
 from manifests.base.text import command
 from manifests.contract.view import RunView
+from manifests.system.processes import variables_of
 
 
 class Provider(ABC):
@@ -33,6 +34,16 @@ class Provider(ABC):
     def store(self) -> Path:
         home = provider_home(self.variable, self.default_home)
         return Path(os.path.realpath(home / self.store_name))
+
+    def is_home_of(self, pid: int, folder: Path) -> bool:
+        """False if `folder` is in another store than the one that the agent's process uses."""
+        stores = [each for each in (folder, *folder.parents[:1]) if each.name == self.store_name]
+        variables = variables_of(pid, self.variable, "HOME")
+        home = variables.get(self.variable) or f"~/{self.default_home}"
+        if home.startswith("~/") and "HOME" in variables:
+            home = variables["HOME"] + home[1:]
+        own = Path(os.path.realpath(os.path.expanduser(f"{home}/{self.store_name}")))
+        return not stores or own in stores
 
     def setting_for(self, store: Path) -> str:
         """The variable assignment that must precede a command for the provider to use `store`."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from manifests.agents.kit.json_values import as_path, as_text, refuse_constant
+from manifests.agents.kit.json_values import as_project, as_text, refuse_constant
 from manifests.contract.view import RunView
 
 TURNS = ("user", "assistant")
@@ -28,6 +28,10 @@ class Transcript:
     bad_line: int = 0  # the number of the first unreadable line
     is_torn: bool = False  # the last line is incomplete
     is_chain_broken: bool = False
+    last_bad_line: int = 0
+    last_garbled_line: int = 0  # the last unreadable line that a kill in mid-write cannot explain
+    is_format_unknown: bool = False  # it holds history in a form that the rules cannot follow
+    remarks: list[tuple[str, str]] = field(default_factory=list)  # more codes and messages
 
     @property
     def time(self) -> float | None:
@@ -36,11 +40,20 @@ class Transcript:
         return None
 
     def saw_cwd(self, cwd: object) -> None:
-        if as_text(cwd) not in self.cwds and (path := as_path(cwd)):
+        if as_text(cwd) not in self.cwds and (path := as_project(cwd)):
             self.cwds[path] = None
 
-    def reject(self, line: int) -> None:
-        self.bad_line = self.bad_line or line
+    def reject(self, line: int, *, is_torn: bool = False) -> None:
+        self.bad_line, self.last_bad_line = self.bad_line or line, line
+        if not is_torn:
+            self.last_garbled_line = line
+
+    def excuse_bad_lines(self) -> None:
+        """Only warn of the unreadable lines, because the history is known to be whole."""
+        if self.bad_line:
+            message = f"has an unreadable entry in line {self.bad_line}, which a resume skips"
+            self.remarks.append(("session-inconsistent", message))
+            self.bad_line = 0
 
     def damage(self) -> Iterator[tuple[str, str]]:
         """Finding codes and messages. They quote no content, which could hold a secret."""
@@ -48,10 +61,13 @@ class Transcript:
             yield "history-damaged", "does not begin with a session header"
         elif self.bad_line:
             yield "history-damaged", f"has an unreadable entry in line {self.bad_line}"
+        elif self.is_format_unknown:
+            yield "session-unchecked", "holds its turns in a format that runsync does not know"
         elif self.is_chain_broken:
             yield "history-damaged", "has a broken chain of entries, which hides the earlier turns"
         if self.is_torn:
             yield "transcript-torn", "ends in half a line"
+        yield from self.remarks
 
 
 def parse_entry(line: bytes, errors: str = "replace") -> dict[str, Any] | None:
@@ -79,7 +95,8 @@ def read_entries(
         elif number == 1 and not has_header and _is_metadata_after_bom(line):
             transcript.entries += 1
         elif line.endswith(b"\n"):
-            transcript.reject(number)
+            is_torn = line.startswith(b'{"') and not line.rstrip().endswith(b"}")
+            transcript.reject(number, is_torn=is_torn)
         else:
             transcript.is_torn = True
 
@@ -96,9 +113,15 @@ def parent_of(entry: dict[str, Any], key: str, *, is_first: bool) -> str | None:
     return None if entry[key] is None else as_text(entry[key])
 
 
-def is_chain_broken(parents: dict[str, str | None], leaf: str | None) -> bool:
-    for _ in range(len(parents) + 1):
-        if leaf is None or leaf not in parents:
-            break
+def branch_of(parents: dict[str, str | None], leaf: str | None) -> list[str]:
+    """The ids from the leaf up to the root, or to where the chain breaks or loops."""
+    branch: dict[str, None] = {}
+    while leaf is not None and leaf in parents and leaf not in branch:
+        branch[leaf] = None
         leaf = parents[leaf]
-    return leaf is not None
+    return list(branch)
+
+
+def is_chain_broken(parents: dict[str, str | None], leaf: str | None) -> bool:
+    branch = branch_of(parents, leaf)
+    return (parents[branch[-1]] if branch else leaf) is not None

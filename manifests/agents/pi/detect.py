@@ -13,13 +13,14 @@ from manifests.contract.agent import AgentSpec
 
 HOME = ("PI_CODING_AGENT_DIR", ".pi/agent")
 FOLDER = r"(?:(?:agent/)?sessions/)?--[^/]*--"
+STORE = r"(?:agent/)?sessions"  # with the `sessionDir` setting, transcripts can lie directly in it
 FILE_NAME = r"\d{4}-\d\d-\d\dT[\d-]+Z_(?P<id>[^/]+)\.jsonl"
 
 
 def is_pi(directory: Path, paths: Collection[str]) -> bool:
     if provider_home(*HOME) in (directory, directory / "agent"):
         return True
-    named = transcripts_among(paths, FOLDER, FILE_NAME)
+    named = transcripts_among(paths, f"(?:{FOLDER}|{STORE})", FILE_NAME)
     return are_in_store(directory, named, "sessions") or is_session_folder(
         named, paths, r".*\.jsonl"
     )

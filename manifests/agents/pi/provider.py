@@ -9,6 +9,7 @@ from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import (
     TURNS,
     Transcript,
+    branch_of,
     is_chain_broken,
     parent_of,
     parse_entry,
@@ -19,6 +20,11 @@ from manifests.base.text import as_fact
 from manifests.contract.view import RunView
 
 _HEADER_SIZE = 2**14
+_NEWEST_VERSION = 3
+_ENTRY_TYPES = {
+    *("message", "compaction", "branch_summary", "context_edit", "custom", "custom_message"),
+    *("label", "model_change", "session_info", "thinking_level_change", "usage"),
+}
 
 
 class _Pi(Provider):
@@ -31,7 +37,7 @@ class _Pi(Provider):
     file_pattern = r"--[^/]*--/[^/]+\.jsonl"
 
     def folder_for(self, cwd: str) -> str:
-        return "--" + re.sub(r"[/\\:]", "-", cwd.removeprefix("/")) + "--"
+        return "--" + re.sub(r"[/\\:]", "-", re.sub(r"^[/\\]", "", cwd)) + "--"
 
     def id_of(self, path: str, head: Callable[[str, int], bytes]) -> str:
         """Pi takes the id from the header. If that is lost, the file name still has the id."""
@@ -39,26 +45,51 @@ class _Pi(Provider):
 
     def read(self, view: RunView, path: str) -> Transcript:
         transcript, parents = Transcript(path, id=""), dict[str, str | None]()
-        is_chained, leaf = False, None
+        first_kept: dict[str, str] = {}  # for each compaction, where the history now begins
+        version, leaf, leaf_line, empty_line, is_type_unknown = None, None, 0, 0, False
         for line, entry in read_entries(view, transcript):
             if transcript.entries == 1:
-                transcript.id = header_id(entry)
+                transcript.id, version = header_id(entry), entry.get("version")
                 transcript.saw_cwd(entry.get("cwd"))
-                # Version 1 stores no parent ids; Pi adds them as it loads the file.
-                is_chained = entry.get("version") not in (None, 1)
                 continue
+            kind, leaf_line = as_text(entry.get("type")), line
             leaf = as_text(entry.get("id")) or f"line {line}"
             parents[leaf] = parent_of(entry, "parentId", is_first=not parents)
-            if entry.get("type") == "message":
+            is_type_unknown |= kind not in _ENTRY_TYPES
+            if kind == "compaction":
+                first_kept[leaf] = as_text(entry.get("firstKeptEntryId"))
+            elif kind == "message":
                 if entry.get("message") is None:  # Pi would leave this session out of its list
-                    transcript.reject(line)
+                    empty_line = empty_line or line
                 transcript.roles.add(as_text(as_dict(entry.get("message")).get("role")))
         transcript.roles &= set(TURNS)
-        transcript.is_chain_broken = is_chained and is_chain_broken(parents, leaf)
+        # Version 1 stores no parent ids; Pi adds them as it loads the file.
+        if version not in (None, 1):
+            transcript.is_chain_broken = _loses_turns(parents, leaf, first_kept)
+            # Pi starts from the last entry, so the chain vouches for no garbled line after it.
+            if not transcript.is_chain_broken and transcript.last_garbled_line < leaf_line:
+                transcript.excuse_bad_lines()
+        if empty_line:
+            transcript.reject(empty_line)
+        is_newer = isinstance(version, float) and version > _NEWEST_VERSION
+        if is_newer and parents and (transcript.is_chain_broken or not transcript.roles):
+            transcript.is_format_unknown = True
+        elif is_newer or is_type_unknown:
+            what = "a newer format" if is_newer else "entries of a type that runsync does not know"
+            transcript.remarks.append(("schema-newer", f"has {what}"))
         return transcript
 
 
 PI = _Pi()
+
+
+def _loses_turns(
+    parents: dict[str, str | None], leaf: str | None, first_kept: dict[str, str]
+) -> bool:
+    """A break in the chain costs nothing above the first entry that the last compaction kept."""
+    branch = branch_of(parents, leaf)
+    start = next((first_kept[entry] for entry in branch if entry in first_kept), None)
+    return is_chain_broken(parents, leaf) and start not in branch
 
 
 def header_id(entry: dict[str, Any]) -> str:
