@@ -245,6 +245,15 @@ def test_a_damaged_database_blocks_but_one_that_codex_makes_again_does_not(home)
     assert found(home) == SOUND
 
 
+def test_an_index_that_was_moved_away_only_warns(home):
+    home.revert(home.thread("one"), "two")
+    runsync.manifest(home.path)
+    home.index.write_bytes(home.index.read_bytes()[:-100])
+    assert found(home)[0] == {"database-corrupt"}
+    home.index.unlink()
+    assert found(home) == (set(), {"database-missing"})
+
+
 def test_an_upgrade_alone_only_warns(home):
     rollout = home.thread("one", cli_version="0.900.0")
     assert found(home) == (set(), {"version-newer"})

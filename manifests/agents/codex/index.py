@@ -12,6 +12,7 @@ from manifests.contract.adaptation import Adaptation
 from manifests.contract.view import RunView
 from manifests.sqlite.health import column_names
 
+_ANY_INDEX = f"(?:[^/]+/)?{INDEX}"
 _OPTIONAL_COLUMNS = ("cwd", "updated_at", "archived", "source", "model_provider")
 
 
@@ -23,6 +24,10 @@ class Row(NamedTuple):
     model_provider: str
 
 
+def is_index(path: str) -> bool:
+    return re.fullmatch(_ANY_INDEX, path) is not None
+
+
 def index_in(view: RunView, folder: str = "") -> str | None:
     """The highest-numbered index, since an upgrade leaves the old one. `folder` ends in a slash."""
     return max(view.files(re.escape(folder) + INDEX), key=lambda p: (len(p), p), default=None)
@@ -30,7 +35,7 @@ def index_in(view: RunView, folder: str = "") -> str | None:
 
 def all_indexes(view: RunView) -> list[str]:
     """One for each folder that has any: a setting can move the databases to a subfolder."""
-    folders = {folder_of(path) for path in view.files(f"(?:[^/]+/)?{INDEX}")}
+    folders = {folder_of(path) for path in view.files(_ANY_INDEX)}
     return [index for folder in sorted(folders) if (index := index_in(view, folder))]
 
 

@@ -25,7 +25,7 @@ from manifests.model.manifest import Header
 
 CONFIG = "config.toml"
 INSTALLATION_ID = "installation_id"
-_BUILT_IN_PROVIDERS = ("openai", "ollama", "lmstudio", "oss", "amazon-bedrock")
+_BUILT_IN_PROVIDERS = ("openai", "ollama", "lmstudio", "amazon-bedrock", "amazon-bedrock-runtime")
 _SYSTEM_SETTINGS = Path("/etc/codex")
 _MAX_SETTINGS_SIZE = 2**24
 
@@ -38,7 +38,7 @@ def check_machine(
         settings = _load_settings(view, CONFIG)
     except ValueError:
         yield finding("settings-invalid", "is not valid TOML, so Codex does not start", CONFIG)
-        settings = None
+        return
     try:
         head_of(view.directory / INSTALLATION_ID).decode()
     except UnicodeError:

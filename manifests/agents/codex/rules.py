@@ -28,7 +28,7 @@ from manifests.base.text import as_fact, command
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Destination, Inspection
 from manifests.contract.view import RunView
-from manifests.model.manifest import Header
+from manifests.model.manifest import Header, Manifest
 
 # Not all of `packages` and `tmp`: a project that is also used as the home may have its own.
 _MACHINE_FILES = (
@@ -51,8 +51,8 @@ class Codex(ProviderHome):
     def is_transcript(self, path: str) -> bool:
         return is_codex_rollout(path)
 
-    def is_session_database(self, path: str) -> bool:
-        return matches(INDEX, path)
+    def needs(self, path: str) -> bool:
+        return super().needs(path) or matches(INDEX, path)
 
     def locate(self, view: RunView) -> dict[str, list[str]]:
         return {thread: newest_first(paths) for thread, paths in super().locate(view).items()}
@@ -77,6 +77,14 @@ class Codex(ProviderHome):
         if threads and (newest := threads[0].head) and newest.version:
             inspection.facts["version"] = newest.version
         return inspection
+
+    def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
+        findings = super().compare(view, now, before)
+        lost = next(filter(codex_index.is_index, before.header.databases), None)
+        if lost and not codex_index.all_indexes(view):
+            message = "is missing; Codex makes a new one, which may lack names and pins"
+            findings.append(finding("database-missing", message, lost, severity="warns"))
+        return findings
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         return list(machine.check_machine(view, header, self.locate(view)))
@@ -153,6 +161,9 @@ def _check(
 ) -> Iterator[Finding]:
     folder = codex_index.folder_of(index or "")
     yield from databases.check_databases(view, folder)
+    state = view.databases.get(index or "")
+    if state and state.problem and state.problem.code != "database-corrupt":
+        yield state.problem  # it only warns for other databases, but this one chooses the rollout
     if index and not has_rows and view.database(index):
         yield finding("session-unchecked", "has no known threads table", index)
     by_key: dict[str, Rollout] = {}
