@@ -15,7 +15,7 @@ _PREFIX = "wal@"
 
 
 def wal_marks(view: RunView) -> dict[str, int]:
-    extents = ((path, image.wal_extent) for path, image in view.images.items())
+    extents = ((path, image.with_logins().wal_extent) for path, image in view.images.items())
     return {f"{_PREFIX}{wal.salt.hex()}:{path}": wal.frames for path, wal in extents if wal}
 
 
