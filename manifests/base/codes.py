@@ -228,7 +228,7 @@ CODES = {
     "schema-mismatch": Code("blocks", "A database's tables contradict its migrations.", RESTORE),
     "schema-newer": Code(
         "warns",
-        "A database has migrations that runsync does not know.",
+        "The run has migrations, tables, entries or files that runsync does not know.",
         "Resume with the version that wrote it.",
     ),
     "run-locked": Code(
