@@ -8,7 +8,8 @@ from contextlib import suppress
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+# Azure's CONTAINER@ACCOUNT is no login.
+_URL_LOGIN = re.compile(r"(?<=://)(?![\w$-]+@\w+\.(?:dfs|blob)\.core\.windows\.net)[^/\s]*@")
 # The keyword is matched in a lookahead, which never backtracks, so a long name takes linear time.
 _URL_SECRET = re.compile(
     r"(?i)([?&](?=[\w.-]*?(?:token|key|secret|pass|sig|auth))[\w.-]*=)[^&#\s]*"
@@ -32,7 +33,11 @@ def _escape_surrogate(match: re.Match[str]) -> str:
 def from_json_text(text: str) -> str:
     if text.isascii() and "\0" not in text:
         return text
-    text = _ESCAPED_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), text)
+    return as_file_name(_ESCAPED_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), text))
+
+
+def as_file_name(text: str) -> str:
+    """A name from a UTF-8 document, as this process sees it on disk, even in the C locale."""
     with suppress(UnicodeError):
         return os.fsdecode(text.encode("utf-8", "surrogateescape"))
     return text

@@ -83,6 +83,7 @@ class _Worker:
                 start_new_session=True,  # so that only the caller gets Ctrl-C
             )
         self._connection = Connection(ours.detach())
+        self._sending = threading.Lock()
         self.owner = (os.getpid(), os.geteuid())
 
     def is_usable(self) -> bool:
@@ -104,12 +105,20 @@ class _Worker:
             if kind == "progress" and progress:
                 progress(payload)
             elif kind == "store":
-                self._send("answer", _call_backend(*payload))
+                threading.Thread(target=self._answer, args=payload, daemon=True).start()
             else:
                 return kind == "error", payload
 
+    def _answer(self, number: int, *request: Any) -> None:
+        with suppress(UnavailableError):  # `call` reports that the worker has ended
+            try:
+                self._send("answer", (number, *_call_backend(*request)))
+            except Exception as error:  # the answer cannot be pickled, but the worker waits for one
+                self._send("answer", (number, True, RuntimeError(repr(error))))
+
     def stop(self) -> None:
-        self._connection.close()
+        with self._sending:
+            self._connection.close()
         if self.owner[0] == os.getpid():
             try:
                 self._process.wait(_SECONDS_TO_CLEAN_UP)
@@ -119,7 +128,8 @@ class _Worker:
 
     def _send(self, kind: str, payload: object) -> None:
         try:
-            self._connection.send((kind, payload))
+            with self._sending:
+                self._connection.send((kind, payload))
         except OSError:
             raise _died() from None
 

@@ -1,5 +1,6 @@
 """The child process behind the API: it serves one call at a time until its parent disconnects."""
 
+import itertools
 import os
 import queue
 import signal
@@ -25,17 +26,17 @@ _SECONDS_TO_CLEAN_UP = 1.5
 class _Parent:
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
-        self._sending, self._asking = threading.Lock(), threading.Lock()
-        self.inbox: dict[str, queue.SimpleQueue[Any]] = {
-            "call": queue.SimpleQueue(),
-            "answer": queue.SimpleQueue(),
-        }
+        self._sending = threading.Lock()
+        self.calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # Requests to a store overlap, so each has a number, which its answer repeats.
+        self._numbers = itertools.count()
+        self._waiting: dict[int, queue.SimpleQueue[Any]] = {}
 
     def listen(self) -> None:
         try:
             while True:
                 kind, payload = self._connection.recv()
-                self.inbox[kind].put(payload)
+                (self.calls if kind == "call" else self._waiting.pop(payload[0])).put(payload)
         finally:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(_SECONDS_TO_CLEAN_UP)
@@ -49,9 +50,10 @@ class _Parent:
         return cast(Backend, BackendProxy(partial(self._ask_store, service)))
 
     def _ask_store(self, service: str, method: str, *args: object, **kwargs: object) -> object:
-        with self._asking:
-            self.send("store", (service, method, args, kwargs))
-            failed, outcome = self.inbox["answer"].get()
+        number = next(self._numbers)
+        answer = self._waiting.setdefault(number, queue.SimpleQueue())
+        self.send("store", (number, service, method, args, kwargs))
+        _, failed, outcome = answer.get()
         if failed:
             raise outcome
         return outcome
@@ -66,7 +68,7 @@ def serve(descriptor: int) -> None:
     with suppress(KeyboardInterrupt):
         threading.Thread(target=parent.listen, daemon=True).start()
         while True:
-            parent.send(*_run(parent, *parent.inbox["call"].get()))
+            parent.send(*_run(parent, *parent.calls.get()))
     os._exit(0)
 
 

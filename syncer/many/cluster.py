@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from manifests.base.errors import UnavailableError, UsageError
+from manifests.base.extras import missing_extra
 
 _CONNECT_SECONDS = 10
 _SECONDS_WITHOUT_WORKERS = 60
@@ -18,9 +19,7 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise UsageError(
-            "--scheduler needs Dask distributed", "Install runsync with its `dask` extra."
-        ) from None
+        raise missing_extra("--scheduler", "dask") from None
     connect: Any = Client
     try:
         client = connect(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from manifests.base.errors import UsageError
@@ -11,6 +12,17 @@ from manifests.base.text import without_secrets
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _SCHEMES_WITH_HOST = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs")
+# Azure's long form of a container's name, CONTAINER@ACCOUNT.dfs.core.windows.net, is no login.
+_AZURE_ACCOUNT = re.compile(r"([\w$-]+)@\w+\.(?:dfs|blob)\.core\.windows\.net(?=/|\Z)")
+
+
+class Cloud(NamedTuple):
+    extra: str
+    bucket_noun: str
+
+
+_AZURE, _GCS = Cloud("azure", "container"), Cloud("gcs", "bucket")
+CLOUDS = {"az": _AZURE, "abfs": _AZURE, "abfss": _AZURE, "gs": _GCS, "gcs": _GCS}
 
 
 @dataclass(frozen=True)
@@ -40,8 +52,16 @@ class Address:
     @property
     def key(self) -> str:
         """The path in the form that the backend expects."""
+        if account := _azure_account(self.service, self.path):
+            return account[1] + self.path[account.end() :]
         is_rooted = self.service.partition(":")[0] in (*_SCHEMES_WITH_HOST, "memory")
         return f"/{self.path}" if is_rooted else self.path
+
+    @property
+    def server(self) -> str:
+        """The start of the URL, as far as it says where to connect."""
+        account = _azure_account(self.service, self.path)
+        return self.service + (account[0] if account else "")
 
     @property
     def name(self) -> str:
@@ -55,14 +75,17 @@ def is_url(text: str) -> bool:
     return _URL.fullmatch(text) is not None
 
 
+def _is_azure(service: str) -> bool:
+    return CLOUDS.get(service.partition(":")[0]) is _AZURE
+
+
+def _azure_account(service: str, path: str) -> re.Match[str] | None:
+    return _AZURE_ACCOUNT.match(path) if _is_azure(service) else None
+
+
 def _local_path(text: str) -> str:
     if not text or "\0" in text:
         raise UsageError("The URL is empty or malformed", "Give s3://bucket/runs/NAME or a path.")
-    if re.match(r"(?i)(s3|sftp):(/|[^/]+/)", text) or re.match(r"[\w.-]+@[\w.-]+:", text):
-        raise UsageError(
-            f"{text} would be a local path",
-            "Write s3://bucket/path or sftp://user@host/path; for a path, start with ./",
-        )
     return str(Path(os.path.expanduser(text)).resolve())
 
 
@@ -77,11 +100,15 @@ def _refuse_unusable(text: str, service: str, path: str) -> None:
         urlsplit(service).port  # noqa: B018 - raises if the port is not a number
     except ValueError:
         raise UsageError(f"{shown} has a malformed host or port", "Check the URL.") from None
-    if has_login:
+    if has_login and not _azure_account(service, path):
         raise UsageError(
             f"{shown} was given with a login in it, which would be shown and saved",
-            "Use an AWS profile or an SSH key instead.",
+            "Write CONTAINER@ACCOUNT.dfs.core.windows.net, and set AZURE_STORAGE_ACCOUNT_KEY."
+            if _is_azure(service)
+            else "Use an AWS profile, an SSH key or that store's own settings instead.",
         )
+    if _is_azure(service) and "#" in path:
+        raise UsageError(f"{shown} has a #, at which Azure's client cuts a name", "Leave it out.")
     if {"", ".", ".."} & set(path.split("/")) or "\\" in path or not path.isprintable():
         raise UsageError(
             f"{shown} has an empty, dotted or unprintable part, which stores do not support",

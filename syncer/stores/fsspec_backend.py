@@ -1,5 +1,6 @@
-"""The backend for every other fsspec filesystem, such as gs:// and memory://."""
+"""The backend for Azure, Google Cloud Storage and every other fsspec filesystem."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -9,9 +10,11 @@ from datetime import datetime
 from operator import methodcaller
 from typing import Any, TypeVar
 
-from manifests.base.errors import RunsyncError, UnavailableError, UsageError
+from manifests.base.errors import RunsyncError, UnavailableError
+from manifests.base.extras import missing_extra
 from manifests.base.text import without_secrets
 from manifests.system.disk import TEMPORARY_SUFFIX
+from syncer.stores.address import CLOUDS
 from syncer.stores.base import (
     Backend,
     CreateUnsupportedError,
@@ -19,6 +22,7 @@ from syncer.stores.base import (
     MissingKeyError,
     Stored,
 )
+from syncer.stores.fsspec_errors import DeniedError, classify
 from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
 
 Answer = TypeVar("Answer")
@@ -27,18 +31,23 @@ _TIME_FIELDS = ("mtime", "updated", "last_modified", "LastModified", "created")
 _MEMORY_LOCK = threading.Lock()
 
 
+# gcsfs logs a traceback for errors that it also raises, and Python prints those of a bare logger.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
+
+
 class FsspecBackend(Backend):
-    """fsspec's create-only mode is not atomic, so `create` is supported only for memory://."""
+    """fsspec's create-only mode is atomic only on Azure and GCS, and memory:// gets a lock."""
 
     def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
         self._url, self._retrier = url, Retrier(retry_policy)
+        self._cloud = CLOUDS.get(url.partition(":")[0])
         self._fs: Any = None
         self._connecting = threading.Lock()
 
     def read(self, key: str, offset: int, length: int) -> bytes:
         def read(fs: Any) -> bytes:
-            # Some filesystems' cat_file ignores the range.
-            with fs.open(key, "rb") as file:
+            # Some filesystems' cat_file ignores the range. The clouds' files would read ahead.
+            with fs.open(key, "rb", **({"cache_type": "none"} if self._cloud else {})) as file:
                 file.seek(offset)
                 return bytes(file.read(length))
 
@@ -58,26 +67,38 @@ class FsspecBackend(Backend):
 
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
         def write(fs: Any) -> None:
+            from fsspec import AbstractFileSystem
+
             folder = key.rpartition("/")[0]
             fs.makedirs(folder, exist_ok=True)
-            target = key if bulk else f"{folder}/.{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
+            # The inherited `mv` is no rename: it copies, and reads its paths as globs.
+            in_place = bulk or type(fs).mv is AbstractFileSystem.mv
+            target = key if in_place else f"{folder}/.{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
             with fs.open(target, "wb") as file:
                 file.write(data)
             if target != key:
                 fs.mv(target, key)
 
-        if self._is_memory:
-            self._call(key, lambda fs: fs.pipe_file(key, data))
-        else:
-            self._call(key, write, len(data))
+        # An object appears whole and needs no folder; `makedirs` could create a container.
+        is_object = self._cloud or self._is_memory
+        self._call(key, methodcaller("pipe_file", key, data) if is_object else write, len(data))
 
     def create(self, key: str, data: bytes) -> None:
-        if not self._is_memory:
+        def create(fs: Any) -> None:
+            try:
+                fs.pipe_file(key, data, mode="create")
+            except FileExistsError:
+                raise KeyExistsError(key) from None
+
+        if self._cloud:
+            self._call(key, create, len(data))
+        elif self._is_memory:
+            with _MEMORY_LOCK:
+                if self.stat(key):
+                    raise KeyExistsError(key)
+                self.write(key, data)
+        else:
             raise CreateUnsupportedError(key)
-        with _MEMORY_LOCK:
-            if self.stat(key):
-                raise KeyExistsError(key)
-            self.write(key, data)
 
     def stat(self, key: str) -> Stored | None:
         with suppress(FileNotFoundError):
@@ -98,7 +119,8 @@ class FsspecBackend(Backend):
                 self._call(key, methodcaller("rm_file", key))
 
     def remove_empty_folder(self, folder: str) -> None:
-        if not self._list(folder):
+        # `rmdir` of a top folder would delete a bucket, container or share, with its settings.
+        if "/" in folder.strip("/") and not self._list(folder):
             with suppress(OSError, RunsyncError):
                 self._call(folder, lambda fs: fs.rmdir(folder))
 
@@ -107,8 +129,13 @@ class FsspecBackend(Backend):
         return self._url.startswith("memory://")
 
     def _connect(self) -> Any:
-        from fsspec import url_to_fs
+        from fsspec import get_filesystem_class, url_to_fs
 
+        if self._cloud:
+            try:
+                get_filesystem_class(self._url.partition(":")[0])
+            except (ImportError, ValueError):
+                raise missing_extra(self._url, self._cloud.extra) from None
         try:
             return url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)[0]
         # a missing key file, say, must not look like a missing run
@@ -121,10 +148,19 @@ class FsspecBackend(Backend):
     def _list(self, folder: str) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError):
             found = self._call(folder, lambda fs: fs.ls(folder, detail=True), 2**19)
-            return [info for info in found if _name(info) not in (".", "..")]
+            # An object that marks the folder itself is listed too.
+            others = (info for info in found if info["name"].strip("/") != folder.strip("/"))
+            return [info for info in others if _name(info) not in (".", "..")]
         return []
 
     def _call(self, key: str, call: Callable[[Any], Answer], size: int = 0) -> Answer:
+        try:
+            return self._retried(key, call, size)
+        except FileNotFoundError:
+            self._require_bucket(key)
+            raise
+
+    def _retried(self, key: str, call: Callable[[Any], Answer], size: int) -> Answer:
         def work(future: Future[Answer]) -> None:
             try:
                 with self._connecting:
@@ -139,22 +175,37 @@ class FsspecBackend(Backend):
             threading.Thread(target=work, args=(future,), daemon=True).start()
             try:
                 return future.result(self._retrier.retry_policy.deadline(size))
-            except (FileNotFoundError, RunsyncError):
+            except (FileNotFoundError, KeyExistsError, RunsyncError):
                 raise
             except Exception as error:
-                raise self._classify(error, key) from error
+                failure = classify(error, self._describe(key), is_connected=self._fs is not None)
+                if isinstance(failure, TransientError) and not self._is_memory:
+                    self._fs = None
+                raise failure from error
 
         return self._retrier.run(attempt, lambda: self._describe(key))
 
-    def _classify(self, error: Exception, key: str) -> Exception:
-        reason = without_secrets(str(error)) or type(error).__name__
-        if self._fs is None and isinstance(error, ImportError | ValueError):
-            return UsageError(f"{self._describe(key)}: {reason}", "Check the URL's scheme.")
-        if isinstance(error, PermissionError | NotImplementedError):
-            return UnavailableError(f"{self._describe(key)}: {reason}", "Check your access to it.")
-        if not self._is_memory:
-            self._fs = None
-        return TransientError("no answer in time" if isinstance(error, TimeoutError) else reason)
+    def _require_bucket(self, key: str) -> None:
+        """A missing bucket raises the same error as a missing key, and must not pass for one."""
+        bucket = key.partition("/")[0]
+
+        def has_bucket(fs: Any) -> bool:
+            if fs.root_marker:  # the scheme is served by a tree of folders, which has no buckets
+                return True
+            # gcsfs's `info` misses an empty bucket if the key may not read the bucket's settings.
+            for ask in (fs.info, fs.ls):
+                with suppress(FileNotFoundError):
+                    ask(bucket)
+                    return True
+            return False
+
+        with suppress(DeniedError):  # the credentials may cover only our prefix
+            if self._cloud and not self._retried(bucket, has_bucket, 2**19):
+                noun = self._cloud.bucket_noun
+                raise UnavailableError(
+                    f"{without_secrets(self._url)} has no {noun} {bucket}",
+                    f"Check the {noun}'s name and the account. runsync creates no {noun}s.",
+                )
 
     def _describe(self, key: str) -> str:
         return f"{key} at {without_secrets(self._url)}"

@@ -40,6 +40,10 @@ class StoreOptions:
             )
         if self.sse_kms_key_id and self.sse == "AES256":
             raise UsageError("A KMS key cannot be used with --sse AES256", "Use --sse aws:kms.")
+        if not isinstance(self.limit_rate, int | float | None):
+            raise UsageError(
+                f"limit_rate is {self.limit_rate!r}", "Give bytes per second, as an int."
+            )
         if self.limit_rate is not None and self.limit_rate < 1000:
             raise UsageError(f"{self.limit_rate} bytes per second is too slow", "Give 1K or more.")
 

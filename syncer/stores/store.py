@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import cast
 
 from manifests.base.errors import UnavailableError, UsageError
+from manifests.base.extras import missing_extra
 from manifests.base.text import without_secrets
 from syncer.stores.address import Address
 from syncer.stores.base import Backend, MissingKeyError, Stored
@@ -24,6 +25,7 @@ borrow_backend: Callable[[str], Backend] | None = None
 retry_policy = RetryPolicy()
 
 _SFTP = ("sftp://", "ssh://")
+_CREDENTIAL_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "HOME", "SSH_")
 _AWS_FILES = {
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
     "AWS_CONFIG_FILE": "~/.aws/config",
@@ -68,7 +70,7 @@ class Store:
     @property
     def backend(self) -> Backend:
         if self._backend is None:
-            self._backend = open_backend(self.address.service, self.options.s3)
+            self._backend = open_backend(self.address.server, self.options.s3)
         return self._backend
 
     def settings(self) -> dict[str, str | None]:
@@ -141,9 +143,7 @@ def open_backend(service: str, options: S3Options) -> Backend:
 
 def _credentials_fingerprint() -> object:
     """A value that changes with the credentials. A client reads them once, so must be replaced."""
-    seen: list[object] = [
-        i for i in os.environ.items() if i[0].startswith(("AWS_", "HOME", "SSH_"))
-    ]
+    seen: list[object] = [i for i in os.environ.items() if i[0].startswith(_CREDENTIAL_VARIABLES)]
     for variable, default in _AWS_FILES.items():
         with suppress(OSError):
             status = os.stat(os.path.expanduser(os.environ.get(variable, default)))
@@ -164,9 +164,7 @@ def _connection(
         return S3Backend(options, retry_policy)
     if service.startswith(_SFTP):
         if find_spec("asyncssh") is None:
-            raise UsageError(
-                f"{service} needs runsync's sftp extra", "Install it: pip install 'runsync[sftp]'"
-            )
+            raise missing_extra(service, "sftp")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="asyncssh")  # it warns of its own old ciphers
             from syncer.stores.sftp.backend import SftpBackend

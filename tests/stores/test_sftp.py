@@ -196,4 +196,4 @@ def test_without_the_extra_the_error_says_how_to_get_it(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncssh", None)
     with pytest.raises(runsync.UsageError) as refused:
         runsync.log(server.url())
-    assert "runsync[sftp]" in refused.value.remedy
+    assert "asyncssh>=" in refused.value.remedy
