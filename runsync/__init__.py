@@ -99,6 +99,7 @@ else:
     def __getattr__(name: str) -> object:
         for module, names in _EXPORTS.items():
             if name in names.split():
+                import_module("runsync._process.support").require_posix()
                 return getattr(import_module(module), name)
         raise AttributeError(f"module 'runsync' has no attribute {name!r}")
 

@@ -5,11 +5,17 @@ import os
 import sys
 
 from runsync._process.allocator import reuse_large_buffers
+from runsync._process.support import require_posix
 
 _STORE_COMMANDS = "push pull verify status log diff ls cat backup restore scrub prune rm"
 
 
 def main() -> None:
+    try:
+        require_posix()
+    except ImportError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
     # Start-up creates many objects and almost no garbage, so collecting often would waste time.
     gc.set_threshold(200_000, 20, 20)
     reuse_large_buffers()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from manifests.base.errors import UsageError
-from manifests.base.text import decode_saved_text
+from manifests.base.text import as_file_name, decode_saved_text
 from manifests.contract.agent import Agent
 from manifests.model.manifest import LeftOut
 from manifests.model.paths import is_near_top
@@ -16,7 +16,7 @@ from manifests.system.scan import FileStat, Listing, exclusion
 
 def parse_patterns(data: bytes) -> list[str]:
     """The patterns of an exclude file, however an editor saved it."""
-    text = decode_saved_text(data, strict=False)
+    text = as_file_name(decode_saved_text(data, strict=False))
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     patterns = (line if line.endswith("\\ ") else line.rstrip(" \t") for line in lines)
     return [pattern for pattern in patterns if pattern and not pattern.startswith("#")]

@@ -23,7 +23,7 @@ def given(choice: str, state: State | None = None) -> Described:
             f"{file} differs from the remembered rules, and may have come from a store",
             "Read it, copy it out of the run, and give the copy to --agent.",
         )
-    return Described(parse_rules(file, text))
+    return _described(file, text)
 
 
 def remembered(file: Path, text: str, state: State) -> Described:
@@ -36,8 +36,18 @@ def remembered(file: Path, text: str, state: State) -> Described:
         or any(os.path.isdir(folder / STATE_FOLDER) for folder in file.parents)
     )
     if is_safe and os.path.isfile(file) and (now := read_text(file)) != text:
-        return Described(parse_rules(file, now))
-    return earlier
+        text = now
+    return _described(file, text)
+
+
+def _described(file: Path, text: str) -> Described:
+    rules = parse_rules(file, text)
+    if not any(value for _, value in rules.declared):
+        raise UsageError(
+            f"The rules file {file} declares no rule, so it would call any folder resumable",
+            'Add one, such as required = ["state.db"], or give --agent generic.',
+        )
+    return Described(rules)
 
 
 def _name_in_run(file: Path, state: State) -> str | None:

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from manifests.agents.kit.json_values import as_project
 from manifests.base.errors import UsageError
 from manifests.base.progress import Meter, OnProgress
-from manifests.base.text import command, without_secrets
+from manifests.base.text import command, from_json_text, to_json_text, without_secrets
 from manifests.directory.run import Run, RunOptions
 from manifests.system.machine import PathMap
+from runsync._api.lookalikes import refuse_lookalike
 from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 Expect: TypeAlias = Mapping[str, str | Sequence[str]]
 Moves: TypeAlias = Mapping[str, StrPath]
-Seconds: TypeAlias = float | timedelta
 
 
 def run_options(arguments: Mapping[str, Any]) -> RunOptions:
@@ -31,19 +30,13 @@ def run_options(arguments: Mapping[str, Any]) -> RunOptions:
     agent, expect, moves = given.get("agent"), given.get("expect"), given.get("path_map")
     given.update(
         agent=None if agent is None else os.fspath(agent),
-        exclude=_as_tuple(given.get("exclude", ())),
+        # As they will be remembered: in the C locale, an accent becomes the bytes of a file's name.
+        exclude=tuple(from_json_text(to_json_text(p)) for p in _as_tuple(given.get("exclude", ()))),
         accept=_as_tuple(given.get("accept", ())),
         expect={name: _as_tuple(values) for name, values in (expect or {}).items()},
         path_map=PathMap.of(_path_pair(old, new) for old, new in (moves or {}).items()),
     )
     return RunOptions(**given)
-
-
-def duration(value: Seconds, name: str) -> timedelta:
-    span = value if isinstance(value, timedelta) else timedelta(seconds=value)
-    if span < timedelta(0):
-        raise UsageError(f"{name} is negative", "Give seconds, or a timedelta.")
-    return span
 
 
 def local_path(directory: StrPath) -> Path:
@@ -55,7 +48,9 @@ def local_path(directory: StrPath) -> Path:
         )
     if not text or "\0" in text:
         raise UsageError("The directory's name is empty or malformed", "Use . for the current one.")
-    return Path(os.path.expanduser(text))
+    path = Path(os.path.expanduser(text))
+    refuse_lookalike(text, lambda: os.path.isdir(path), is_store=False)
+    return path
 
 
 def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | None) -> Run:
@@ -69,6 +64,20 @@ def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | Non
 
 
 def open_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
+    """The store at a URL that the user gave."""
+    address = Address.parse(url)
+
+    def is_folder() -> bool:
+        if not address.service:
+            return os.path.isdir(address.path)
+        return bool(reopen_remote(url, store).store.children(limit=1))
+
+    refuse_lookalike(os.fspath(url), is_folder, is_store=True)
+    return reopen_remote(url, store)
+
+
+def reopen_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
+    """The store at a URL that `open_remote` has accepted before."""
     from syncer.repository.remote import Remote
     from syncer.stores.store import Store
 
@@ -79,11 +88,13 @@ def remote_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Rem
     """The store at `url`, or else the one that the directory remembers, with its endpoint."""
     store, settings = store or StoreOptions(), run.state.settings
     if url is None:
-        if (url := settings.url) is None:
+        if settings.url is None:
             return None
         if not (store.profile or store.endpoint_url):
             store = replace(store, profile=settings.profile, endpoint_url=settings.endpoint_url)
-    remote = open_remote(url, store)
+        remote = reopen_remote(settings.url, store)
+    else:
+        remote = open_remote(url, store)
     run.remembered.update(remote.store.settings())
     return remote
 
@@ -104,6 +115,7 @@ def is_stored_run(target: StrPath) -> bool:
     """Whether a command that takes DIR or URL was given a store."""
     if is_url(text := os.fspath(target)):
         return True
+    refuse_lookalike(text, lambda: os.path.isdir(os.path.expanduser(text)), is_store=True)
     folder = local_path(text)
     if os.path.lexists(folder / ".runsync") or not os.path.isdir(folder / "log"):
         return False

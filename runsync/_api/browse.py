@@ -10,14 +10,13 @@ from manifests.base.errors import NotFoundError, UsageError, disk_errors_explain
 from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import RunOptions
 from runsync._api.arguments import (
-    Seconds,
     StrPath,
-    duration,
     is_stored_run,
     open_remote,
     open_run,
     required_remote_of,
 )
+from runsync._api.durations import Seconds, duration
 from runsync._process.isolation import isolated
 from syncer.inspect import browse
 from syncer.inspect.browse import CatResult, Comparand, DiffResult, RunInfo

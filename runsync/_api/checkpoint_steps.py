@@ -7,7 +7,7 @@ from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position
 from manifests.system.watch import Watch
-from runsync._api.arguments import open_remote
+from runsync._api.arguments import reopen_remote
 from runsync._process.isolation import isolated
 from syncer import resume
 from syncer.maintain.prune import DEFAULT_GRACE, prune
@@ -29,7 +29,7 @@ class Target(NamedTuple):
 def prepare(
     place: Path, target: Target, request: StartRequest, *, progress: OnProgress | None = None
 ) -> StartResult:
-    remote = open_remote(target.url, target.store)
+    remote = reopen_remote(target.url, target.store)
     return resume.start(place, remote, target.options, request, Meter(progress))
 
 
@@ -38,7 +38,7 @@ def push_checkpoint(
     directory: Path, target: Target, follows: Position | None
 ) -> tuple[PushResult, Watch | None]:
     run = Run.existing(directory, target.options, Meter())
-    remote = open_remote(target.url, target.store)
+    remote = reopen_remote(target.url, target.store)
     run.remembered.update(remote.store.settings())
     if not run.is_empty() and run.state.settings.url != remote.url:
         # Save the URL now, so that a restart finds this directory even if every checkpoint fails.
@@ -53,4 +53,4 @@ def push_checkpoint(
 
 @isolated
 def keep_only(last: int, target: Target) -> None:
-    prune(open_remote(target.url, target.store), Policy(last=last), DEFAULT_GRACE, dry_run=False)
+    prune(reopen_remote(target.url, target.store), Policy(last=last), DEFAULT_GRACE, dry_run=False)

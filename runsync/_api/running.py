@@ -13,17 +13,16 @@ from manifests.system.claims import claim
 from runsync._api.arguments import (
     Expect,
     Moves,
-    Seconds,
     StrPath,
-    duration,
     local_path,
+    open_remote,
     run_options,
 )
 from runsync._api.checkpoint_steps import Target, prepare
 from runsync._api.checkpointer import Checkpoint, Checkpointer
+from runsync._api.durations import Seconds, duration
 from syncer.maintain.retention import Policy
 from syncer.resume import StartRequest, StartResult, is_pattern
-from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
 
@@ -90,7 +89,7 @@ class Job:
         if keep_last is not None:
             Policy(last=keep_last)
         options = run_options(locals())
-        self.url = str(Address.parse(url))
+        self.url = open_remote(url, store).url
         self._place = local_path(directory).resolve()
         if "*" in str(self._place.parent) and not self._place.parent.exists():
             raise UsageError(

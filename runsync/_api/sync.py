@@ -90,7 +90,7 @@ def pull(
     """
     options = run_options(locals())
     address = Address.parse(url)
-    place = local_path(address.name if directory is None else directory).resolve()
+    place = local_path(f"./{address.name}/" if directory is None else directory).resolve()
     refuse_overlap(place, address)
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))

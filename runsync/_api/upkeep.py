@@ -9,14 +9,13 @@ from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import RunOptions
 from runsync._api.arguments import (
     Moves,
-    Seconds,
     StrPath,
-    duration,
     local_path,
     open_remote,
     open_run,
     run_options,
 )
+from runsync._api.durations import Seconds, duration
 from runsync._process.isolation import isolated
 from syncer.maintain.prune import DEFAULT_GRACE, PruneResult
 from syncer.maintain.prune import prune as prune_run

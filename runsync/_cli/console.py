@@ -5,13 +5,14 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, TextIO
 
 import click
 
 from manifests.base.findings import Finding
 from manifests.base.text import printable
+from manifests.base.wrapping import columns_of, wrap
 from manifests.model.report import ErrorInfo
 
 _COLOURS = {"blocks": "red", "unchecked": "yellow", "warns": "yellow"}
@@ -41,9 +42,7 @@ class Console(NamedTuple):
     def line(self, *parts: str | Styled) -> None:
         stream = sys.stderr if self.to_stderr else sys.stdout
         if stream is not None:
-            styled = supports_styles(stream)
-            text = "".join(_rendered(part, styled) for part in parts).rstrip(" ") + "\n"
-            stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+            stream.write(_rendered(parts, stream) + "\n")
             stream.flush()
 
     def errors(self) -> "Console":
@@ -117,14 +116,33 @@ def _finding_line(found: Finding) -> list[str | Styled]:
     ]
 
 
-def _rendered(part: str | Styled, styled: bool) -> str:
-    if isinstance(part, str):
-        return printable(part)
-    text = printable(part.text)
-    if styled and text:
-        return click.style(text, fg=part.colour, bold=part.bold or None, dim=part.dim or None)
-    return text
+def _rendered(parts: Sequence[str | Styled], stream: TextIO) -> str:
+    styles = [Styled(part) if isinstance(part, str) else part for part in parts]
+    texts = [
+        printable(style.text).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+        for style in styles
+    ]
+    spans = [range(*ends) for ends in pairwise(accumulate(map(len, texts), initial=0))]
+    line = "".join(texts).rstrip(" ")
+    cells: Sequence[str] = line
+    if width := _terminal_width(stream):
+        # A bold part is a name, such as a path, and may have spaces in it.
+        bold = (span[:-1] for style, span in zip(styles, spans, strict=True) if style.bold)
+        cells = wrap(line, width, {at for span in bold if len(span) < width for at in span})
+    texts = ["".join(cells[span.start : span.stop]) for span in spans]
+    return "".join(map(_with_style, texts, styles) if supports_styles(stream) else texts)
+
+
+def _with_style(text: str, style: Styled) -> str:
+    if not text or not (style.colour or style.bold or style.dim):
+        return text
+    return click.style(text, fg=style.colour, bold=style.bold or None, dim=style.dim or None)
+
+
+def _terminal_width(stream: TextIO) -> int:
+    """0 for a pipe or a file, where each item stays on one line."""
+    return os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
 
 
 def _width(cell: str | Styled) -> int:
-    return len(printable(cell if isinstance(cell, str) else cell.text))
+    return columns_of(printable(cell if isinstance(cell, str) else cell.text))

@@ -52,14 +52,19 @@ def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     store = {f.name: arguments.pop(f.name) for f in fields(StoreOptions) if f.name in arguments}
     if store:
         arguments["store"] = StoreOptions(**store)
-    if (file := arguments.pop("exclude_from", None)) is not None:
-        try:
-            arguments["exclude"] = [*parse_patterns(Path(file).read_bytes()), *arguments["exclude"]]
-        except OSError as error:
-            raise UsageError(
-                f"The exclude file {file} cannot be read: {error.strerror}", "Check --exclude-from."
-            ) from None
+    if files := arguments.pop("exclude_from", ()):
+        patterns = [pattern for file in files for pattern in _patterns_in(file)]
+        arguments["exclude"] = [*patterns, *arguments["exclude"]]
     return arguments
+
+
+def _patterns_in(file: str) -> list[str]:
+    try:
+        return parse_patterns(Path(file).read_bytes())
+    except OSError as error:
+        raise UsageError(
+            f"The exclude file {file} cannot be read: {error.strerror}", "Check --exclude-from."
+        ) from None
 
 
 def call(function: Callable[..., Outcome], console: Console, arguments: dict[str, Any]) -> Outcome:

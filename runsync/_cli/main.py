@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from importlib import import_module
 from typing import NoReturn
 
@@ -32,6 +33,16 @@ _COMMANDS = {
     "rm": "upkeep",
     "run": "run",
 }
+# What similar tools call these commands.
+_ALSO_CALLED = {
+    "push": "upload save put sync",
+    "pull": "download get fetch clone sync",
+    "log": "history snapshots",
+    "ls": "list",
+    "prune": "gc forget",
+    "rm": "remove delete",
+    "run": "resume",
+}
 
 
 class _Commands(click.Group):
@@ -44,6 +55,45 @@ class _Commands(click.Group):
         module = import_module(f"runsync._cli.{_COMMANDS[cmd_name]}_commands")
         found: click.Command = getattr(module, cmd_name)
         return found
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not ctx.resilient_parsing and args[0] not in _COMMANDS and args[0][:1] != "-":
+            raise _no_such_command(args[0])
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(command, rest)
+        return name, command, rest
+
+
+def _no_such_command(typed: str) -> UsageError:
+    from difflib import get_close_matches
+
+    word = typed.lower()
+    meant = [name for name, others in _ALSO_CALLED.items() if word in others.split()]
+    # A swap of two letters scores low in a short name, so compare the letters alone first.
+    meant = meant or [name for name in _COMMANDS if sorted(name) == sorted(word)]
+    meant = meant or get_close_matches(word, _COMMANDS, n=2)
+    guess = f"Did you mean {' or '.join(meant)}? " if meant else ""
+    return UsageError(f"No such command '{typed}'.", f"{guess}See runsync --help")
+
+
+def _refuse_repeats(command: click.Command, words: list[str]) -> None:
+    """click keeps only the last value of an option that takes one, and would drop the others."""
+    params = [copy(param) for param in command.params]
+    single = [p for p in params if isinstance(p, click.Option) and not (p.is_flag or p.multiple)]
+    for option in single:
+        option.multiple = True
+    collecting = click.Command(command.name, params=params)
+    context = click.Context(collecting, resilient_parsing=True, ignore_unknown_options=True)
+    given = collecting.make_parser(context).parse_args(list(words))[0]
+    for option in single:
+        if isinstance(values := given.get(option.name or ""), list) and len(set(values)) > 1:
+            raise UsageError(
+                f"{option.opts[-1]} was given {len(values)} times, but takes one value",
+                "Give it once.",
+            )
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,5 +1,6 @@
 """The flags that commands share, each defined once."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,14 @@ def _grouped(_ctx: object, _param: object, pairs: tuple[tuple[str, str], ...]) -
     return grouped
 
 
+def _one_each(_ctx: object, _param: object, pairs: tuple[tuple[str, str], ...]) -> object:
+    targets: dict[str, str] = {}
+    for old, new in pairs:
+        if (first := targets.setdefault(os.path.normpath(old), new)) != new:
+            raise click.BadParameter(f"{old} is mapped to both {first} and {new}.")
+    return dict(pairs)
+
+
 PATH = click.Path(readable=False)
 
 output = together(
@@ -50,7 +59,7 @@ path_map = click.option(
     "path_map",
     type=Pair("OLD=NEW"),
     multiple=True,
-    callback=lambda _ctx, _param, pairs: dict(pairs),
+    callback=_one_each,
     help="Paths that the run recorded under OLD are under NEW on this machine.",
 )
 deep = flag("--deep", "Run SQLite's full integrity check, not the quick one.")
@@ -72,7 +81,13 @@ selecting = together(
         multiple=True,
         help="Leave out what this gitignore pattern matches. Later commands remember it.",
     ),
-    click.option("--exclude-from", type=PATH, metavar="FILE", help="Read such patterns from FILE."),
+    click.option(
+        "--exclude-from",
+        type=PATH,
+        metavar="FILE",
+        multiple=True,
+        help="Read such patterns from FILE.",
+    ),
     flag("--reset-excludes", "Forget the remembered patterns."),
     flag("--include-logins", "Include logins, such as auth.json."),
 )

@@ -1,23 +1,15 @@
 """Durations, rates, times and pairs, as people type them and read them."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800, "y": 365 * 86400}
-# Few enough digits that no value overflows.
-_NUMBER = r"[0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+"
-_DURATION = rf"({_NUMBER}) ?(ms|[smhdwy])"
-_RATE = re.compile(rf"({_NUMBER}) ?([kmg]?)(i?)b?(?:/s)?", re.IGNORECASE | re.ASCII)
+from runsync._api.durations import NUMBER, parse_duration
 
-
-def parse_duration(text: str) -> timedelta | None:
-    if not re.fullmatch(f"(?:{_DURATION} ?)+", text.strip()):
-        return timedelta(0) if text == "0" else None
-    seconds = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_DURATION, text))
-    return timedelta(seconds=seconds) if seconds < 1000 * _SECONDS["y"] else None
+_NOTICEABLE_SKEW = 300
+_RATE = re.compile(rf"({NUMBER}) ?([kmg]?)(i?)b?(?:/s)?", re.IGNORECASE | re.ASCII)
 
 
 class _Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -54,7 +46,7 @@ class Percent(_Text):
     name, expected = "percent", "a percentage such as 10"
 
     def parse(self, text: str) -> object:
-        return float(text.rstrip("%")) if re.fullmatch(f"({_NUMBER})%?", text) else None
+        return float(text.rstrip("%")) if re.fullmatch(f"({NUMBER})%?", text) else None
 
 
 class Moment(_Text):
@@ -96,11 +88,13 @@ def size(amount: float) -> str:
 
 
 def age(moment: datetime) -> str:
-    seconds = max((datetime.now(UTC) - moment).total_seconds(), 0)
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    if seconds < -_NOTICEABLE_SKEW:
+        return f"in the future ({local_time(moment)})"
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit} ago"
-    return f"{seconds:.0f} s ago"
+    return f"{max(seconds, 0):.0f} s ago"
 
 
 def local_time(moment: datetime) -> str:

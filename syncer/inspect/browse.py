@@ -4,7 +4,7 @@ import base64
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -26,6 +26,7 @@ from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_manifest
 from syncer.inspect.status import PathChange, SnapshotInfo, TableChange, describe, path_changes
 from syncer.repository.assembly import Assembly
+from syncer.repository.dates import Dates
 from syncer.repository.history import At, with_snapshot
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
@@ -82,25 +83,26 @@ class DiffResult(Result):
     changes: list[PathChange]
 
 
-def is_stale(head: Head, max_age: timedelta, now: datetime) -> bool:
+def is_stale(head: Head, max_age: timedelta, dates: Dates) -> bool:
     if (resumable := head.resumable) is None:
         return True
     # A finished run may have been resumed since, so the newest snapshot must be finished too.
     is_finished = resumable.finished and (head.newest or resumable).finished
-    return not is_finished and now - resumable.created > max_age
+    is_recent = not dates.is_unknown(resumable) and dates.now - dates.saved(resumable) <= max_age
+    return not (is_finished or is_recent)
 
 
 def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
     def info(repository: Repository, snapshot: Snapshot) -> RunInfo:
-        resumable = repository.head.resumable
+        resumable, dates = repository.head.resumable, Dates(repository.store)
         entries = _open(repository, snapshot, Meter())[0].entries if files else {}
         return RunInfo(
             url=repository.url,
             encrypted=repository.is_encrypted,
             snapshot=snapshot.number,
             details=describe(repository, snapshot),
-            last_resumable_at=resumable.created if resumable else None,
-            stale=max_age is not None and is_stale(repository.head, max_age, datetime.now(UTC)),
+            last_resumable_at=dates.saved(resumable) if resumable else None,
+            stale=max_age is not None and is_stale(repository.head, max_age, dates),
             damaged=repository.head.is_damaged(snapshot) or bool(repository.head.unreadable),
             findings=repository.record_damage(),
             entries=[_file_info(entries[path]) for path in sorted(entries)] if files else None,

@@ -13,6 +13,7 @@ from syncer.format.frames import pack_key
 from syncer.format.records import Snapshot, intersection, to_ranges, within
 from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
 from syncer.maintain.retention import Policy, to_keep
+from syncer.repository.dates import Dates
 from syncer.repository.history import history
 from syncer.repository.log import list_packs
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
@@ -112,7 +113,8 @@ def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
     # A damaged record may need any pack, unless a scrub has already recorded its snapshot as lost.
     if unknown := [*head.unreadable, *(n for n in unreadable if not within(head.damaged, n))]:
         raise _stopped(repository.url, f"record {unknown[0]} is damaged")
-    keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now)
+    saved = Dates(repository.store).saved
+    keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now, saved)
     if head.resumable is not None:
         keep.add(head.resumable.record)
     reader = repository.pack_reader(1)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
+from operator import attrgetter
 
 from manifests.base.errors import UsageError
 from syncer.format.records import Snapshot
+from syncer.repository.dates import CLOCK_SKEW
 
 _PERIODS = {"hourly": "%Y-%m-%d %H", "daily": "%Y-%m-%d", "weekly": "%G-%V", "monthly": "%Y-%m"}
 
@@ -36,19 +38,23 @@ def to_keep(
     is_resumable: Callable[[Snapshot], bool],
     policy: Policy,
     now: datetime,
+    saved: Callable[[Snapshot], datetime] = attrgetter("created"),
 ) -> set[int]:
     """The record numbers to keep, of `snapshots` given newest first.
 
     One that is not resumable never displaces one that is, among the last N or within a period.
+    Nor does one that is dated in the future take a period from one with a credible date.
     """
     resumable = list(filter(is_resumable, snapshots))
     last = policy.last or 1
     kept = [*snapshots[:last], *resumable[:last]]
     if policy.within is not None:
-        kept += [s for s in snapshots if now - s.created <= policy.within]
-    for name, period_format in _PERIODS.items():
-        best: dict[str, Snapshot] = {}
-        for snapshot in (*resumable, *snapshots) if getattr(policy, name) else ():
-            best.setdefault(snapshot.created.astimezone(UTC).strftime(period_format), snapshot)
-        kept += [best[period] for period in sorted(best, reverse=True)[: getattr(policy, name)]]
+        kept += [s for s in snapshots if now - saved(s) <= policy.within]
+    for is_ahead in (False, True):
+        alike = [s for s in (*resumable, *snapshots) if (s.created > now + CLOCK_SKEW) == is_ahead]
+        for name, period_format in _PERIODS.items():
+            best: dict[str, Snapshot] = {}
+            for snapshot in alike if (periods := getattr(policy, name)) else ():
+                best.setdefault(saved(snapshot).astimezone(UTC).strftime(period_format), snapshot)
+            kept += [best[period] for period in sorted(best, reverse=True)[:periods]]
     return {snapshot.record for snapshot in kept}

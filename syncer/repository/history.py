@@ -11,6 +11,7 @@ from manifests.base.errors import ConflictError, NotFoundError, NotResumableErro
 from manifests.base.text import command
 from manifests.base.workers import in_order
 from syncer.format.records import Snapshot
+from syncer.repository.dates import Dates
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository, open_repository
 
@@ -57,15 +58,17 @@ def history(repository: Repository, unreadable: list[int] | None = None) -> Iter
 def choose(repository: Repository, at: At | None) -> Snapshot:
     """A time means the newest snapshot made by then."""
     newest = repository.require_newest()
-    if isinstance(at, str) and not re.fullmatch(r"[0-9a-f]{8,32}", at):
+    if not isinstance(at, int | datetime | None) and not re.fullmatch(r"[0-9a-f]{8,32}", str(at)):
         raise UsageError(
-            f"{at!r} is not a snapshot's id", "Give 8 or more of its digits, or a number as an int."
+            f"{at!r} is not a snapshot's id",
+            "Give 8 or more of its digits, a number as an int, or a time as a datetime.",
         )
     if at is None:
         repository.refuse_fork()
         return newest
     if isinstance(at, datetime):
-        found = [next((s for s in history(repository) if s.created <= at.astimezone()), None)]
+        dates, latest = Dates(repository.store), at.astimezone()
+        found = [next((s for s in history(repository) if dates.saved(s) <= latest), None)]
     elif isinstance(at, int):
         found = list(_numbered(repository, at))
     else:

@@ -12,7 +12,7 @@ from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.agents.rules_file.globs import Glob
 from manifests.agents.rules_file.read_only_sql import checked_query
 from manifests.base.errors import UsageError
-from manifests.base.text import decode_saved_text
+from manifests.base.text import as_file_name, decode_saved_text
 from manifests.base.validation import Table, first_mistake, require
 from manifests.model.paths import is_plain_relative, is_root_name, split_root, under_root
 
@@ -28,7 +28,8 @@ _sql_tables = require(lambda v: isinstance(v, list), "must be written as [[sql]]
 
 
 def _glob(value: object, roots: Container[str]) -> Glob:
-    root, below = split_root(_text(value))
+    value = as_file_name(_text(value))
+    root, below = split_root(value)
     if below != value and root not in roots:
         raise ValueError(f"names the root {root!r}, but there is no [roots.{root}]")
     below = below.removeprefix("./").removesuffix("/")
@@ -40,7 +41,7 @@ def _glob(value: object, roots: Container[str]) -> Glob:
 def _command_word(word: str) -> str:
     if unknown := set(PLACEHOLDER.findall(word)) - {"directory", "name"}:
         raise ValueError(f"has {{{min(unknown)}}}; the placeholders are {{directory}} and {{name}}")
-    return word
+    return as_file_name(word)
 
 
 _Text = Annotated[str, BeforeValidator(_text)]
@@ -56,7 +57,7 @@ class Query(Table):
 
 
 class Root(Table):
-    location: Annotated[_Text, AfterValidator(_location)]
+    location: Annotated[_Text, AfterValidator(_location), AfterValidator(as_file_name)]
     files: Annotated[list[_PatternInRoot], AfterValidator(_some_files)] = []
 
 

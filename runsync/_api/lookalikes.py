@@ -1,0 +1,56 @@
+"""Refuse names that other tools take for a server or an archive, before they become folders."""
+
+import os
+import re
+from collections.abc import Callable
+
+from manifests.base.errors import UsageError
+from manifests.base.text import command, without_secrets
+from syncer.stores.address import is_url
+
+_MISTYPED_URL = re.compile(
+    r"(?i)(s3a?|sftp|ssh|gc?s|az|abfss?|file)(?::/?|//|;//|:\\\\)(.*)", re.DOTALL
+)
+# scp's rule: a colon before the first slash ends the host's name.
+_SCP = re.compile(r"((?:[\w.-]+@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:]+\])):(.*)", re.DOTALL)
+_TIMESTAMP = re.compile(r"[^/:@]*\d{4}-?\d\d-?\d\d[T_-]\d\d:\d\d")
+_PASSWORD = re.compile(r"^([\w.-]+):[^/@]*@([\w.-]+):?")
+_ARCHIVE = re.compile(r"(?i)[^/]\.(zip|7z|rar|tar|tgz|tbz2?|txz|tzst|gz|bz2|xz|zst|tar\.\w+)\Z")
+
+
+def refuse_lookalike(text: str, is_folder: Callable[[], bool], *, is_store: bool) -> None:
+    """A folder that already has such a name is accepted, so that what was stored there opens."""
+    error = None if is_url(text) else _as_server(text, is_store)
+    if (error := error or _as_archive(text)) and not is_folder():
+        raise error
+
+
+def _as_server(text: str, is_store: bool) -> UsageError | None:
+    text = _PASSWORD.sub(r"\1@\2:", text)
+    if match := _MISTYPED_URL.fullmatch(text):
+        scheme = match[1].lower()
+        url = f"{scheme}://{'/' * (scheme == 'file')}{match[2]}"
+    elif (match := _SCP.fullmatch(text)) and not _TIMESTAMP.match(text):
+        path = match[2].removeprefix("~/")
+        url = f"sftp://{match[1]}{path if path.startswith('/') else f'/~/{path}'}"
+    else:
+        return None
+    remote = f"Write {command(url)}" if is_store else f"Only a store can be remote, as {url}"
+    return UsageError(
+        f"{text} would be a local path",
+        f"{remote} or, for a folder on this machine, write {command(f'./{text}')}",
+    )
+
+
+def _as_archive(text: str) -> UsageError | None:
+    if not _ARCHIVE.search(text):
+        return None
+    shown = without_secrets(text)
+    if os.path.isfile(os.path.expanduser(text)):
+        remedy = "Unpack it, and give the folder."
+    else:
+        remedy = (
+            "Give a folder's name, and pack that folder afterwards. "
+            f"For a folder with this name, write {command(f'{shown}/')}"
+        )
+    return UsageError(f"{shown} names an archive, but runsync reads and writes folders", remedy)
