@@ -97,6 +97,15 @@ def working_directory(pid: int) -> str | None:
     return next((os.fsdecode(field[1:]) for field in fields if field[:1] == b"n"), None)
 
 
+def arguments_of(pid: int) -> list[str]:
+    """A process's command line. Without /proc, an argument with spaces comes in pieces."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+        return []
+    return os.fsdecode(_output_of("ps", "-ww", f"-p{pid}", "-oargs=")).split()
+
+
 def variables_of(pid: int, *names: str) -> dict[str, str]:
     """Those variables of a process's environment. Without /proc, this process's stand in."""
     try:

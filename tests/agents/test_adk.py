@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import runsync
-from tests.support.runs import blocking, copy_run, execute, unpack, warning
+from tests.support.runs import blocking, copy_run, execute, tree, unpack, warning
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -195,6 +195,13 @@ def test_the_sqlalchemy_schema_is_known_by_its_tables(app):
     assert runsync.manifest(app).resumable
     (app / "state.sqlite").unlink()
     assert blocking(runsync.check(app)) == {"database-missing"}
+
+
+def test_the_first_push_leaves_out_the_login_beside_the_tables(app, store, tmp_path):
+    (app / ".env").write_text("GOOGLE_API_KEY=x\n")
+    runsync.push(app, store)
+    runsync.pull(store, tmp_path / "copy")
+    assert list(tree(tmp_path / "copy")) == ["sessions.db"]
 
 
 NEWER = "UPDATE adk_internal_metadata SET value = '2';"

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -281,6 +283,24 @@ def test_the_command_reaches_a_home_that_is_elsewhere(home, user, store):
     result = runsync.pull(store, user / "copy")
     assert "transcript-misplaced" in warning(result)
     assert result.resume_command.endswith(f"gemini --session-file {transcript(user / 'copy')}")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a link names the process only on Linux")
+def test_a_pull_leaves_the_transcripts_of_a_running_gemini_alone(home, user, store, tmp_path):
+    runsync.push(home, store)
+    append(transcript(home), {"id": "next", "type": "user", "content": "go on"}, stamp())
+    runsync.push(home, store)
+    (tmp_path / "node").symlink_to("/bin/sh")
+    (tmp_path / "gemini").write_text("echo started; read line")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    program = [tmp_path / "node", tmp_path / "gemini"]
+    with subprocess.Popen(program, cwd=user / "project", **pipes) as running:
+        running.stdout.readline()
+        assert runsync.check(home).live
+        with pytest.raises(runsync.RunsyncError, match=str(running.pid)):
+            runsync.pull(store, home, at=1)
+    assert not runsync.check(home).live
+    assert runsync.pull(store, home, at=1).resumable
 
 
 def test_old_sessions_warn_and_a_pull_dates_them_today(user, store):

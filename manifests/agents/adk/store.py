@@ -86,6 +86,10 @@ def read_store(database: Connection, path: str, findings: list[Finding]) -> list
     for session in sessions:
         key, keys = session.key, session.history.state
         session.findings += [finding(code, text, path) for code, text in _check_session(session)]
+        if session.history.is_waiting:
+            message = "the last tool call has no result, so ADK will not send it to the model"
+            remedy = "Check whether the tool had an effect; the model may call it again."
+            session.findings.append(finding("tool-call-unanswered", message, path, remedy=remedy))
         for scope, states, row in (("app", apps, (key.app,)), ("user", users, (key.app, key.user))):
             is_needed = needs_rows or any(name.startswith(f"{scope}:") for name in keys)
             if states.get(row) is None and (is_needed or row in states):
@@ -167,8 +171,6 @@ def _check_session(session: Stored) -> Iterator[tuple[str, str]]:
         yield "history-not-started", "the session has no events yet"
     elif history.dates_session and session.updated > history.last_time + _ROUNDING_SECONDS:
         yield "history-damaged", "the session has lost its last event"
-    elif history.is_waiting:
-        yield "tool-call-unanswered", "the last tool call has no result, so ADK will leave it out"
 
 
 def _states(database: Connection, query: str) -> dict[tuple[str, ...], dict[str, Any] | None]:

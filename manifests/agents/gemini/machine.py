@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from manifests.agents.gemini import projects, retention
-from manifests.agents.gemini.detect import HOME, configured_home
+from manifests.agents.gemini.detect import HOME, VARIABLE, configured_home
 from manifests.agents.gemini.replay import replay
 from manifests.agents.gemini.sessions import SHORT_ID, TRANSCRIPT, folder_of, seconds, short_id_in
 from manifests.agents.kit.home import check_writable, needs_pull
@@ -16,9 +16,17 @@ from manifests.base.findings import Finding, finding
 from manifests.base.text import command
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
+from manifests.system.processes import (
+    Writer,
+    arguments_of,
+    processes_named,
+    variables_of,
+    working_directory,
+)
 
 UPDATED_MARK = "updated:"
 _LAST_WITHOUT_JSONL = [0, 38]
+_PROCESS_NAMES = ("node", "MainThread", "node-MainThread", "gemini")  # by the version of Node.js
 _IMPORT = "The printed command imports it as a new session, without its sub-agents"
 
 
@@ -31,6 +39,29 @@ def home_of(transcript: Path) -> Path | None:
         if is_home and (store.name, transcript.parent.name) == ("tmp", "chats")
         else None
     )
+
+
+def open_sessions(view: RunView) -> list[Writer]:
+    """Gemini CLI opens its transcript only to append, so any of its project's may be in use."""
+    found = []
+    for pid in filter(_is_gemini, processes_named(*_PROCESS_NAMES)):
+        variables = variables_of(pid, VARIABLE, "HOME")
+        home = Path(
+            os.path.realpath(Path(variables.get(VARIABLE) or variables.get("HOME", ""), HOME))
+        )
+        owners, project = projects.claims(view), working_directory(pid)
+        found += [
+            Writer(pid, path)
+            for path in view.files(TRANSCRIPT)
+            if view.location(path).is_relative_to(home)
+            and project in owners.get(folder_of(path), ())
+        ]
+    return found
+
+
+def _is_gemini(pid: int) -> bool:
+    script = next((word for word in arguments_of(pid)[1:] if not word.startswith("-")), "")
+    return os.path.basename(script) in ("gemini", "gemini.js") or "/gemini-cli/" in script
 
 
 class Machine:

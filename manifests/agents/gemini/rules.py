@@ -7,7 +7,7 @@ from pathlib import Path
 
 from manifests.agents.gemini import projects, retention
 from manifests.agents.gemini.detect import CHATS, HOME, MARKER, VARIABLE, configured_home
-from manifests.agents.gemini.machine import UPDATED_MARK, Machine, home_of
+from manifests.agents.gemini.machine import UPDATED_MARK, Machine, home_of, open_sessions
 from manifests.agents.gemini.replay import replay
 from manifests.agents.gemini.sessions import (
     SHORT_ID,
@@ -28,19 +28,21 @@ from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Agent, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
+from manifests.system.processes import Writer
 
 _is_login = matches_any(
     rf"(?:\.gemini/)?{name}"
     for name in (
         r"(?:oauth_creds|google_accounts|gemini-credentials|(?:mcp|a2a)-oauth-tokens)[^/]*",
         r"(?:extensions/[^/]+/)?\.env",
-        # What this machine is, and which folders and hooks its user allowed to run code.
-        r"(?:installation_id|trustedFolders\.json|trusted_hooks\.json)",
+        # Which folders and hooks the user allowed to run code on this machine.
+        r"(?:trustedFolders|trusted_hooks)\.json",
     )
 )
 _is_needed = matches_any(
     [TRANSCRIPT, SUB_AGENT, rf"{CHATS}(?<=chats/)", r"(?:\.gemini/)?tmp/(?:[^/]+/\.project_root)?"]
 )
+_MACHINE_FILES = r"(?:\.gemini/)?(?:installation_id|projects\.json\.lock|tmp/bin/rg[^/]*)"
 _is_index = matches_any([r"(?:\.gemini/)?projects\.json"])
 _is_marker_in_home = matches_any([r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.project_root"])
 
@@ -49,6 +51,7 @@ class Gemini(Agent):
     name = "gemini"
     tested_version = "0.72.0"
     shares_directory = True
+    is_machine_file = staticmethod(matches_any([_MACHINE_FILES]))
 
     def own_folder(self, directory: Path) -> str | None:
         return HOME if (directory / HOME).is_dir() else None
@@ -101,6 +104,9 @@ class Gemini(Agent):
             for session in header.sessions
             for found in machine.check(session.id)
         ]
+
+    def open_sessions(self, view: RunView) -> list[Writer]:
+        return open_sessions(view)
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         """By id, because `--resume latest` silently starts afresh if it finds no session."""
