@@ -232,3 +232,12 @@ def test_the_real_home_passes_under_another_until_its_pi_file_is_hurt(
         found = runsync.check(there, session=DEMO).findings[0]
         assert (found.severity, found.session) == ("blocks", DEMO)
         assert "node plan" in found.message
+
+
+def test_a_pull_extends_a_providers_transcript(home, store):
+    transcript = home.add_run()
+    runsync.push(home.path, store)
+    whole = transcript.read_bytes()
+    edit_lines(transcript, lambda lines: lines[:2])
+    runsync.pull(store, home.path)
+    assert transcript.read_bytes() == whole

@@ -260,3 +260,11 @@ def test_a_named_agent_stays_chosen_until_another_is(strix, store, rules):
     assert runsync.check(strix).agent == "rules.toml"
     runsync.manifest(strix, agent="strix")
     assert runsync.check(strix).agent == "strix"
+
+
+def test_a_pull_extends_an_append_only_file(own, rules, store):
+    runsync.push(own, store, agent=rules)
+    whole = (own / "events.jsonl").read_bytes()
+    (own / "events.jsonl").write_bytes(whole[:10])
+    runsync.pull(store, own)
+    assert (own / "events.jsonl").read_bytes() == whole

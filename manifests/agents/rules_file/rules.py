@@ -38,6 +38,9 @@ class Described(Agent):
         is_named = path.endswith(".json") and any_matches(self._declared.json_files, path)
         return is_named or super().is_index(path)
 
+    def is_append_only(self, path: str) -> bool:
+        return any_matches(self._declared.append_only, path)
+
     def is_login(self, path: str) -> bool:
         return any_matches(self._declared.logins, path) or super().is_login(path)
 
