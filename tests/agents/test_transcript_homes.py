@@ -127,6 +127,11 @@ def test_a_line_that_a_kill_tore_only_warns_once_the_session_went_on(home):
     assert blocking(runsync.check(home.path, session=NEWER)) == {"history-damaged"}
 
 
+def test_a_conflict_copy_warns(home):
+    shutil.copy(home.newer, home.newer.with_suffix(".sync-conflict-20260301-ABCDEFG.jsonl"))
+    assert "transcript-ignored" in warning(runsync.check(home.path))
+
+
 @pytest.mark.parametrize("home", ["claude-code", "pi"], indirect=True)
 def test_a_transcript_under_a_name_that_the_agent_ignores_warns(home):
     home.older.rename(f"{home.older}.sync-conflict")

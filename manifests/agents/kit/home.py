@@ -82,6 +82,7 @@ class ProviderHome(Agent):
                 ranked[session] = self._rank(view, longest), _session(session, longest)
                 for transcript in read[session]:
                     inspection.findings += self._check(session, transcript)
+                inspection.findings += _copies_beside(session, longest, read[session])
         self.inspect_other_files(view, inspection, FoundSessions(read, ranked))
         newest_first = sorted(ranked.values(), key=lambda pair: (pair[0], pair[1].id), reverse=True)
         inspection.sessions = [session for _, session in newest_first]
@@ -134,6 +135,16 @@ class ProviderHome(Agent):
         if newest and newest[0].version:
             facts["version"] = newest[0].version
         return facts
+
+
+def _copies_beside(session: str, longest: Transcript, copies: list[Transcript]) -> list[Finding]:
+    """A file syncer's conflict copy may hold turns that the longest copy lacks."""
+    message = "is a second copy of the session, and only the longest is resumed"
+    return [
+        finding("transcript-ignored", message, copy.path, session=session)
+        for copy in copies
+        if copy is not longest and os.path.dirname(copy.path) == os.path.dirname(longest.path)
+    ]
 
 
 def _hides_sessions(view: RunView, link: str) -> bool:
