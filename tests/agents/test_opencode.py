@@ -205,3 +205,26 @@ def test_a_pull_points_sessions_and_snapshots_to_the_mapped_project(made, store,
         assert runsync.status(there, store).changes == []
     shutil.rmtree(project)
     assert blocking(runsync.check(there)) == {"path-missing"}
+
+
+def test_of_a_converted_session_the_copy_that_changed_last_counts(user, tmp_path):
+    made, old = home(user, 2), home(tmp_path / "old", 1)
+    script = f"ATTACH '{old.database}' AS old;"
+    script += "".join(f"CREATE TABLE {t} AS SELECT * FROM old.{t};" for t in ("message", "part"))
+    script += "CREATE TABLE session AS SELECT * FROM session_v2 WHERE id = OLDEST;"
+    script += "".join(
+        f"UPDATE {t} SET session_id = OLDEST WHERE session_id = '{old.killed}';"
+        for t in ("message", "part")
+    )
+    script += """INSERT INTO kv VALUES ('migration.v1-v2', '{"phase":"completed"}', 1, 1)"""
+    install(tmp_path, "2.2.5")
+    result = check_after(made, script)
+    assert (result.resumable, result.sessions[-1].items) == (True, 5)
+    result = check_after(made, "UPDATE session SET time_updated = time_updated + 1")
+    assert (blocking(result), result.sessions[-1].items) == ({"agent-unfit"}, 3)
+
+
+def test_the_reply_that_a_kill_cut_off_is_missed(user):
+    made = home(user, 2)
+    script = "DELETE FROM session_message WHERE rowid = (SELECT max(rowid) FROM session_message)"
+    assert blocking(check_after(made, script, made.killed)) == {"history-damaged"}
