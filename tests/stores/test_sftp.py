@@ -147,17 +147,64 @@ def test_an_alias_in_ssh_config_is_followed(server, ssh, run):
     assert runsync.push(run, "sftp://localhost/run").resumable
 
 
-def test_a_key_with_a_passphrase_works_through_the_agent(server, ssh, run, monkeypatch):
+@pytest.mark.parametrize(
+    ("setting", "name"), [("%h-%p", "127.0.0.1-{port}"), ("%k.%r%%k", "localhost.me%k")]
+)
+def test_tokens_in_the_name_of_known_hosts_are_expanded(server, ssh, setting, name):
+    (ssh / "known_hosts").rename(ssh / name.format(port=server.port))
+    (ssh / "config").write_text(f"HostName 127.0.0.1\nUserKnownHostsFile %d/.ssh/{setting}\n")
+    assert open_store(f"sftp://me@localhost:{server.port}/run").children() == []
+
+
+def test_a_jump_host_gets_the_same_settings_and_checks(server, ssh, monkeypatch):
+    leave_hanging_up_to_the_client(monkeypatch)
+    (ssh / "known_hosts").rename(ssh / "127.0.0.1")
+    hop = f"me@127.0.0.1:{server.port}"
+    both = f"Host localhost\n ProxyJump {hop},{hop}\n HostName 127.0.0.1\n"
+    both += " UserKnownHostsFile ~/.ssh/%h\nHost *\n IdentityFile ~/.ssh/absent\n"
+    store = open_store(f"sftp://me@localhost:{server.port}/run")
+    (ssh / "config").write_text(f"{both} UserKnownHostsFile none\n")
+    with pytest.raises(runsync.UnavailableError, match=f"{hop} is not in known_hosts"):
+        store.children()
+    assert server.logins == 0
+    (ssh / "config").write_text(f"ProxyJump {hop}\n")
+    with pytest.raises(runsync.UsageError, match="its own jump host"):
+        store.children()
+    (ssh / "config").write_text(f"{both} UserKnownHostsFile ~/.ssh/%h\n")
+    assert store.children() == []
+    assert server.tunnels == 2
+
+
+@pytest.fixture
+def ssh_add(server, ssh, monkeypatch):
+    """Starts an agent, and gives a function that adds a key to it."""
     tools.need(shutil.which("ssh-agent"), "OpenSSH's client")
-    key = ssh / "id_ed25519"
-    key.chmod(0o600)
     monkeypatch.chdir(ssh)  # a socket's path must be short
     monkeypatch.setenv("SSH_AUTH_SOCK", "agent")
     with servers.running(["ssh-agent", "-D", "-a", "agent"], ssh):
         cli.wait_until((ssh / "agent").exists)
-        subprocess.run(["ssh-add", "-q", key], check=True)
-        subprocess.run(["ssh-keygen", "-qp", "-a1", "-P", "", "-N", "words", "-f", key], check=True)
-        assert runsync.push(run, server.url()).resumable
+        yield lambda key: subprocess.run(
+            ["ssh-add", "-q", "-"], input=key.export_private_key(), check=True
+        )
+
+
+def test_a_key_with_a_passphrase_works_through_the_agent(server, ssh, run, ssh_add):
+    key = ssh / "id_ed25519"
+    key.chmod(0o600)
+    ssh_add(server.user_key)
+    subprocess.run(["ssh-keygen", "-qp", "-a1", "-P", "", "-N", "words", "-f", key], check=True)
+    assert runsync.push(run, server.url()).resumable
+
+
+@pytest.mark.parametrize("setting", ["work.pub", "work", "work.pub\nIdentitiesOnly yes", "old.pub"])
+def test_a_public_identity_file_picks_a_key_in_the_agent(server, ssh, ssh_add, setting):
+    (ssh / "id_ed25519").unlink()
+    for name, key in (("old.pub", new_key()), ("work.pub", server.user_key)):
+        key.write_public_key(ssh / name)
+        ssh_add(key)
+    (ssh / "config").write_text(f"IdentityFile ~/.ssh/{setting}\n")
+    assert open_store(server.url()).children() == []
+    assert (server.offered[0] == server.user_key.public_data) == (setting != "old.pub")
 
 
 @pytest.mark.parametrize("operation", ["write", "linked", "read"])

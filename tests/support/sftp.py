@@ -19,6 +19,7 @@ class SftpServer:
     def __init__(self, root):
         self.root, self.host_key, self.user_key = root, new_key(), new_key()
         self.connections, self.logins, self.bytes_read = [], 0, 0
+        self.offered, self.tunnels = [], 0
         self.hook = lambda operation: None
         self.port = None
 
@@ -44,10 +45,15 @@ class SftpServer:
                 server.logins += 1
                 return True
 
+            def connection_requested(self, host, port, *_):
+                server.tunnels += 1
+                return (host, port) == ("127.0.0.1", server.port)
+
             def public_key_auth_supported(self):
                 return True
 
             def validate_public_key(self, username, key):
+                server.offered.append(key.public_data)
                 return username == "me" and key.public_data == server.user_key.public_data
 
         class Files(asyncssh.SFTPServer):
