@@ -179,6 +179,14 @@ def _show_prune(console: Console, result: "runsync.RunsResult[runsync.PruneResul
         return [str(len(prune.kept)), str(len(prune.dropped)), size(prune.bytes_freed), note]
 
     show_runs(console, result, ["kept", "dropped", "freed", ""], row)
+    pruned = (run.result for run in result.runs if run.result)
+    _show_old_versions(console, sum(prune.bytes_in_old_versions for prune in pruned))
+
+
+def _show_old_versions(console: Console, amount: int) -> None:
+    if amount:
+        console.line(f"The bucket has versioning, and still keeps {size(amount)} as old versions.")
+        console.line("To free them, give it a lifecycle rule with NoncurrentVersionExpiration.")
 
 
 def _show_scrub(console: Console, result: "runsync.RunsResult[runsync.ScrubResult]") -> None:
@@ -198,4 +206,6 @@ def _show_scrub(console: Console, result: "runsync.RunsResult[runsync.ScrubResul
 def _show_rm(console: Console, result: "runsync.RemoveResult") -> None:
     amounts = f"{count(result.records, 'record')}, {count(result.packs, 'pack')}"
     verb = "Would remove" if result.dry_run else "Removed"
-    console.line(f"{verb} {result.url} ({amounts}, {size(result.bytes_freed)})")
+    deleted = result.bytes_freed + result.bytes_in_old_versions
+    console.line(f"{verb} {result.url} ({amounts}, {size(deleted)})")
+    _show_old_versions(console, result.bytes_in_old_versions)

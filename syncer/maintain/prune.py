@@ -28,7 +28,10 @@ _CONDEMNED_WORTH_CARRYING = 32
 
 
 class PruneResult(Result):
-    """`packs_waiting` are condemned, and the next prune deletes them."""
+    """`packs_waiting` are condemned, and the next prune deletes them.
+
+    `bytes_in_old_versions` were deleted but not freed, because the bucket has versioning.
+    """
 
     url: Text
     kept: list[int]
@@ -37,6 +40,7 @@ class PruneResult(Result):
     packs_waiting: int
     bytes_freed: int
     dry_run: bool
+    bytes_in_old_versions: int = 0
 
 
 class _Plan(NamedTuple):
@@ -78,8 +82,9 @@ def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) ->
         # Without create-only writes a push may have missed this record, so the next prune deletes.
         at_once = dry_run or not plan.condemned or remote.has_create_only_writes()
         doomed = [name for name in plan.condemned if at_once or name in before.condemned]
+        sizes, hidden = {pack_key(name): plan.condemned[name].size for name in doomed}, set[str]()
         if not dry_run:
-            repository.store.delete([pack_key(name) for name in doomed])
+            hidden = repository.store.delete(list(sizes))
             if len(doomed) > _CONDEMNED_WORTH_CARRYING:
                 _commit(after, kept, plan.condemned.keys() - doomed)
         return PruneResult(
@@ -88,7 +93,8 @@ def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) ->
             dropped=[snapshot.number for snapshot in plan.dropped],
             packs_deleted=len(doomed),
             packs_waiting=len(plan.condemned) - len(doomed),
-            bytes_freed=sum(plan.condemned[name].size for name in doomed),
+            bytes_freed=sum(sizes[key] for key in sizes.keys() - hidden),
+            bytes_in_old_versions=sum(sizes[key] for key in hidden),
             dry_run=dry_run,
         )
     raise remote.too_busy()

@@ -11,30 +11,36 @@ _ROUNDS = 5
 
 
 class RemoveResult(Result):
+    """`bytes_in_old_versions` were deleted but not freed, because the bucket has versioning."""
+
     url: Text
     records: int
     packs: int
     bytes_freed: int
     dry_run: bool
+    bytes_in_old_versions: int = 0
 
 
 def remove(remote: Remote, *, dry_run: bool) -> RemoveResult:
     """Needs no password, and deletes only objects that are named like records and packs."""
     store = remote.store
-    records = packs = freed = 0
+    records = packs = deleted = hidden = 0
     # Repeat until nothing is left, or a concurrent push could leave a record without its packs.
     for _ in range(_ROUNDS):
         old_records = [found for found in store.objects(LOG) if is_record_name(found.name)]
         old_packs = list_packs(store).values()
         records, packs = records + len(old_records), packs + len(old_packs)
-        freed += sum(found.size for found in (*old_records, *old_packs))
+        record_sizes = {f"{LOG}/{found.name}": found.size for found in old_records}
+        pack_sizes = {pack_key(found.name): found.size for found in old_packs}
+        sizes = record_sizes | pack_sizes
+        deleted += sum(sizes.values())
         if dry_run or not (old_records or old_packs):
             break
         # The newest record goes after the others and before the packs, so that a crash
         # leaves neither a rolled-back run nor a snapshot without its packs.
-        keys = [f"{LOG}/{found.name}" for found in old_records]
-        for batch in (keys[1:], keys[:1], [pack_key(found.name) for found in old_packs]):
-            store.delete(batch)
+        keys = list(record_sizes)
+        for batch in (keys[1:], keys[:1], list(pack_sizes)):
+            hidden += sum(sizes[key] for key in store.delete(batch))
     else:
         raise UnavailableError(
             f"{remote.url} keeps filling up", "Stop what pushes to it, and try again."
@@ -48,5 +54,10 @@ def remove(remote: Remote, *, dry_run: bool) -> RemoveResult:
         for folder in (LOG, PACKS, ""):
             store.remove_empty_folder(folder)
     return RemoveResult(
-        url=remote.url, records=records, packs=packs, bytes_freed=freed, dry_run=dry_run
+        url=remote.url,
+        records=records,
+        packs=packs,
+        bytes_freed=deleted - hidden,
+        bytes_in_old_versions=hidden,
+        dry_run=dry_run,
     )

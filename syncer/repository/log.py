@@ -121,10 +121,14 @@ def write_record(remote: Remote, record: Record, data: bytes) -> bool:
             f"{remote.url} does not return the bytes of record {record.number} as they were sent",
             "Check the store and any proxy in front of it, or push somewhere else.",
         )
+    if create_only:
+        # A writer that is denied create-only writes takes another name, so both may have
+        # succeeded. That is only a fork, unless a prune goes on to delete the other's packs.
+        return record.kind != "prune" or not store.objects(LOG, f"{_stem(record.number)}-")
     # Without create-only writes, the commit counts only if no other record has this number or
     # a higher one.
     by_number = groupby(_names_newest_first(store), _number_of)
-    return create_only or next((list(names) for _, names in by_number), []) == [name]
+    return next((list(names) for _, names in by_number), []) == [name]
 
 
 def record_key(number: int) -> str:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from manifests.base.errors import UnavailableError
+
 
 class Stored(NamedTuple):
     name: str
@@ -22,6 +24,10 @@ class KeyExistsError(Exception):
 
 class CreateUnsupportedError(Exception):
     """The store cannot make a write conditional."""
+
+
+class DeniedError(UnavailableError):
+    """The store knows the credentials, and does not allow them this request."""
 
 
 class Backend(ABC):
@@ -48,15 +54,21 @@ class Backend(ABC):
 
     @abstractmethod
     def objects(self, folder: str, prefix: str = "", limit: int | None = None) -> list[Stored]:
-        """The objects directly in `folder` whose names start with `prefix`, sorted."""
+        """The objects directly in `folder` whose names start with `prefix`, sorted.
+
+        With `limit`, they must be the first in that order, whatever order the store lists in.
+        """
 
     @abstractmethod
     def children(self, folder: str, limit: int | None = None) -> list[str]:
         """The names directly in `folder`. A subfolder's name ends in a slash."""
 
     @abstractmethod
-    def delete(self, keys: Sequence[str]) -> None:
-        """Delete the keys. A key that is already gone is not an error."""
+    def delete(self, keys: Sequence[str]) -> Sequence[str] | None:
+        """Delete the keys. A key that is already gone is not an error.
+
+        A store with versioning returns the keys that it only hid, and whose bytes it keeps.
+        """
 
     def remove_empty_folder(self, folder: str) -> None:  # noqa: B027 - object stores have none
         pass

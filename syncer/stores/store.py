@@ -122,8 +122,10 @@ class Store:
     def children(self, limit: int | None = None) -> list[str]:
         return self.backend.children(self.address.key, limit)
 
-    def delete(self, keys: Sequence[str]) -> None:
-        self.backend.delete([self._key(key) for key in keys])
+    def delete(self, keys: Sequence[str]) -> set[str]:
+        """Returns the keys whose bytes the store keeps as old versions."""
+        hidden = set(self.backend.delete([self._key(key) for key in keys]) or ())
+        return {key for key in keys if self._key(key) in hidden}
 
     def remove_empty_folder(self, folder: str = "") -> None:
         self.backend.remove_empty_folder(self._key(folder).rstrip("/"))

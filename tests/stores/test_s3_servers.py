@@ -55,6 +55,7 @@ class HonoursCreateOnlyWrites(CreateOnlyContract):
         two_snapshots_that_share_nothing(run, url)
         pruned = prune(url)
         assert (pruned.packs_deleted, pruned.packs_waiting) == (1, 0)
+        assert (pruned.bytes_freed > 0, pruned.bytes_in_old_versions) == (True, 0)
         assert runsync.verify(url).resumable
 
 
@@ -120,4 +121,5 @@ class TestGarage(Contract):
         assert open_store(url).objects("packs") == before
         second = prune(url)
         assert (second.packs_deleted, second.packs_waiting) == (1, 0)
+        assert (second.bytes_freed > 0, second.bytes_in_old_versions) == (True, 0)
         assert runsync.verify(url).resumable

@@ -1,12 +1,16 @@
 """AWS settings, refusals and unusual buckets."""
 
 import os
+import subprocess
+import sys
 
+import fsspec
 import pytest
 from botocore import loaders
 
 import runsync
 from tests.support import cli, tools
+from tests.support.proxy import Page
 from tests.support.runs import add_history, tree
 from tests.support.servers import ACCESS_KEY, BUCKET, SECRET_KEY
 
@@ -159,19 +163,90 @@ SSO_PORTAL = "sso_start_url = http://127.0.0.1:9/start\nsso_region = us-east-1\n
         (f"{SSO_ROLE}{SSO_PORTAL}", 4, "aws sso login --profile work"),
         (f"{SSO_ROLE}sso_session = s\n[sso-session s]\n{SSO_PORTAL}", 4, "aws sso login"),
         ("credential_process = false", 4, "credential_process"),
+        ("credential_process = /absent/program", 4, "profile work gave no credentials"),
+        ("credential_process = echo Welcome", 4, "profile work gave no credentials"),
+        ("credential_process = echo []", 4, "profile work gave no credentials"),
         ("region = us-east-1", 4, "no AWS credentials"),
         (f"aws_access_key_id = {ACCESS_KEY}", 2, "aws_secret_access_key"),
         (f"{KEYS}[broken", 2, "config"),
         (None, 2, "could not be found"),
     ],
-    ids=["sso", "sso session", "process", "no keys", "half a key", "malformed", "absent"],
+    ids=[
+        "sso",
+        "sso session",
+        "process",
+        "absent process",
+        "not JSON",
+        "wrong JSON",
+        "no keys",
+        "half a key",
+        "malformed",
+        "absent",
+    ],
 )
 def test_a_profile_without_credentials_sends_nothing(aws, proxy, s3_url, profile, code, advice):
     (aws / "config").write_text(f"[profile work]\n{profile}\n" if profile else "")
     kind = runsync.UnavailableError if code == 4 else runsync.UsageError
     options = runsync.StoreOptions(profile="work")
-    assert advice in refusal(runsync.log, s3_url, store=options, kind=kind)
+    said = refusal(runsync.log, s3_url, store=options, kind=kind)
+    assert advice in said
+    assert "tried" not in said
     assert proxy.requests == []
+
+
+@pytest.mark.parametrize(
+    ("awscrt", "kind", "advice"),
+    [
+        (None, runsync.UsageError, "pip install 'botocore[crt]'"),
+        (object(), runsync.UnavailableError, "aws login --profile work"),
+    ],
+    ids=["without awscrt", "signed out"],
+)
+def test_an_aws_login_profile_says_what_it_lacks(aws, s3_url, monkeypatch, awscrt, kind, advice):
+    monkeypatch.setattr("aiobotocore.credentials.EC", awscrt)
+    (aws / "config").write_text("[profile work]\nlogin_session = arn:aws:iam::1:user/me\n")
+    options = runsync.StoreOptions(profile="work")
+    assert advice in refusal(runsync.log, s3_url, store=options, kind=kind)
+
+
+ROLE = (
+    f"[profile me]\n{KEYS}[profile work]\nsource_profile = me\nrole_arn = arn:aws:iam::1:role/r\n"
+)
+
+
+def test_mfa_without_a_terminal_fails_at_once_and_leaves_stdin_alone(aws, proxy, s3_url):
+    (aws / "config").write_text(f"{ROLE}mfa_serial = arn:aws:iam::1:mfa/me\n")
+    done = subprocess.run(
+        [sys.executable, "-m", "runsync", "log", s3_url, "--profile", "work"],
+        input="123456\n",
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+    )
+    assert done.returncode == 4
+    assert "profile work gave no credentials: it needs an MFA code" in done.stderr
+    assert proxy.requests == []
+
+
+def test_a_role_that_is_refused_is_not_blamed_on_the_bucket(aws, proxy, s3_url):
+    (aws / "config").write_text(f"{ROLE}region = us-east-1\n")
+    denied = b"<ErrorResponse><Error><Code>AccessDenied</Code></Error></ErrorResponse>"
+    proxy.fail(Page(403, denied))
+    said = refusal(runsync.log, s3_url, store=runsync.StoreOptions(profile="work"))
+    assert "profile work gave no credentials" in said
+    assert "AssumeRole" in said
+    assert len(proxy.requests) == 1
+
+
+def test_a_profile_wins_over_fsspecs_own_keys(aws, proxy, s3_url, monkeypatch):
+    (aws / "credentials").write_text(f"[work]\n{KEYS}")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "FSSPEC", "secret": "s", "token": TOKEN})
+    proxy.fail((403, "AccessDenied"))
+    refusal(runsync.log, s3_url)
+    assert "=FSSPEC/" in signed_with(proxy)
+    refusal(runsync.log, s3_url, store=runsync.StoreOptions(profile="work"))
+    assert f"={ACCESS_KEY}/" in signed_with(proxy)
+    assert TOKEN not in proxy.requests[-1][2].values()
 
 
 def test_a_bucket_with_object_lock_takes_pushes_and_pulls(minio, s3_url, run, tmp_path):
@@ -231,5 +306,5 @@ def test_botocore_does_not_scan_for_services(s3_url, own_loader, monkeypatch):
 
 
 def test_botocore_asks_our_list_of_services(s3_url, own_loader, monkeypatch):
-    monkeypatch.setattr("syncer.stores.s3.backend._SERVICES", ["sts"])
+    monkeypatch.setattr("syncer.stores.s3.client._SERVICES", ["sts"])
     assert "Unknown service: 's3'" in refusal(runsync.log, s3_url)

@@ -6,7 +6,7 @@ import struct
 import threading
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -26,6 +26,20 @@ class Page:
 
     status: int
     body: bytes = b"<html><body>Not the store</body></html>"
+    headers: dict = field(default_factory=dict)
+
+
+def s3_error(status, code, message="", **headers):
+    body = f"<Error><Code>{code}</Code><Message>{message or code}</Message></Error>"
+    return Page(status, body.encode(), {n.replace("_", "-"): v for n, v in headers.items()})
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: dict  # with names in lower case
+    body: bytes
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -48,14 +62,14 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if fault == "reset":
             return self.hang_up()
-        if isinstance(fault, Page):
-            return self.reply(fault.status, [], fault.body)
         if isinstance(fault, tuple):
-            status, code = fault
-            error = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
-            return self.reply(status, [], error.encode())
+            fault = s3_error(*fault)
+        if isinstance(fault, Page):
+            return self.reply(fault.status, fault.headers.items(), fault.body)
         spoil = {"flip up": flipped, "keep framing": framed}.get(fault, bytes)
-        status, headers, data = self.forward(spoil(body))
+        sent = {name.lower(): value for name, value in self.headers.items()}
+        answer = proxy.stand_in(Request(self.command, self.path, sent, spoil(body)), proxy.forward)
+        status, headers, data = answer.status, answer.headers.items(), answer.body
         if callable(fault):
             data = fault(data)
         if fault == "lose reply":
@@ -63,16 +77,6 @@ class _Handler(BaseHTTPRequestHandler):
         return self.reply(status, headers, flipped(data) if fault == "flip down" else data, fault)
 
     do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = relay
-
-    def forward(self, body):
-        upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-        try:
-            headers = {**self.headers, "Content-Length": len(body)}
-            upstream.request(self.command, self.path, body, headers)
-            answer = upstream.getresponse()
-            return answer.status, answer.getheaders(), answer.read()
-        finally:
-            upstream.close()
 
     def reply(self, status, headers, data, fault=None):
         self.send_response_only(status)
@@ -103,7 +107,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives a fault's name, (status, code), a Page, or a body's rewriter."""
+    """`fault(method, path)` gives a fault's name, (status, code), a Page, or a body's rewriter.
+
+    `stand_in(request, forward)` gives the Page for a request, to imitate another provider.
+    """
 
     request_queue_size = 128
     block_on_close = False
@@ -112,7 +119,18 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.requests, self.closed = upstream, [], threading.Event()
         self.fault = lambda method, path: None
+        self.stand_in = lambda request, forward: forward(request)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
+
+    def forward(self, request):
+        upstream = http.client.HTTPConnection("127.0.0.1", self.upstream)
+        try:
+            headers = {**request.headers, "content-length": len(request.body)}
+            upstream.request(request.method, request.path, request.body, headers)
+            answer = upstream.getresponse()
+            return Page(answer.status, answer.read(), dict(answer.getheaders()))
+        finally:
+            upstream.close()
 
     def fail(self, fault, *, times=None, method=None, path=""):
         budget = iter(range(10**9 if times is None else times))

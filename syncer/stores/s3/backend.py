@@ -7,32 +7,35 @@ this module calls the aiobotocore client inside s3fs directly.
 import asyncio
 import base64
 import hashlib
-import os
 import re
-import ssl
 import time
+import zlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from aiobotocore.session import AioSession
-from botocore.exceptions import BotoCoreError
-from s3fs import S3FileSystem
-
-from manifests.base.errors import UnavailableError, UsageError
+from manifests.base.errors import UnavailableError
 from manifests.base.text import without_secrets
-from syncer.stores.base import Backend, MissingKeyError, Stored
+from syncer.stores.base import Backend, CreateUnsupportedError, DeniedError, MissingKeyError, Stored
 from syncer.stores.options import S3Options
 from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
-from syncer.stores.s3.errors import ChecksumRequiredError, RangeBeyondEndError, classify
+from syncer.stores.s3.client import filesystem, prepare, signed_in_client
+from syncer.stores.s3.errors import (
+    ChecksumRequiredError,
+    RangeBeyondEndError,
+    classify,
+    classify_sign_in,
+    classify_undeleted,
+)
 
 Answer = TypeVar("Answer")
 
 _PAGE = 1000
-_CONNECTIONS = 64
-_SERVICES = ["s3", "sts", "sso", "sso-oidc", "signin"]  # all but s3 provide credentials
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _NOT_S3 = "the reply is not an S3 server's"
+# AWS reserves these endings for directory buckets and their access points.
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 
 
 class S3Backend(Backend):
@@ -40,26 +43,9 @@ class S3Backend(Backend):
 
     def __init__(self, options: S3Options, retry_policy: RetryPolicy) -> None:
         self._options, self._retrier = options, Retrier(retry_policy)
+        self._fs = filesystem(options, retry_policy)
         self._client: Any = None
-        self._send_md5 = False
-        region = os.environ.get("AWS_REGION")  # the AWS CLI reads it; botocore does not
-        self._fs = S3FileSystem(
-            session=_session(options.profile),
-            endpoint_url=options.endpoint_url,
-            client_kwargs={"region_name": region} if region else {},
-            config_kwargs={
-                "retries": {"total_max_attempts": 1},
-                "max_pool_connections": _CONNECTIONS,
-                "read_timeout": None,
-                "connect_timeout": retry_policy.call_seconds,
-                # Several stores reject the default checksums. Our read-back check covers more.
-                "request_checksum_calculation": "when_required",
-                "response_checksum_validation": "when_required",
-                "s3": {"payload_signing_enabled": False},
-            },
-            use_listings_cache=False,
-            skip_instance_cache=True,
-        )
+        self._checksum_every_upload = self._delete_with_md5 = False
 
     def read(self, key: str, offset: int, length: int) -> bytes:
         return self._get(key, offset, length)[0]
@@ -70,10 +56,22 @@ class S3Backend(Backend):
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
         # Records are tiny and read often, so they stay in the default storage class.
         storage_class = self._options.storage_class if bulk else None
-        self._put(key, data, {"StorageClass": storage_class}, checksum=not bulk)
+        try:
+            self._put(key, data, {"StorageClass": storage_class}, checksum=not bulk)
+        except DeniedError:
+            # Where this key may not replace objects, the retry after a lost reply is denied.
+            if self._content_if_readable(key, len(data) + 1) != data:
+                raise
 
     def create(self, key: str, data: bytes) -> None:
-        self._put(key, data, {"IfNoneMatch": "*"}, checksum=True)
+        try:
+            self._put(key, data, {"IfNoneMatch": "*"}, checksum=True)
+        except DeniedError:
+            # Google Cloud Storage ignores the condition, and denies a replacement to a key that
+            # cannot delete. It would let another key overwrite, so this is not KeyExistsError.
+            if self._content_if_readable(key, 1) is None:
+                raise
+            raise CreateUnsupportedError(key) from None
 
     def stat(self, key: str) -> Stored | None:
         async def head() -> Stored:
@@ -87,52 +85,81 @@ class S3Backend(Backend):
         return None
 
     def objects(self, folder: str, prefix: str = "", limit: int | None = None) -> list[Stored]:
-        found = [
-            _stored(item["Key"], item["Size"], item)
-            for page in self._pages(f"{folder}/{prefix}", limit)
-            for item in page.get("Contents", ())
-            if not item["Key"].endswith("/")
-        ]
-        return sorted(found)[:limit]
+        def objects_in(page: Any) -> Iterator[Stored]:
+            found = (
+                _stored(item["Key"], item["Size"], item)
+                for item in page.get("Contents", ())
+                if not item["Key"].endswith("/")
+            )
+            return (stored for stored in found if stored.name.startswith(prefix))
+
+        # A directory bucket can only be listed by whole folders.
+        start = f"{folder}/" if _in_directory_bucket(folder) else f"{folder}/{prefix}"
+        return sorted(self._list(start, objects_in, limit))[:limit]
 
     def children(self, folder: str, limit: int | None = None) -> list[str]:
         skip = len(f"{folder}/".partition("/")[2])
-        names: list[str] = []
-        for page in self._pages(f"{folder}/", limit):
-            names += (item["Key"][skip:] for item in page.get("Contents", ()))
-            names += (item["Prefix"][skip:] for item in page.get("CommonPrefixes", ()))
-        return sorted(filter(None, names))[:limit]
 
-    def delete(self, keys: Sequence[str]) -> None:
-        for start in range(0, len(keys), _PAGE):
-            self._delete_page(keys[start : start + _PAGE])
+        def names_in(page: Any) -> Iterator[str]:
+            paths = [item["Key"] for item in page.get("Contents", ())]
+            paths += (item["Prefix"] for item in page.get("CommonPrefixes", ()))
+            return (path[skip:] for path in paths if path[skip:])
 
-    def _delete_page(self, keys: Sequence[str]) -> None:
-        bucket = keys[0].partition("/")[0]
-        listed = {"Objects": [{"Key": key.partition("/")[2]} for key in keys], "Quiet": True}
-        reply = self._call(
-            keys[0],
-            lambda: self._client.delete_objects(Bucket=bucket, Delete=listed),
-            size=len(keys) * 1000,
-        )
-        for error in reply.get("Errors", ()):
-            if error.get("Code") != "NoSuchKey":
-                place = self._describe(f"{bucket}/{error.get('Key')}")
-                raise UnavailableError(
-                    f"{place} could not be deleted: {error.get('Code')}",
-                    "Use a key that has s3:DeleteObject, and check for an object lock.",
-                )
+        return sorted(self._list(f"{folder}/", names_in, limit))[:limit]
 
-    def _pages(self, start: str, limit: int | None) -> Iterator[Any]:
+    def delete(self, keys: Sequence[str]) -> list[str]:
+        pages = (keys[start : start + _PAGE] for start in range(0, len(keys), _PAGE))
+        return [key for page in pages for key in self._delete_page(page)]
+
+    def _delete_page(self, keys: Sequence[str]) -> list[str]:
+        bucket, hidden = keys[0].partition("/")[0], list[str]()
+        left = [{"Key": key.partition("/")[2]} for key in keys]
+
+        async def delete_what_is_left() -> None:
+            reply = await self._client.delete_objects(Bucket=bucket, Delete={"Objects": left})
+            marked = (item for item in reply.get("Deleted", ()) if item.get("DeleteMarker"))
+            hidden.extend(f"{bucket}/{item.get('Key')}" for item in marked)
+            # A reply with status 200 can still report a failure for each key.
+            if failed := [e for e in reply.get("Errors", ()) if e.get("Code") != "NoSuchKey"]:
+                again = {error.get("Key") for error in failed}
+                left[:] = [item for item in left if item["Key"] in again] or left
+                raise classify_undeleted(failed, lambda path: self._describe(f"{bucket}/{path}"))
+
+        while True:
+            with_md5 = self._delete_with_md5
+            try:
+                self._call(keys[0], delete_what_is_left, size=len(keys) * 1000)
+                return hidden
+            except ChecksumRequiredError:
+                if with_md5:
+                    raise _checksum_rejected(self._describe(keys[0])) from None
+                self._delete_with_md5 = True
+
+    def _choose_delete_checksum(self, request: Any, **_: object) -> None:
+        """botocore sends CRC32 with a list of keys to delete. Older servers know only MD5."""
+        if self._delete_with_md5:
+            for name in ("x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm", "Content-MD5"):
+                del request.headers[name]
+            request.headers["Content-MD5"] = _md5(request.body)
+
+    def _list(
+        self, start: str, entries_in: Callable[[Any], Iterator[Answer]], limit: int | None
+    ) -> list[Answer]:
+        """Stops at `limit` only if the server lists in order. Otherwise any page may be first."""
         bucket, _, prefix = start.partition("/")
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
-        size, seen, tokens = min(limit or _PAGE, _PAGE), 0, set()
+        if _in_directory_bucket(start):
+            limit = None
+        found, keys, tokens = list[Answer](), list[str](), set[str]()
         while True:
-            page = self._call(start, lambda: self._page(size, query), size=size * 300)
-            yield page
-            seen += len(page.get("Contents", ())) + len(page.get("CommonPrefixes", ()))
-            if not page["IsTruncated"] or (limit is not None and seen >= limit):
-                return
+            size = min(limit or _PAGE, _PAGE)
+            page = self._call(start, partial(self._page, size, query), size=size * 300)
+            found += entries_in(page)
+            keys = keys[-1:] + [item["Key"] for item in page.get("Contents", ())]
+            if keys != sorted(keys):
+                limit = None
+            if not page["IsTruncated"] or (limit is not None and len(found) >= limit):
+                return found
             if (token := page.get("NextContinuationToken")) is None or token in tokens:
                 raise UnavailableError(
                     f"The listing of {self._describe(start)} broke off", "Try again."
@@ -172,16 +199,19 @@ class S3Backend(Backend):
             stored = self.stat(key)
             return b"", stored.tag if stored else ""
 
+    def _content_if_readable(self, key: str, limit: int) -> bytes | None:
+        with suppress(MissingKeyError, DeniedError):
+            return self.read(key, 0, limit)
+        return None
+
     def _put(self, key: str, data: bytes, extra: dict[str, str | None], *, checksum: bool) -> None:
-        options, with_md5 = self._options, checksum or self._send_md5
+        options, checksum = self._options, checksum or self._checksum_every_upload
         extra = {
             **extra,
             "ServerSideEncryption": options.sse,
             "SSEKMSKeyId": options.sse_kms_key_id,
+            **(_checksum_argument(key, data) if checksum else {}),
         }
-        if with_md5:
-            digest = hashlib.md5(data, usedforsecurity=False).digest()
-            extra["ContentMD5"] = base64.b64encode(digest).decode()
         given = {name: value for name, value in extra.items() if value is not None}
         try:
             self._call(
@@ -191,9 +221,9 @@ class S3Backend(Backend):
                 conditional="IfNoneMatch" in given,
             )
         except ChecksumRequiredError:
-            if with_md5:
-                raise UnavailableError(f"{self._describe(key)} rejects Content-MD5") from None
-            self._send_md5 = True
+            if checksum:
+                raise _checksum_rejected(self._describe(key)) from None
+            self._checksum_every_upload = True
             self._put(key, data, extra, checksum=True)
 
     def _request(self, method: str, key: str, **arguments: object) -> Awaitable[Any]:
@@ -229,7 +259,7 @@ class S3Backend(Backend):
     ) -> Answer:
         """Run a request with a deadline for its size. Give up early if the endpoint is dead."""
         policy = self._retrier.retry_policy
-        await asyncio.wait_for(self._connect(), policy.silence_seconds)
+        await asyncio.wait_for(self._connect(key), policy.silence_seconds)
         task = asyncio.ensure_future(request())
         try:
             async with asyncio.timeout(policy.deadline(size)):
@@ -249,13 +279,16 @@ class S3Backend(Backend):
             return not isinstance(classify(error, key, "", self._options), TransientError)
         return True
 
-    async def _connect(self) -> None:
-        client = await self._fs.set_session()
+    async def _connect(self, key: str) -> None:
+        try:
+            client = await signed_in_client(self._fs)
+        except Exception as error:
+            raise classify_sign_in(error, self._describe(key), self._options) from error
         if client is not self._client:
-            if client.meta.endpoint_url.startswith("https:"):
-                _require_usable_ca_bundle(self._fs.session.get_config_variable("ca_bundle"))
-            client.meta.events.register("before-sign.s3", _drop_expect_header)
-            client.meta.events.register("before-call.s3.HeadBucket", _forbid_redirect)
+            prepare(client, self._fs)
+            client.meta.events.register(
+                "before-sign.s3.DeleteObjects", self._choose_delete_checksum
+            )
             self._client = client
 
     def _describe(self, key: str) -> str:
@@ -263,34 +296,26 @@ class S3Backend(Backend):
         return f"s3://{key}" + (f" at {without_secrets(endpoint)}" if endpoint else "")
 
 
-def _session(profile: str | None) -> Any:
-    session = AioSession(profile=profile)
-    with suppress(BotoCoreError):  # creating the client raises the same error, and reports it
-        # Otherwise botocore scans the folders of all AWS services, which slows start-up.
-        loader = session.get_component("data_loader")
-        loader.list_available_services = lambda type_name: _SERVICES
-    return session
+def _in_directory_bucket(key: str) -> bool:
+    return key.partition("/")[0].endswith(_DIRECTORY_BUCKETS)
 
 
-def _drop_expect_header(request: Any, **_: object) -> None:
-    """Do not wait for `100 Continue`, which costs a round trip and has no timeout."""
-    del request.headers["Expect"]
+def _checksum_argument(key: str, data: bytes) -> dict[str, str]:
+    """MD5 is the one checksum that all other stores know, but directory buckets refuse it."""
+    if _in_directory_bucket(key):
+        return {"ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
+    return {"ContentMD5": _md5(data)}
 
 
-def _forbid_redirect(context: dict[str, Any], **_: object) -> None:
-    """Stop HeadBucket from following redirects: one that names no region would loop forever."""
-    context.setdefault("s3_redirect", {})["redirected"] = True
+def _md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
-def _require_usable_ca_bundle(path: str | None) -> None:
-    try:
-        if path:
-            ssl.create_default_context(cafile=path)
-    except OSError as error:
-        raise UsageError(
-            f"The CA bundle {path} cannot be used: {error.strerror}",
-            "Point AWS_CA_BUNDLE, or the profile's ca_bundle, at a file of PEM certificates.",
-        ) from None
+def _checksum_rejected(place: str) -> UnavailableError:
+    return UnavailableError(
+        f"{place} asks for a checksum, and rejects the one that was sent",
+        "Check that no proxy in front of it drops request headers.",
+    )
 
 
 def _require_requested_range(reply: Any, offset: int, length: int, received: int) -> None:
