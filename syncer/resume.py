@@ -15,20 +15,26 @@ from manifests import local
 from manifests.agents import table
 from manifests.base.codes import CODES
 from manifests.base.documents import Text
-from manifests.base.errors import ConflictError, NotResumableError, UnavailableError, UsageError
+from manifests.base.errors import (
+    ConflictError,
+    NotResumableError,
+    RunsyncError,
+    UnavailableError,
+    UsageError,
+)
 from manifests.base.findings import Fact, Finding
 from manifests.base.progress import Meter
 from manifests.contract.agent import Agent
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position, State
 from manifests.model.manifest import GENERIC, Time
-from manifests.model.paths import STATE_FOLDER
+from manifests.model.paths import STATE_FOLDER, parent_of, parents_of
 from manifests.model.report import Report, Result
 from manifests.system import disk
 from manifests.system.processes import writers_under
 from manifests.system.scan import scan
 from syncer.inspect.status import status
-from syncer.pull.pull import PullRequest, PullResult, pull
+from syncer.pull.pull import PullRequest, PullResult, UnfitHereError, pull
 from syncer.pull.target import REPLACED, timestamp
 from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
@@ -99,11 +105,13 @@ def start(
         # An agent that names its own directory would not begin in this one, so that is set aside.
         return (_resume if is_pattern(place) else _resume_or_begin)(run, repository, request)
     except NotResumableError as refusal:
-        if not _is_damage(refusal.findings):
+        if isinstance(refusal, UnfitHereError) or not _is_damage(refusal.findings):
             raise
         if not (request.or_fresh or _never_began(run, repository, refusal)):
             can_go_back = repository.head.resumable is not None and not request.fallback
-            also = "--or-fresh starts anew" + "; --fallback takes an earlier snapshot" * can_go_back
+            also = (
+                "--fallback takes an earlier snapshot" if can_go_back else "--or-fresh starts anew"
+            )
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
             raise
         return _start_afresh(run, repository, refusal, keep_name=not is_pattern(place))
@@ -199,15 +207,23 @@ def _resume(run: Run, repository: Repository, request: StartRequest) -> StartRes
     if not (is_here or is_stored):
         return StartResult(directory=str(run.directory), url=repository.url, source="fresh")
     now = status(run, repository.remote) if is_here else None
+    # Any sound snapshot loses less than a fresh start would.
+    fallback = request.fallback or request.or_fresh
     if now is None or now.state in ("behind", "diverged", "unfinished-pull"):
-        return _pulled(pull(run, repository.remote, PullRequest(fallback=request.fallback)))
+        try:
+            return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
+        except NotResumableError as refusal:
+            if now is None or now.verdict == "not-resumable":
+                raise
+            raise UnfitHereError(refusal.message, refusal.remedy, refusal.findings) from None
     report = local.check(run)
+    is_broken = report.verdict == now.verdict == "not-resumable"
     is_only_missing_files = bool(now.changes) and all(c.change == "removed" for c in now.changes)
-    may_pull = is_stored and (request.fallback or is_only_missing_files)
-    if report.verdict == "not-resumable" and may_pull:
-        restoring = PullRequest(fallback=request.fallback, force=request.fallback)
-        return _pulled(pull(run, repository.remote, restoring))
-    _require_resumable(report, str(run.directory))
+    if is_stored and is_broken and fallback and _is_damage(report.findings):
+        return _pulled(pull(run, repository.remote, PullRequest(fallback=True, force=True)))
+    if is_stored and is_only_missing_files and report.verdict == "not-resumable":
+        return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
+    _require_resumable(report, str(run.directory), is_broken=is_broken)
     newest = now.newest if now.state == "up-to-date" else None
     return StartResult(
         directory=str(run.directory),
@@ -222,12 +238,12 @@ def _resume(run: Run, repository: Repository, request: StartRequest) -> StartRes
 
 
 def _pulled(result: PullResult) -> StartResult:
-    _require_resumable(result, result.directory)
+    _require_resumable(result, result.directory, is_broken=False)
     lost = []
     if result.instead_of is not None:
         lost.append(f"the work after snapshot {result.snapshot}, which is not resumable")
     if result.set_aside:
-        lost.append(f"the changes made here, which are now in {result.set_aside_in}")
+        lost.append(f"the files that only this machine had, which are now in {result.set_aside_in}")
     return StartResult(
         directory=result.directory,
         url=result.url,
@@ -241,11 +257,13 @@ def _pulled(result: PullResult) -> StartResult:
     )
 
 
-def _require_resumable(report: Report, directory: str) -> None:
+def _require_resumable(report: Report, directory: str, *, is_broken: bool) -> None:
+    """`is_broken`: the files alone fail, whatever the machine."""
     if not report.resumable:
-        kind = NotResumableError if report.verdict == "not-resumable" else UnavailableError
-        verdict = "is not resumable" if kind is NotResumableError else "could not be checked"
-        message = f"Not started: {directory} {verdict}"
+        kind: type[RunsyncError] = NotResumableError if is_broken else UnfitHereError
+        message = f"Not started: {directory} is not resumable"
+        if report.verdict == "unchecked":
+            kind, message = UnavailableError, f"Not started: {directory} could not be checked"
         raise kind(message, report.findings[0].remedy, report.findings)
 
 
@@ -258,8 +276,8 @@ def _start_afresh(
     url, head = repository.url, repository.head
     lost = [f"all earlier work ({refusal.message}{reasons})"]
     if run.directory.exists():
-        own = _agent_of(run, repository).own_folder(run.directory)
-        lost.append(f"the old files, which are now in {_set_aside(run.directory, own)}")
+        kept_in = _set_aside(run.directory, _agent_of(run, repository))
+        lost.append(f"the old files, which are now in {kept_in}")
     follows = None
     if head.number:
         follows = Position(snapshot=0, record=head.number, id="", manifest="", skipped=head.tip)
@@ -277,18 +295,27 @@ def _agent_of(run: Run, repository: Repository) -> Agent:
     return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
 
 
-def _set_aside(directory: Path, only: str | None) -> Path:
-    """Move the directory away, as some agents must create it. Failing that, move its contents."""
-    when = timestamp()
-    if only is None and not Path.cwd().is_relative_to(directory):
+def _set_aside(directory: Path, agent: Agent) -> Path:
+    """Move the directory away, as some agents must create it. Failing that, move its contents.
+
+    A user's project, and this machine's settings and logins, stay where they are.
+    """
+    when, own = timestamp(), agent.own_folder(directory)
+    paths = [p for p in scan(directory, ()).stats if own in (None, p.partition("/")[0])]
+    logins = filter(agent.is_login, paths) if agent.shares_directory else ()
+    staying = {*filter(agent.machine_part, paths), *logins}
+    if not (own or staying or Path.cwd().is_relative_to(directory)):
         with suppress(OSError):  # a mount point, or a parent that is not writable
             return directory.rename(directory.with_name(f".{directory.name}.replaced-{when}"))
     state = directory / STATE_FOLDER
     kept = state / REPLACED / when
     disk.make_folders(state)
     disk.make_folders(kept / STATE_FOLDER)
-    old = [child for child in directory.iterdir() if only in (None, child.name)]
-    for child in (*old, *state.iterdir()):
-        if child not in (state, state / REPLACED, directory / "lost+found"):
-            os.rename(child, kept / child.relative_to(directory))
+    holding = {None, *(folder for path in staying for folder in parents_of(path))}
+    staying |= {*filter(None, holding), "lost+found"}
+    old = [directory / p for p in paths if parent_of(p) in holding and p not in staying]
+    for child in (*filter(os.path.lexists, old), *state.iterdir()):
+        if child != state / REPLACED:
+            disk.make_folders((place := kept / child.relative_to(directory)).parent)
+            os.rename(child, place)
     return kept

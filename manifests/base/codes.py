@@ -314,6 +314,11 @@ CODES = {
         "A password was given, but the stored run is not encrypted.",
         "If it should be, do not trust this store; push to a new URL with --encrypt.",
     ),
+    "work-set-aside": Code(
+        "warns",
+        "A pull moved files to .runsync/replaced/, because the store's history lacks their work.",
+        "Copy back what you still need, push, and delete that folder.",
+    ),
     "local-change": Code(
         "blocks",
         "A pull would overwrite or mix with a change made here.",

@@ -55,6 +55,7 @@ class CaptureRequest:
 
     hashes: bool = True
     verdict: bool = True
+    only_compared: bool = False  # with the last manifest, so hash the files as that one did
     sink: Sink | None = None
     cache: StatCache = field(default_factory=StatCache)
     scratch_parent: Path | None = None
@@ -131,8 +132,8 @@ def _attempt(
     nested = find_by_files(run.directory, paths, agent)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
-    leave_out_machine_files(listing, agent)
     file_rules, held_back = WithNested(agent, nested) if nested else agent, {}
+    leave_out_machine_files(listing, file_rules)
     if not run.options.include_logins:
         leave_out_logins(listing, file_rules)
         held_back = hold_back(listing, table.may_be_login)
@@ -211,7 +212,8 @@ def _judge_nested(
 def _login_policy(run: Run, request: CaptureRequest, agent: Agent) -> LoginPolicy:
     if not request.hashes:  # nothing is stored or compared, so no copy is needed
         return LoginPolicy(agent, None, include=True)
-    is_recorded = request.sink is not None or (request.verdict and not request.wanted)
+    only_compared = request.only_compared or request.wanted or not request.verdict
+    is_recorded = request.sink is not None or not only_compared
     include = run.options.include_logins if is_recorded else None
     return LoginPolicy(agent, run.last_header, include, request.wanted)
 

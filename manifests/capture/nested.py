@@ -72,6 +72,8 @@ class WithNested(Agent):
         self.name, self._outer, self._nested = outer.name, outer, nested
         if any(agent.follows_databases for agent in (outer, *nested.values())):
             self.follows_databases = self._follows_databases
+        if any(agent.is_machine_file for agent in (outer, *nested.values())):
+            self.is_machine_file = self._is_machine_file
 
     def is_index(self, path: str) -> bool:
         agent, path = self._owner(path)
@@ -92,6 +94,10 @@ class WithNested(Agent):
     def _follows_databases(self, path: str) -> bool:
         agent, path = self._owner(path)
         return agent.follows_databases is not None and agent.follows_databases(path)
+
+    def _is_machine_file(self, path: str) -> bool:
+        agent, path = self._owner(path)
+        return agent.is_machine_file is not None and agent.is_machine_file(path)
 
     def _owner(self, path: str) -> tuple[Agent, str]:
         folder = folder_of(path, self._nested)

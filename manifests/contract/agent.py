@@ -1,6 +1,7 @@
 """The interface of an agent's rules, in four parts. The defaults are the generic rules."""
 
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from manifests.base.findings import Fact, Finding, Session
 from manifests.contract.view import RunView
 from manifests.model.manifest import GENERIC, Header, Manifest
-from manifests.model.paths import DATABASE_SUFFIXES, is_near_top
+from manifests.model.paths import DATABASE_SUFFIXES, is_near_top, parents_of
 from manifests.system.machine import PathMap
 from manifests.system.processes import Writer
 
@@ -83,10 +84,22 @@ class FileRules:
     # Paths of files with credentials, which stay on this machine.
     logins: Collection[str] = ()
     # Selects files and folders that belong to one machine, and that the agent makes again.
+    # They are neither stored nor pulled.
     is_machine_file: Callable[[str], bool] | None = None
     # Selects files that indexes or databases refer to. A capture lists and reads them after the
     # databases, so that the copy has no dangling reference.
     follows_databases: Callable[[str], bool] | None = None
+    # Regular expressions for a home's settings, each a file or a folder as a whole. They are
+    # stored, but a pull installs one only where there is none.
+    settings: tuple[str, ...] = ()
+
+    def machine_part(self, path: str) -> str | None:
+        """The setting or machine file that `path` is, or lies in."""
+        if self.settings and (match := re.match(rf"(?:{'|'.join(self.settings)})(?=/|$)", path)):
+            return match[0]
+        if self.is_machine_file is None:
+            return None
+        return min(filter(self.is_machine_file, (path, *parents_of(path))), key=len, default=None)
 
     def own_folder(self, directory: Path) -> str | None:
         """The subfolder with the agent's state, if the rest of `directory` is a user's project."""

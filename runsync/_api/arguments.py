@@ -39,6 +39,10 @@ def run_options(arguments: Mapping[str, Any]) -> RunOptions:
     return RunOptions(**given)
 
 
+def setting_names(take: str | Sequence[str]) -> list[str]:
+    return [os.path.normpath(name) for name in _as_tuple(take)]
+
+
 def local_path(directory: StrPath) -> Path:
     text = os.fspath(directory)
     if is_url(text):

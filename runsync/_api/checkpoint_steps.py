@@ -53,4 +53,6 @@ def push_checkpoint(
 
 @isolated
 def keep_only(last: int, target: Target) -> None:
-    prune(reopen_remote(target.url, target.store), Policy(last=last), DEFAULT_GRACE, dry_run=False)
+    """Nobody chose to delete the work that this job started over, so that stays."""
+    policy = Policy(last=last, overridden=True)
+    prune(reopen_remote(target.url, target.store), policy, DEFAULT_GRACE, dry_run=False)

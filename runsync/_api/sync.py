@@ -17,6 +17,7 @@ from runsync._api.arguments import (
     remote_of,
     required_remote_of,
     run_options,
+    setting_names,
 )
 from runsync._process.isolation import isolated
 from syncer.inspect.status import LogResult, StatusResult, read_log
@@ -76,6 +77,7 @@ def pull(
     as_is: bool = False,
     fallback: bool = False,
     salvage: bool = False,
+    take: Sequence[str] = (),
     force: bool = False,
     deep: bool = False,
     jobs: int | None = None,
@@ -94,7 +96,7 @@ def pull(
     refuse_overlap(place, address)
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
-    request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
+    request = PullRequest(at, force, fallback, salvage, as_is, dry_run, setting_names(take))
     return pull_run(run, required_remote_of(run, url, store, "pull"), request)
 
 

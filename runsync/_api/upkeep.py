@@ -14,6 +14,7 @@ from runsync._api.arguments import (
     open_remote,
     open_run,
     run_options,
+    setting_names,
 )
 from runsync._api.durations import Seconds, duration
 from runsync._process.isolation import isolated
@@ -74,6 +75,7 @@ def restore(
     as_is: bool = False,
     fallback: bool = False,
     salvage: bool = False,
+    take: Sequence[str] = (),
     force: bool = False,
     deep: bool = False,
     jobs: int | None = None,
@@ -83,7 +85,7 @@ def restore(
 ) -> RunsResult[PullResult]:
     """Pull each run under `url` into `root`/NAME. A run that fails does not stop the others."""
     options = run_options(locals())
-    request = PullRequest(at, force, fallback, salvage, as_is, dry_run)
+    request = PullRequest(at, force, fallback, salvage, as_is, dry_run, setting_names(take))
     prefix, folder = open_remote(url, store), local_path(root).resolve()
     return restore_all(prefix, folder, glob, options, request, Meter(progress))
 

@@ -110,6 +110,12 @@ pulling = together(
     flag("--as-is", "Do not adapt the run's paths to this machine."),
     flag("--fallback", "If the newest snapshot is not resumable, take the last that is."),
     flag("--salvage", "Restore the files that are intact, even if the run is not resumable."),
+    click.option(
+        "--take",
+        metavar="NAME",
+        multiple=True,
+        help="Replace this machine's own setting, such as settings.json, with the stored one.",
+    ),
     flag("--force", "Move local changes into .runsync/replaced/ and continue."),
 )
 connection = together(

@@ -73,7 +73,7 @@ def pull(**flags: Any) -> int:
 def status(**flags: Any) -> int:
     """Show what changed in DIR since the last push or pull, and whether the store is newer.
 
-    Exits 3 if both the directory and the store have changed.
+    Exits 3 if both the directory and the store have changed, and 1 if the store is damaged.
 
     \b
     Example:
@@ -132,6 +132,8 @@ def _show_pull(console: Console, result: "runsync.PullResult") -> None:
     if result.instead_of is not None:
         console.line(f"  fell back: the work after snapshot {result.snapshot} is not in this copy")
     console.some([[f"  adapted: {each.path}: {each.change}"] for each in result.adapted], most=50)
+    if result.kept:
+        console.line(f"  kept as on this machine (--take NAME replaces): {', '.join(result.kept)}")
     if result.set_aside:
         moved = "would be moved to" if result.dry_run else "moved to"
         console.line(
@@ -145,6 +147,7 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
     here, url, newest = result.directory, result.url, result.newest
     changes = count(len(result.changes), "change")
     since = f"{changes} since snapshot {result.snapshot}"
+    since = since if result.changes else "no file changed, but a push would store a new snapshot"
     fallback = ["--fallback"] if newest and newest.verdict == "not-resumable" else []
     headline, colour, advice = {
         "up-to-date": (f"Up to date with snapshot {result.snapshot} of {url}", "green", ""),
@@ -162,7 +165,11 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
             command("runsync", "pull", url or "URL", here),
         ),
     }[result.state]
+    if result.verdict == "not-resumable" and result.state in ("ahead", "not-pushed"):
+        headline, colour = f"{headline}, and NOT resumable", "red"
+        advice = command("runsync", "check", here)
     console.line(Styled(headline, colour, bold=True), " (the run is live)" * result.live)
+    console.findings(result.findings)
     if newest is not None:
         saved = f", saved {age(newest.created)} on {newest.host}"
         console.line(f"  newest snapshot: {newest.number}, ", verdict(newest), saved)

@@ -38,6 +38,13 @@ def _in_every_zone(moment: datetime) -> datetime:
 Created = Annotated[Time, AfterValidator(_in_every_zone)]
 
 
+class Lineage(Model):
+    """From record `since` on, every snapshot is an ancestor unless it is in `overridden`."""
+
+    since: Number
+    overridden: Ranges = []
+
+
 class Snapshot(Model):
     """`root` locates the manifest. `packs` adds those still uploading when the root was built."""
 
@@ -56,6 +63,7 @@ class Snapshot(Model):
     size: Size
     root: StoredList[Chunk]
     packs: StoredDict[PackName, PackInfo]
+    lineage: Lineage | None = None
 
 
 class Record(Model):

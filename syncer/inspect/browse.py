@@ -16,7 +16,8 @@ from manifests.base.text import command
 from manifests.base.workers import usable_cores
 from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run
-from manifests.model.compare import differences
+from manifests.directory.state import State
+from manifests.model.compare import differences, local_changes
 from manifests.model.manifest import Entry, Kind, Manifest, Time
 from manifests.model.report import Result
 from manifests.sqlite.health import connect_immutable, quoted, table_names
@@ -115,6 +116,7 @@ def cat(
     remote: Remote, path: str, at: At | None, output: BinaryIO | None, meter: Meter
 ) -> CatResult:
     def read(repository: Repository, snapshot: Snapshot) -> CatResult:
+        _refuse_stale(repository, at)
         manifest, assembly = _open(repository, snapshot, meter)
         entry = manifest.entries.get(path.removeprefix("./").rstrip("/"))
         if entry is None:
@@ -142,6 +144,15 @@ class _Opened(NamedTuple):
     side: Side
     manifest: Manifest
     source: Callable[[Entry], Path]
+    snapshot_id: str = ""
+    state: State | None = None
+
+    def synced(self, snapshot_id: str) -> Manifest | None:
+        """For a directory at that snapshot, its files as they were pushed or pulled."""
+        if self.state is None or not snapshot_id:
+            return None
+        at = [each for each in self.state.ledger.positions.values() if each.id == snapshot_id]
+        return self.state.kept_manifest(at[0].manifest) if at else None
 
 
 Comparand = Run | tuple[Remote, At | None]
@@ -150,7 +161,13 @@ Comparand = Run | tuple[Remote, At | None]
 def diff(old: Comparand, new: Comparand, meter: Meter) -> DiffResult:
     with ExitStack() as stack:
         before, after = (stack.enter_context(_opened(side, meter)) for side in (old, new))
-        changes = path_changes(differences(before.manifest.entries, after.manifest.entries))
+        found = differences(before.manifest.entries, after.manifest.entries)
+        for local, stored in ((before, after), (after, before)):
+            if synced := local.synced(stored.snapshot_id):
+                # What a pull adapted to this machine is no change, as it is none for `status`.
+                changed = {each.path for each in local_changes(synced, local.manifest)}
+                found = iter([each for each in found if each.path in changed])
+        changes = path_changes(found)
         changes = [_with_tables(change, before, after) for change in changes]
     return DiffResult(old=before.side, new=after.side, changes=changes)
 
@@ -163,10 +180,15 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
             capture(side, CaptureRequest(verdict=False, cache=side.state.stat_cache())) as got,
         ):
             here = Side(place=str(side.directory), snapshot=None)
-            yield _Opened(here, got.manifest, got.view.source)
+            yield _Opened(here, got.manifest, got.view.source, state=side.state)
         return
     remote, at = side
-    snapshot, (manifest, assembly) = with_snapshot(remote, at, lambda r, s: (s, _open(r, s, meter)))
+
+    def read(repository: Repository, snapshot: Snapshot) -> tuple[Snapshot, Manifest, Assembly]:
+        _refuse_stale(repository, at)
+        return snapshot, *_open(repository, snapshot, meter)
+
+    snapshot, manifest, assembly = with_snapshot(remote, at, read)
     with Scratch() as scratch:
 
         def download(entry: Entry) -> Path:
@@ -175,7 +197,9 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
                 opened.writelines(_bytes_of(entry, assembly))
             return file
 
-        yield _Opened(Side(place=remote.url, snapshot=snapshot.number), manifest, download)
+        yield _Opened(
+            Side(place=remote.url, snapshot=snapshot.number), manifest, download, snapshot.id
+        )
 
 
 def _with_tables(change: PathChange, before: _Opened, after: _Opened) -> PathChange:
@@ -202,6 +226,13 @@ def _row_counts(side: _Opened, path: str) -> dict[str, int]:
             }
     except (sqlite3.Error, UnicodeError):
         return {}
+
+
+def _refuse_stale(repository: Repository, at: At | None) -> None:
+    """Below a damaged record, an older snapshot must not pass for the newest."""
+    if at is None:
+        listing = command("runsync", "log", repository.url)
+        repository.refuse_damaged_head(f"Choose a snapshot with --at, from {listing}")
 
 
 def _open(repository: Repository, snapshot: Snapshot, meter: Meter) -> tuple[Manifest, Assembly]:

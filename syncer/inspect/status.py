@@ -6,18 +6,26 @@ from typing import Literal
 
 from manifests.base.documents import Model, Text
 from manifests.base.errors import ExitCode
-from manifests.base.findings import Fact, Finding, Verdict
+from manifests.base.findings import Fact, Finding, Verdict, finding
 from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.model.compare import Change, Difference, local_changes
 from manifests.model.manifest import GENERIC, Time
-from manifests.model.report import Result
+from manifests.model.report import Result, stored_verdict
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
+from syncer.repository.confirm import is_intact
 from syncer.repository.history import history
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository, open_repository
-from syncer.tracking.relation import Ancestry, find_ancestry, relate
+from syncer.tracking.relation import (
+    Ancestry,
+    Relation,
+    equal_newest,
+    find_ancestry,
+    has_changed,
+    relate,
+)
 
 SyncState = Literal["up-to-date", "ahead", "behind", "diverged", "not-pushed", "unfinished-pull"]
 
@@ -55,7 +63,10 @@ class PathChange(Model):
 
 
 class StatusResult(Result):
-    """`snapshot` is the one that the directory descends from."""
+    """`snapshot` is the one that the directory descends from.
+
+    `verdict` is that of the directory's files, and `findings` are about damage in the store.
+    """
 
     directory: Text
     url: Text | None
@@ -64,10 +75,12 @@ class StatusResult(Result):
     newest: SnapshotInfo | None
     changes: list[PathChange]
     live: bool
+    verdict: Verdict
+    findings: list[Finding]
 
     def _exit_code(self) -> int:
         codes = {"diverged": ExitCode.CONFLICT, "unfinished-pull": ExitCode.NOT_RESUMABLE}
-        return codes.get(self.state, ExitCode.OK)
+        return codes.get(self.state, ExitCode.NOT_RESUMABLE if self.findings else ExitCode.OK)
 
 
 class LogResult(Result):
@@ -105,29 +118,46 @@ def path_changes(found: Iterable[Difference]) -> list[PathChange]:
 
 
 def status(run: Run, remote: Remote | None) -> StatusResult:
-    state = run.state
+    state, jobs = run.state, run.options.threads
     with state.locked(run.meter, writing=False):
         repository = open_repository(remote) if remote else None
         head = repository.head if repository else Head()
         ancestry = find_ancestry(state.ledger, repository) if repository else Ancestry("unrelated")
         position = ancestry.position
         before = state.kept_manifest(position.manifest) if position else state.intact_manifest()
-        with capture(run, CaptureRequest(verdict=False, cache=state.stat_cache())) as now:
-            changes = path_changes(local_changes(before, now.manifest)) if before else []
-            live = now.agent.is_live(now.view)
-        # A missing file is not local work, so it does not turn "behind" into "diverged".
-        has_work = before is None or any(change.change != "removed" for change in changes)
-        changed = has_work or (bool(changes) and ancestry.status == "current")
-        found = "unfinished-pull" if state.journal() else relate(head, ancestry, changed=changed)
+        with capture(run, CaptureRequest(cache=state.stat_cache(), only_compared=True)) as captured:
+            now = captured.manifest
+            live = captured.agent.is_live(captured.view)
+        relation = relate(head, ancestry, changed=has_changed(head, ancestry, before, now))
+        number = position.snapshot if position else None
+        if repository and relation == "diverged" and (same := equal_newest(repository, now, jobs)):
+            relation, number, before = "up-to-date", same.number, now
+        is_unfinished = state.journal() is not None
+    damage = _damage(repository, check_packs=relation == "up-to-date") if repository else []
     return StatusResult(
         directory=str(run.directory),
         url=repository.url if repository else None,
-        state=found,
-        snapshot=position.snapshot if position else None,
+        state="unfinished-pull" if is_unfinished else _to_heal(relation, damage),
+        snapshot=number,
         newest=describe(repository, head.newest) if repository and head.newest else None,
-        changes=changes,
+        changes=path_changes(local_changes(before, now)) if before else [],
         live=live,
+        verdict=stored_verdict(now.header),
+        findings=damage,
     )
+
+
+def _to_heal(relation: Relation, damage: list[Finding]) -> Relation:
+    return "ahead" if damage and relation == "up-to-date" else relation
+
+
+def _damage(repository: Repository, *, check_packs: bool) -> list[Finding]:
+    """What would stop a pull of the newest snapshot, as far as a push would notice it."""
+    newest, damage = repository.head.newest, repository.record_damage()
+    damage += repository.scrub_damage(newest) if newest else []
+    if newest and check_packs and not damage and not is_intact(repository, newest):
+        damage.append(finding("stored-bytes-damaged", "the newest snapshot has lost packs"))
+    return damage
 
 
 def read_log(remote: Remote, limit: int | None) -> LogResult:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from operator import attrgetter
 
 from manifests.base.errors import UsageError
-from syncer.format.records import Snapshot
+from syncer.format.records import Snapshot, within
 from syncer.repository.dates import CLOCK_SKEW
 
 _PERIODS = {"hourly": "%Y-%m-%d %H", "daily": "%Y-%m-%d", "weekly": "%G-%V", "monthly": "%Y-%m"}
@@ -20,6 +21,8 @@ class Policy:
     daily: int | None = None
     weekly: int | None = None
     monthly: int | None = None
+    # Also keep the last snapshot of each line of work that another was pushed over.
+    overridden: bool | None = None
 
     def __post_init__(self) -> None:
         given = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
@@ -57,4 +60,8 @@ def to_keep(
             for snapshot in alike if (periods := getattr(policy, name)) else ():
                 best.setdefault(saved(snapshot).astimezone(UTC).strftime(period_format), snapshot)
             kept += [best[period] for period in sorted(best, reverse=True)[:periods]]
+    lineage = snapshots[0].lineage if policy.overridden and snapshots else None
+    for line in lineage.overridden if lineage else ():
+        for among in (snapshots, resumable):
+            kept += islice((s for s in among if within([line], s.record)), 1)
     return {snapshot.record for snapshot in kept}

@@ -5,18 +5,19 @@ from typing import NamedTuple
 
 from manifests.model.manifest import Entry, Manifest
 from manifests.model.paths import SIDECARS, parents_of, sidecar_owner
+from syncer.pull.clearance import Clearance, Fate
 
 ANY_STATE = "*"
 
 
 class PullPlan(NamedTuple):
     conflicts: dict[str, str]  # path -> why
-    strays: list[str]  # sidecars whose database is missing, and files that hold no work
+    strays: list[str]  # set aside without asking: see `Clearance`; or a sidecar with no database
     remove: list[str]
 
     @property
     def aside(self) -> list[str]:
-        """The paths that are moved to `.runsync/replaced/`, since no snapshot has them."""
+        """The paths that are moved to `.runsync/replaced/`, since they would otherwise be lost."""
         return sorted({*self.conflicts, *self.strays})
 
 
@@ -26,8 +27,9 @@ def plan_pull(
     replaceable: Mapping[str, Entry],
     journal: Mapping[str, Sequence[str]],
     is_shared: Callable[[str], bool],
+    clearance: Clearance,
 ) -> PullPlan:
-    """A local file may be overwritten or removed only if `replaceable` or `journal` has it."""
+    """A local file goes only if `journal` has it, or if `replaceable` has it and it is cleared."""
     plan, staying = PullPlan({}, [], []), []
     absent_databases = {p for p, e in wanted.items() if e.kind == "database"} - local.entries.keys()
     for path, entry in local.entries.items():
@@ -35,19 +37,25 @@ def plan_pull(
         if new is not None and new.identity == entry.identity:
             continue
         states = journal.get(path, ())
-        is_unchanged = before is not None and before.identity == entry.identity
-        may_go = is_unchanged or entry.identity in states or ANY_STATE in states
+        fate: Fate = "refuse"
+        why = "was changed here" if before else "is here and was never pushed"
+        if entry.identity in states or ANY_STATE in states:
+            fate = "discard"
+        elif before is not None and before.identity == entry.identity:
+            fate, why = clearance.fate(entry, new), clearance.why
         if new is None and sidecar_owner(path) in absent_databases:
-            (plan.remove if may_go else plan.strays).append(path)
-        elif new is None and before is None and is_shared(path):
-            staying.append(path)
-        elif may_go:
+            (plan.remove if fate == "discard" else plan.strays).append(path)
+        elif fate == "discard":
             if new is None:
                 plan.remove.append(path)
-        elif new is None and entry.kind == "directory":
+        elif new is None and (before is None or fate == "spare") and is_shared(path):
             staying.append(path)
+        elif new is None and entry.kind == "directory":
+            (plan.remove if fate == "spare" else staying).append(path)
+        elif fate == "refuse":
+            plan.conflicts[path] = why
         else:
-            plan.conflicts[path] = "was changed here" if before else "is here and was never pushed"
+            plan.strays.append(path)
     for left in local.header.left_out:
         staying.append(left.path)
         if left.path in wanted and left.reason != "vanished":
@@ -85,7 +93,7 @@ def journal_states(
     written: Collection[Entry],
     removed: Collection[str],
     local: Mapping[str, Entry],
-    conflicts: Collection[str],
+    aside: Collection[str],
 ) -> dict[str, list[str]]:
     """The contents that each path may have if this pull is interrupted.
 
@@ -95,7 +103,7 @@ def journal_states(
     for entry in written:
         states.setdefault(entry.path, set()).add(entry.identity)
     for path in (*(entry.path for entry in written), *removed):
-        if path in local and path not in conflicts:
+        if path in local and path not in aside:
             states.setdefault(path, set()).add(local[path].identity)
             if local[path].kind == "database":
                 states.update({path + end: {ANY_STATE} for end in SIDECARS})

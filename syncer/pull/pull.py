@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -22,20 +21,22 @@ from manifests.directory.state import Position
 from manifests.model.manifest import CHUNK_SIZE, Entry, Manifest, Time
 from manifests.model.report import Report, report_fields
 from manifests.system.machine import host_name
+from syncer.format.lineage import descends_from
 from syncer.format.records import Snapshot, within
-from syncer.format.stored_manifest import DamagedSnapshotError, read_index, read_manifest
-from syncer.pull import stages
+from syncer.format.stored_manifest import read_manifest
+from syncer.pull import machine_files, stages
+from syncer.pull.clearance import Clearance, Direction, Storage, clear
 from syncer.pull.placement import destination, place
 from syncer.pull.plan import PullPlan
 from syncer.pull.stages import Job
 from syncer.pull.target import REPLACED, replaced_folder, target_for
 from syncer.repository.assembly import Assembly
-from syncer.repository.confirm import confirm_packs
-from syncer.repository.history import At, history, snapshots_at, with_snapshot
+from syncer.repository.confirm import is_intact
+from syncer.repository.history import At, history, with_snapshot
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
 from syncer.tracking.cache import StoreCache, recording
-from syncer.tracking.relation import Ancestry, find_ancestry, position_at
+from syncer.tracking.relation import Ancestry, find_ancestry, position_at, snapshot_of
 
 _MAX_FALLBACKS = 20
 
@@ -48,6 +49,7 @@ class PullRequest:
     salvage: bool = False
     as_is: bool = False
     dry_run: bool = False
+    take: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.fallback and self.salvage:
@@ -55,7 +57,10 @@ class PullRequest:
 
 
 class PullResult(Report):
-    """`instead_of` is the snapshot that --fallback passed over."""
+    """`instead_of` is the snapshot that --fallback passed over.
+
+    `kept` are the snapshot's settings that were not written, since this machine keeps its own.
+    """
 
     directory: Text
     url: Text
@@ -69,10 +74,15 @@ class PullResult(Report):
     bytes_received: int
     set_aside: list[Text]
     set_aside_in: Text | None
+    kept: list[Text]
     adapted: list[Adapted]
     salvaged: bool
     resume_command: Text | None
     dry_run: bool
+
+
+class UnfitHereError(NotResumableError):
+    """The run is sound, but this machine or this command line cannot resume it."""
 
 
 class _SnapshotSource(Assembly):
@@ -107,9 +117,8 @@ def _pull_or_fall_back(
     run: Run, request: PullRequest, repository: Repository, wanted: Snapshot
 ) -> PullResult:
     try:
-        if request.at is None and repository.head.unreadable and not request.salvage:
-            message = f"The newest record of {repository.url} is damaged"
-            raise NotResumableError(message, "", repository.record_damage())
+        if request.at is None and not request.salvage:
+            repository.refuse_damaged_head()
         return _pull_snapshot(run, request, _SnapshotSource(run, repository, wanted))
     except NotResumableError as refusal:
         # The position records the tip that --fallback passed over, so the next push may follow it.
@@ -117,14 +126,23 @@ def _pull_or_fall_back(
         repository = repository.refreshed()
         if repository.has_pruned(wanted):
             raise
+        is_sound = wanted.verdict == "resumable" and not _is_store_damage(refusal)
         if request.fallback:
             for earlier in islice(_fallbacks(repository, wanted), _MAX_FALLBACKS):
-                with suppress(NotResumableError):
+                try:
                     source = _SnapshotSource(run, repository, earlier, wanted.number)
                     return _pull_snapshot(run, request, source, skipped)
+                except NotResumableError as other:
+                    is_sound = is_sound or not _is_store_damage(other)
         if refusal.findings and not request.salvage:
             refusal.remedy = _alternatives(run, repository, wanted, tried=request.fallback)
+        if is_sound:
+            raise UnfitHereError(refusal.message, refusal.remedy, refusal.findings) from None
         raise
+
+
+def _is_store_damage(refusal: NotResumableError) -> bool:
+    return any(f.code in ("stored-bytes-damaged", "record-damaged") for f in refusal.findings)
 
 
 def _pull_snapshot(
@@ -140,13 +158,19 @@ def _pull_snapshot(
     placement = place(source.manifest, agent, to, as_is=request.as_is)
 
     with target_for(run, dry_run=request.dry_run) as target:
-        job = Job(run, source, agent, placement, target, request.as_is, request.salvage)
+        kept = machine_files.parts_to_keep(placement, agent, request.take, target.unfinished())
+        incoming = machine_files.without(placement, agent, kept)
+        job = Job(
+            run, source, agent, incoming, target, request.as_is, request.salvage, request.take
+        )
         ancestry = find_ancestry(target.state.ledger, source.repository)
-        replaceable = _replaceable(job, source, ancestry.position)
+        replaceable, clearance = _replaceable(job, source, ancestry.position)
         with stages.capture_local(job, replaceable) as local:
-            plan = stages.plan(job, local, replaceable)
+            here = local.manifest.entries
+            job = job._replace(placement=machine_files.with_local(incoming, agent, here))
+            plan = stages.plan(job, local, replaceable, clearance)
             if not request.force:
-                _refuse_to_lose_work(job, plan, ancestry)
+                _refuse_to_lose_work(job, plan, ancestry, clearance)
             aside_in = replaced_folder(target.state, plan.aside)
             if request.dry_run:
                 outcome = stages.preview(job, local)
@@ -157,7 +181,12 @@ def _pull_snapshot(
                 record = partial(_record, job, source, skipped, local.cache)
                 outcome = stages.install(job, local, plan, judged, aside_in, record)
 
-    report = report_on(outcome.manifest, outcome.findings)
+    found = list(outcome.findings)
+    if clearance.removed in ("spare", "set-aside") and plan.strays:
+        found.append(
+            finding("work-set-aside", f"snapshot {source.snapshot.number} {clearance.why}")
+        )
+    report = report_on(outcome.manifest, found)
     resume = agent.resume_command(run.directory, outcome.manifest.header, run.options.session)
     return PullResult(
         **{**report, "live": False},
@@ -173,6 +202,7 @@ def _pull_snapshot(
         bytes_received=source.reader.received,
         set_aside=plan.aside,
         set_aside_in=str(run.state.folder / aside_in) if plan.aside else None,
+        kept=machine_files.differing(agent, kept, placement.entries, here),
         adapted=list(outcome.notes),
         salvaged=request.salvage and report["verdict"] == "not-resumable",
         resume_command=resume if report["verdict"] == "resumable" else None,
@@ -180,45 +210,67 @@ def _pull_snapshot(
     )
 
 
-def _replaceable(job: Job, source: _SnapshotSource, position: Position | None) -> dict[str, Entry]:
-    """The files as last pushed or pulled, which a pull may overwrite if the store has them too."""
-    if position is None or not _is_still_stored(source, position):
-        return {}
-    manifest = job.target.state.kept_manifest(position.manifest)
-    return manifest.entries if manifest else {}
+def _replaceable(
+    job: Job, source: _SnapshotSource, position: Position | None
+) -> tuple[dict[str, Entry], Clearance]:
+    """The files as last pushed or pulled, and what may become of those that are still the same."""
+    manifest = job.target.state.kept_manifest(position.manifest) if position else None
+    if position is None or manifest is None:
+        return {}, Clearance()
+    direction = _direction(source.snapshot, position)
+    storage = _storage(source, position, is_needed=direction == "earlier")
+    sessions = manifest.header.sessions, source.manifest.header.sessions
+    # A position lists this machine's own settings, which its snapshot may not hold.
+    entries = {p: e for p, e in manifest.entries.items() if not job.is_taken(p)}
+    return entries, clear(direction, storage, *sessions, job.run.options.session)
 
 
-def _is_still_stored(source: _SnapshotSource, position: Position) -> bool:
+def _direction(pulled: Snapshot, position: Position) -> Direction:
+    if pulled.record <= position.record:
+        return "earlier" if pulled.id != position.id else "same"
+    descends = descends_from(pulled, position.record)
+    return "later" if descends is None else "descendant" if descends else "override"
+
+
+def _storage(source: _SnapshotSource, position: Position, *, is_needed: bool) -> Storage:
+    """`is_needed`: only the position's own snapshot has the files, so its packs are confirmed."""
     repository, head = source.repository, source.repository.head
     if position.record in head.unreadable or within(head.damaged, position.record):
-        return False
+        return "damaged"
     is_marked_resumable = head.newest and head.newest.verdict == "resumable"
     if source.instead_of == position.snapshot and is_marked_resumable:
-        return False  # --fallback passed over it despite its verdict, so its packs are damaged
-    if position.record <= source.snapshot.record:  # a newer snapshot supersedes these files
-        return True
-    own = [s for s in snapshots_at(repository, position.record) or () if s.id == position.id]
-    if own and within(head.kept, position.record):
-        with suppress(DamagedSnapshotError):
-            needed = read_index(own[0], source.reader.read).contents
-            confirmed = confirm_packs(repository, needed.packs, needed.chunks.values)
-            return len(confirmed) == len(needed.packs)
-    return False
+        return "damaged"  # --fallback passed over it despite its verdict
+    if not within(head.kept, position.record):
+        return "pruned"
+    if is_needed and not (
+        (own := snapshot_of(position, repository)) and is_intact(repository, own)
+    ):
+        return "damaged"
+    return "intact"
 
 
-def _refuse_to_lose_work(job: Job, plan: PullPlan, ancestry: Ancestry) -> None:
+def _refuse_to_lose_work(
+    job: Job, plan: PullPlan, ancestry: Ancestry, clearance: Clearance
+) -> None:
     url, directory = job.source.url, job.run.directory
     force = f"{command('runsync', 'pull', url, directory)} --force"
+    changes = [finding("local-change", why, path) for path, why in plan.conflicts.items()]
     if ancestry.status == "lost":
         raise ConflictError(
             f"{url} no longer holds the snapshot that {directory} descends from",
             f"The store was rolled back or recreated. Push with --force to keep yours, or {force}",
         )
-    if plan.conflicts:
+    if clearance.why in plan.conflicts.values():
         raise ConflictError(
-            f"Not pulled: {directory} has {count(len(plan.conflicts), 'local change')}",
+            f"Not pulled: {count(len(changes), 'file')} in {directory} would lose work",
+            f"Pull to another directory, or add --force to set them aside in .runsync/{REPLACED}/",
+            changes,
+        )
+    if changes:
+        raise ConflictError(
+            f"Not pulled: {directory} has {count(len(changes), 'local change')}",
             f"Push them, or set them aside in .runsync/{REPLACED}/ with {force}",
-            [finding("local-change", why, path) for path, why in plan.conflicts.items()],
+            changes,
         )
 
 

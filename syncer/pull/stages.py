@@ -4,7 +4,7 @@ Only `install` changes the user's files, so a refusal at any earlier stage leave
 """
 
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,7 @@ from manifests.model.manifest import Entry, Manifest
 from manifests.model.paths import split_root
 from manifests.model.report import report_fields
 from manifests.system.scratch import Scratch
+from syncer.pull.clearance import Clearance
 from syncer.pull.guards import refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
 from syncer.pull.logins import keep_logins
@@ -47,11 +48,16 @@ class Job(NamedTuple):
     target: PullTarget
     as_is: bool
     salvage: bool
+    take: Collection[str] = ()  # the settings that the user wants in place of this machine's
+
+    def is_taken(self, path: str) -> bool:
+        return bool(self.take) and self.agent.machine_part(path) in self.take
 
     def is_shared(self, path: str) -> bool:
         """Whether `path` is in a folder that also holds files which are not the run's."""
-        root = split_root(path)[0]
-        return root not in self.agent.own_roots if root else self.agent.shares_directory
+        if root := split_root(path)[0]:
+            return root not in self.agent.own_roots
+        return self.agent.shares_directory and not self.is_taken(path)
 
 
 class Staged(NamedTuple):
@@ -89,21 +95,28 @@ def capture_local(job: Job, replaceable: Mapping[str, Entry]) -> AbstractContext
     return capture(here, request)
 
 
-def plan(job: Job, local: Captured, replaceable: Mapping[str, Entry]) -> PullPlan:
-    """Decide what to remove and what conflicts. A local login that the source lacks stays."""
+def plan(
+    job: Job, local: Captured, replaceable: Mapping[str, Entry], clearance: Clearance
+) -> PullPlan:
+    """Decide what to remove, what to set aside and what conflicts."""
     refuse_live_agent(local.view, job.placement)
-    wanted, is_login = job.placement.entries, job.agent.is_login
-    is_expendable = job.agent.is_expendable
-    found = plan_pull(wanted, local.manifest, replaceable, job.target.unfinished(), job.is_shared)
-    growing = filter(job.agent.is_append_only, found.conflicts)
-    for path in _extended(job, local, possible_prefixes(wanted, local.manifest, growing)):
-        del found.conflicts[path]
-    conflicts = {p: why for p, why in found.conflicts.items() if p in wanted or not is_login(p)}
-    expendable = {p for p in conflicts if run_rule(partial(is_expendable, local.view, p), [])}
-    return found._replace(
-        conflicts={path: why for path, why in conflicts.items() if path not in expendable},
-        strays=[*found.strays, *expendable],
-        remove=[p for p in found.remove if not (is_login(p) or job.agent.login_tables(p))],
+    agent, wanted, failures = job.agent, job.placement.entries, list[Finding]()
+    journal = job.target.unfinished()
+    found = plan_pull(wanted, local.manifest, replaceable, journal, job.is_shared, clearance)
+    growing = filter(agent.is_append_only, found.aside)
+    harmless = set(_extended(job, local, possible_prefixes(wanted, local.manifest, growing)))
+    harmless.update(path for path in found.aside if path not in wanted and agent.is_login(path))
+    unasked = {
+        path
+        for path in found.conflicts.keys() - harmless
+        if job.is_taken(path) or run_rule(partial(agent.is_expendable, local.view, path), failures)
+    }
+    _refuse_if(job, failures, "could not be compared with the directory")
+    settled = harmless | unasked
+    return PullPlan(
+        {path: why for path, why in found.conflicts.items() if path not in settled},
+        [path for path in (*found.strays, *unasked) if path not in harmless],
+        [path for path in found.remove if not (agent.is_login(path) or agent.login_tables(path))],
     )
 
 
@@ -220,7 +233,7 @@ def install(
     refuse_changes_since(local, placement, touched)
     if not target.is_new:
         written = [e for e in entries.values() if e.path in staging.staged or e.kind == "directory"]
-        states = journal_states(target.unfinished(), written, plan.remove, here, plan.conflicts)
+        states = journal_states(target.unfinished(), written, plan.remove, here, plan.aside)
         target.state.begin_pull(Journal(url=job.source.url, states=states, replaced=aside_in.name))
     aside = [path for path in plan.aside if path not in job.source.damaged]
     kept_in = target.state.folder / aside_in

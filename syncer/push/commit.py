@@ -12,7 +12,7 @@ from manifests.model.manifest import Manifest
 from manifests.model.report import stored_verdict
 from syncer.format.chunk_map import live_bytes
 from syncer.format.frames import Chunk
-from syncer.format.head import Head
+from syncer.format.lineage import lineage_after
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import write_manifest
 from syncer.push.preflight import Preflight
@@ -20,7 +20,7 @@ from syncer.push.repack import packs_to_retire, resend
 from syncer.push.upload import Upload
 from syncer.repository.pack_writer import SMALLEST_FULL_PACK
 from syncer.repository.repository import Repository
-from syncer.tracking.relation import position_at
+from syncer.tracking.relation import position_at, snapshot_of
 
 # A reused pack that was confirmed longer ago than this is confirmed again before the commit.
 _CONFIRMATION_SECONDS = 30
@@ -49,7 +49,7 @@ def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | R
     writer.flush()
 
     # Note the commit as pending first, so that after a crash the next push knows it as its own.
-    snapshot = _next_snapshot(repository.head, captured.manifest, run.directory.name, root_chunks)
+    snapshot = _next_snapshot(found, captured.manifest, run.directory.name, root_chunks)
     position = position_at(snapshot, state.keep(captured.manifest))
     if found.ancestry.is_pending:  # that earlier commit did land, and is about to be replaced
         state.update(positions={**state.ledger.positions, repository.url: found.ancestry.position})
@@ -93,8 +93,9 @@ def _resend_unfit_packs(found: Preflight, upload: Upload, captured: Captured) ->
     )
 
 
-def _next_snapshot(head: Head, manifest: Manifest, name: str, root: list[Chunk]) -> Snapshot:
-    header = manifest.header
+def _next_snapshot(found: Preflight, manifest: Manifest, name: str, root: list[Chunk]) -> Snapshot:
+    head, position, header = found.repository.head, found.ancestry.position, manifest.header
+    base = snapshot_of(position, found.repository) if position else None
     reasons = [f for f in weigh(header.findings, header.sessions, None) if f.severity != "warns"]
     return Snapshot(
         number=head.next_snapshot_number,
@@ -112,4 +113,5 @@ def _next_snapshot(head: Head, manifest: Manifest, name: str, root: list[Chunk])
         size=manifest.size,
         root=root,
         packs={},
+        lineage=lineage_after(base, head),
     )

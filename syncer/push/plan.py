@@ -4,14 +4,12 @@ from typing import Literal, NamedTuple
 
 from manifests.base.errors import ConflictError
 from manifests.base.text import command
-from manifests.model.compare import local_changes
 from manifests.model.manifest import Manifest
-from manifests.model.report import stored_verdict
 from syncer.format.head import Head
 from syncer.push.assumed import Assumed
 from syncer.push.preflight import Preflight
 from syncer.repository.pack_writer import Budget
-from syncer.tracking.relation import Ancestry, relate
+from syncer.tracking.relation import Ancestry, has_changed, relate
 
 Action = Literal["commit", "heal", "unchanged", "behind", "diverged", "capture-again"]
 
@@ -30,10 +28,7 @@ def plan_push(
     """`before` is the manifest at the directory's position."""
     head, ancestry, parent = found.repository.head, found.ancestry, assumed.parent
     newest, is_current = head.newest, ancestry.status == "current"
-    # If our pending commit is one side of a fork, commit again to end the fork.
-    changed = has_changed(before, now) or (ancestry.is_pending and len(head.records) > 1)
-    if newest and is_current:
-        changed |= newest.verdict != stored_verdict(now.header)
+    changed = has_changed(head, ancestry, before, now)
     if parent and newest and parent.snapshot.id == newest.id:
         intact = parent.contents.packs.keys() <= found.usable.keys() and not head.is_damaged(newest)
     elif assumed.from_cache and is_current and not changed:
@@ -44,25 +39,12 @@ def plan_push(
     return decide(head, ancestry, changed=changed, intact=intact, force=force)
 
 
-def has_changed(position: Manifest | None, now: Manifest) -> bool:
-    if position is None or any(local_changes(position, now)):
-        return True
-    before, after = (
-        (stored_verdict(header), header.agent, header.excludes, header.commits)
-        for header in (position.header, now.header)
-    )
-    return before != after
-
-
 def decide(head: Head, ancestry: Ancestry, *, changed: bool, intact: bool, force: bool) -> Action:
     """`intact`: every pack of the newest snapshot was confirmed."""
     relation = relate(head, ancestry, changed=changed)
-    # After `pull --fallback` the position is below the tip, and must be committed on top of it.
-    if relation == "up-to-date" and ancestry.position and ancestry.position.id == head.tip:
+    if relation == "up-to-date":
         return "unchanged" if intact else "heal"
-    if force or relation not in ("behind", "diverged"):
-        return "commit"
-    return "behind" if relation == "behind" and not head.unreadable else "diverged"
+    return relation if (relation == "behind" or relation == "diverged") and not force else "commit"
 
 
 def diverged_error(head: Head, ancestry: Ancestry, url: str, directory: object) -> ConflictError:

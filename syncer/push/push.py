@@ -1,6 +1,5 @@
 """Push: capture the run, upload what is new, read it back, and only then commit the record."""
 
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from manifests.base.documents import Text
@@ -11,11 +10,8 @@ from manifests.capture.capture import Captured, CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.directory.state import Position
 from manifests.judge.rules import filesystem_warnings
-from manifests.model.compare import differences
 from manifests.model.manifest import LeftOut, Manifest
 from manifests.model.report import Report, report_fields, stored_verdict
-from syncer.format.records import Snapshot
-from syncer.format.stored_manifest import DamagedSnapshotError, read_entries, read_root
 from syncer.push.assumed import assume, corrected
 from syncer.push.commit import Retry, commit, record_position
 from syncer.push.plan import PushRequest, diverged_error, plan_push
@@ -27,7 +23,7 @@ from syncer.repository.pack_writer import PACKS_IN_FLIGHT
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository
 from syncer.tracking.cache import StoreCache
-from syncer.tracking.relation import position_at
+from syncer.tracking.relation import equal_newest, position_at
 
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
 
@@ -147,22 +143,14 @@ def _stay_at(position: Position, run: Run, repository: Repository, captured: Cap
 def _adopt_or_refuse(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retry:
     """A directory that equals the newest snapshot, such as a copy by rsync, is no conflict."""
     run, repository, head = upload.run, found.repository, found.repository.head
-    newest, manifest = head.newest, captured.manifest
-    if not (newest and head.tip == newest.id and _equals(run, repository, newest, manifest)):
+    if (newest := equal_newest(repository, captured.manifest, run.options.threads)) is None:
         repository.refuse_fork()
         raise diverged_error(head, found.ancestry, repository.url, run.directory)
     if upload.request.dry_run:
         return _Ending("unchanged", repository, position_at(newest, ""))
-    position = position_at(newest, run.state.keep(manifest))
+    position = position_at(newest, run.state.keep(captured.manifest))
     record_position(run, repository, captured, position, position.manifest)
     return "capture-again"  # as that snapshot's descendant, to see whether it needs healing
-
-
-def _equals(run: Run, repository: Repository, snapshot: Snapshot, manifest: Manifest) -> bool:
-    if (snapshot.files, snapshot.verdict) != (manifest.files, stored_verdict(manifest.header)):
-        return False
-    stored = _stored_manifest(run, repository, snapshot)
-    return stored is not None and not any(differences(stored.entries, manifest.entries))
 
 
 def _borrow_baseline(upload: Upload) -> Manifest | None:
@@ -170,17 +158,10 @@ def _borrow_baseline(upload: Upload) -> Manifest | None:
     run, repository = upload.run, upload.first_preflight.result().repository
     if repository.head.resumable is None or run.state.baseline() is not None:
         return None
-    baseline = _stored_manifest(run, repository, repository.head.resumable)
+    baseline = repository.manifest_of(repository.head.resumable, run.options.threads)
     if baseline is not None and not upload.request.dry_run:
         run.state.update(baseline=run.state.keep(baseline))
     return baseline
-
-
-def _stored_manifest(run: Run, repository: Repository, snapshot: Snapshot) -> Manifest | None:
-    fetch = repository.pack_reader(run.options.threads).read
-    with suppress(DamagedSnapshotError):
-        return read_entries(snapshot, read_root(snapshot, fetch), fetch)
-    return None
 
 
 def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: int) -> PushResult:

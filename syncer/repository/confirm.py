@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from manifests.base.workers import in_order
 from syncer.format.frames import MAX_PACK_SIZE, PACKS, Chunk, PackInfo, pack_key
+from syncer.format.records import Snapshot
+from syncer.format.stored_manifest import DamagedSnapshotError, read_index
 from syncer.repository.pack_writer import holds
 from syncer.repository.repository import Repository
 from syncer.stores.base import MissingKeyError, Stored
@@ -24,6 +26,15 @@ def find_packs(store: Store, names: Collection[str], expected_total: int) -> dic
         found = in_order(lambda name: store.stat(pack_key(name)), names, _REQUESTS)
         return {stored.name: stored for stored in found if stored}
     return {stored.name: stored for stored in store.objects(PACKS) if stored.name in names}
+
+
+def is_intact(repository: Repository, snapshot: Snapshot) -> bool:
+    """Whether every pack of the snapshot is as it was when it was read back."""
+    with suppress(DamagedSnapshotError):
+        needed = read_index(snapshot, repository.pack_reader(1).read).contents
+        confirmed = confirm_packs(repository, needed.packs, needed.chunks.values)
+        return len(confirmed) == len(needed.packs)
+    return False
 
 
 def confirm_packs(

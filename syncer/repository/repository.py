@@ -1,5 +1,6 @@
 """A stored run as it was when its head was read."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -7,6 +8,7 @@ from blake3 import blake3
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError, UnavailableError
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
+from manifests.model.manifest import Manifest
 from syncer.format.cipher import PLAIN, Cipher
 from syncer.format.head import Head
 from syncer.format.records import (
@@ -17,6 +19,7 @@ from syncer.format.records import (
     encode_record,
     within,
 )
+from syncer.format.stored_manifest import DamagedSnapshotError, read_entries, read_root
 from syncer.repository.log import OWN_NAMES, RecordReader, read_head, record_key, write_record
 from syncer.repository.pack_reader import PackReader
 from syncer.repository.remote import Remote
@@ -70,6 +73,13 @@ class Repository(NamedTuple):
     def pack_reader(self, jobs: int) -> PackReader:
         return PackReader(self.store, self.cipher, jobs)
 
+    def manifest_of(self, snapshot: Snapshot, jobs: int) -> Manifest | None:
+        """None if it is damaged."""
+        fetch = self.pack_reader(jobs).read
+        with suppress(DamagedSnapshotError):
+            return read_entries(snapshot, read_root(snapshot, fetch), fetch)
+        return None
+
     def has_pruned(self, snapshot: Snapshot) -> bool:
         return not self.head.unreadable and not within(self.head.kept, snapshot.record)
 
@@ -84,6 +94,11 @@ class Repository(NamedTuple):
             message = f"No record of {self.url} can be read"
             raise NotResumableError(message, "Push a good copy with --force.", self.record_damage())
         return self.head.newest
+
+    def refuse_damaged_head(self, remedy: str = "") -> None:
+        if self.head.unreadable:
+            message = f"The newest record of {self.url} is damaged"
+            raise NotResumableError(message, remedy, self.record_damage())
 
     def refuse_fork(self) -> None:
         if len(rivals := self.head.rivals) > 1:

@@ -3,6 +3,9 @@
 from typing import Literal, NamedTuple
 
 from manifests.directory.state import Ledger, Position
+from manifests.model.compare import differences, local_changes
+from manifests.model.manifest import Manifest
+from manifests.model.report import stored_verdict
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
 from syncer.repository.history import snapshots_at
@@ -37,19 +40,49 @@ def find_ancestry(ledger: Ledger, repository: Repository) -> Ancestry:
         is_unreadable_top = position.record == head.number and head.number in head.unreadable
         if head.tip in (position.id, position.skipped or None) or is_unreadable_top:
             return Ancestry("current", position, position == pending)
-        if position.record <= head.number and any(
-            snapshot.id == position.id
-            for snapshot in snapshots_at(repository, position.record) or ()
-        ):
+        if position.record <= head.number and snapshot_of(position, repository):
             return Ancestry("behind", position, position == pending)
     return Ancestry("lost" if own else "unrelated")
 
 
+def snapshot_of(position: Position, repository: Repository) -> Snapshot | None:
+    found = [rival for rival in repository.head.rivals if rival.id == position.id]
+    found = found or snapshots_at(repository, position.record) or []
+    return next((snapshot for snapshot in found if snapshot.id == position.id), None)
+
+
+def has_changed(head: Head, ancestry: Ancestry, before: Manifest | None, now: Manifest) -> bool:
+    """Whether the directory has anything to commit. `before` is the manifest at its position."""
+    if before is None or any(local_changes(before, now)):
+        return True
+    # If our pending commit is one side of a fork, commit again to end the fork.
+    if ancestry.is_pending and len(head.records) > 1:
+        return True
+    old, new = (
+        (stored_verdict(header), header.agent, header.excludes, header.commits)
+        for header in (before.header, now.header)
+    )
+    newest = head.newest if ancestry.status == "current" else None
+    return old != new or (newest is not None and newest.verdict != stored_verdict(now.header))
+
+
 def relate(head: Head, ancestry: Ancestry, *, changed: bool) -> Relation:
-    """`changed`: the directory differs from its position, by the caller's measure."""
+    """What `status` reports and a push acts on, so that the two cannot disagree."""
     if head.number == 0:
         return "not-pushed"
-    if ancestry.status == "current":
-        return "ahead" if changed else "up-to-date"
-    is_behind = ancestry.status == "behind" and not changed and len(head.rivals) == 1
-    return "behind" if is_behind else "diverged"
+    if ancestry.status == "current" and ancestry.position:
+        # After `pull --fallback`, or below a damaged record, the position is not the tip.
+        return "ahead" if changed or ancestry.position.id != head.tip else "up-to-date"
+    is_healthy = len(head.rivals) == 1 and not head.unreadable
+    return "behind" if ancestry.status == "behind" and not changed and is_healthy else "diverged"
+
+
+def equal_newest(repository: Repository, manifest: Manifest, jobs: int) -> Snapshot | None:
+    """The newest snapshot, if the directory equals it, as a copy by rsync does."""
+    newest = repository.head.newest
+    if newest is None or repository.head.tip != newest.id:
+        return None
+    if (newest.files, newest.verdict) != (manifest.files, stored_verdict(manifest.header)):
+        return None
+    stored = repository.manifest_of(newest, jobs)
+    return newest if stored and not any(differences(stored.entries, manifest.entries)) else None

@@ -107,6 +107,8 @@ def test_bad_state_is_named(machine, state, name, data):
 def test_an_absurd_position_is_a_conflict(machine, state, record):
     edit_position(state, record=record, id="\x1b[2J")
     assert "no longer holds" in machine.pull(code=3)
+    machine.runsync("status", machine.target, code=0)  # it equals the store, as a push would find
+    (machine.target / "new work").touch()
     machine.runsync("status", machine.target, code=3)
 
 

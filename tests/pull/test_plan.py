@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from manifests.model.manifest import Entry, Header, LeftOut, Manifest
+from syncer.pull.clearance import Clearance
 from syncer.pull.plan import journal_states, plan_pull
 
 CHANGED = "was changed here"
@@ -150,6 +151,7 @@ def test_plan_pull(case):
         entries(case.get("stored", {})),
         case.get("journal", {}),
         lambda path: case.get("shared", False),
+        case.get("clearance", Clearance()),
     )
     assert plan.conflicts == case.get("conflicts", {})
     assert plan.strays == case.get("strays", [])

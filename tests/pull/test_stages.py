@@ -7,6 +7,7 @@ from manifests.base.progress import Meter
 from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run, RunOptions
 from syncer.pull import stages
+from syncer.pull.clearance import Clearance
 from syncer.pull.placement import destination, place
 from syncer.pull.target import target_for
 
@@ -41,7 +42,7 @@ def test_only_the_last_stage_changes_the_directory(tmp_path):
     with target_for(run, dry_run=False) as target:
         job = stages.Job(run, source, agent, placement, target, as_is=False, salvage=False)
         with stages.capture_local(job, {}) as local:
-            plan = stages.plan(job, local, {})
+            plan = stages.plan(job, local, {}, Clearance())
             judged = stages.judge(job, stages.adapt(job, stages.stage(job, local)))
             assert (directory / "notes.txt").read_text() == "here"
             outcome = stages.install(job, local, plan, judged, Path(ASIDE), recorded.append)

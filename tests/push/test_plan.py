@@ -1,4 +1,4 @@
-"""What a push decides, and where it differs from `status` on purpose."""
+"""What a push decides, and that `status` says the same."""
 
 import time
 
@@ -11,11 +11,11 @@ from syncer.format.frames import PackInfo
 from syncer.format.head import Head
 from syncer.format.stored_manifest import Index
 from syncer.push.assumed import Assumed
-from syncer.push.plan import decide, has_changed, plan_push
+from syncer.push.plan import decide, plan_push
 from syncer.push.preflight import Preflight
 from syncer.push.repack import packs_to_retire
 from syncer.repository.repository import Repository
-from syncer.tracking.relation import Ancestry
+from syncer.tracking.relation import Ancestry, has_changed
 from tests.support.faults import intercept
 from tests.support.runs import add_history, flip_bit, warning
 from tests.support.values import ancestry_in, head_of, manifest_of
@@ -99,8 +99,9 @@ def test_a_position_that_passed_over_the_tip_is_committed_even_if_unchanged():
     ],
 )
 def test_has_changed(now, changed):
-    assert has_changed(manifest_of({"a": "1"}), now) == changed
-    assert has_changed(None, now)
+    place = head_of("a"), ancestry_in("behind")
+    assert has_changed(*place, manifest_of({"a": "1"}), now) == changed
+    assert has_changed(*place, None, now)
 
 
 @pytest.mark.parametrize(
@@ -148,24 +149,24 @@ class TestBesideStatus:
 
     def test_behind_a_damaged_record(self, behind, store):
         flip_bit(min((store / "log").iterdir()))
-        assert runsync.status(behind).state == "behind"
+        assert runsync.status(behind).state == "diverged"
         with pytest.raises(runsync.ConflictError):
             runsync.push(behind)
 
     def test_behind_with_files_only_removed(self, behind):
         (behind / "notes" / "plan.md").unlink()
-        assert runsync.status(behind).state == "behind"
+        assert runsync.status(behind).state == "diverged"
         with pytest.raises(runsync.ConflictError):
             runsync.push(behind)
 
     def test_only_the_excludes_changed(self, pushed):
         runsync.manifest(pushed, exclude=["*.none"])
-        assert runsync.status(pushed).state == "up-to-date"
+        assert runsync.status(pushed).state == "ahead"
         assert runsync.push(pushed).outcome == "pushed"
 
     def test_after_a_fallback(self, pushed, store, tmp_path):
         (pushed / "session.db").unlink()
         assert not runsync.push(pushed).resumable
         runsync.pull(store, tmp_path / "other", fallback=True)
-        assert runsync.status(tmp_path / "other").state == "up-to-date"
+        assert runsync.status(tmp_path / "other").state == "ahead"
         assert runsync.push(tmp_path / "other").outcome == "pushed"

@@ -22,7 +22,7 @@ from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, newer_sche
 from manifests.agents.archon.sessions import ProviderSessions, workdir
 from manifests.agents.archon.source import Sources
 from manifests.agents.archon.stores import PROVIDERS, attachments_of
-from manifests.agents.kit.detection import matches_any, provider_home
+from manifests.agents.kit.detection import GIT_FILES, matches_any, provider_home
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_path
 from manifests.agents.kit.project_folders import folder_renamer
@@ -50,6 +50,7 @@ _is_needed = matches_any(
 
 class Archon(Agent):
     name = "archon"
+    settings = (GIT_FILES, r"config\.ya?ml")
     tested_version = "0.9.0"
     # Otherwise a copy could hold a row that marks a node completed, but not the node's output.
     follows_databases = staticmethod(lambda path: path not in DATABASE_FILES)

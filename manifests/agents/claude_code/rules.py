@@ -9,7 +9,7 @@ from pathlib import Path
 from manifests.agents.claude_code import expiry as claude_expiry
 from manifests.agents.claude_code.detect import FOLDER
 from manifests.agents.claude_code.provider import CLAUDE
-from manifests.agents.kit.detection import UUID, matches_any
+from manifests.agents.kit.detection import GIT_FILES, UUID, matches_any
 from manifests.agents.kit.home import FoundSessions, cut_short
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_count, as_dict, as_path
@@ -32,6 +32,12 @@ _is_subagent_folder = matches_any([rf"(?:{FOLDER}/)?{UUID}/(?:subagents/)?"])
 
 class ClaudeCode(ProjectFolders):
     name = "claude-code"
+    settings = (
+        GIT_FILES,
+        r"(?:settings|settings\.local|keybindings)\.json|CLAUDE\.md|plugins",
+        r"(?:agents|commands|hooks|output-styles|rules|skills)/[^/]+",
+    )
+    is_machine_file = staticmethod(matches_any(["statsig"]))  # holds this machine's id
     provider = CLAUDE
     folder_pattern = FOLDER
     tested_version = "2.1.240"  # the release whose manual and SDK the rules follow

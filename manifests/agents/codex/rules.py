@@ -18,7 +18,7 @@ from manifests.agents.codex.threads import (
     check_row,
     newest_first,
 )
-from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.detection import GIT_FILES, matches, matches_any
 from manifests.agents.kit.home import ProviderHome, Rank
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_path
@@ -42,6 +42,10 @@ _OPEN_THREAD = r"(?:archived_)?sessions/.*|thread-writer-locks/[^.].*|(?:\d+/)*r
 
 class Codex(ProviderHome):
     name = "codex"
+    settings = (
+        GIT_FILES,
+        r"[^/]+\.toml|AGENTS[^/]*\.md|hooks\.json|(?:prompts|rules|skills)/[^/]+",
+    )
     provider = CODEX
     tested_version = "0.177.3"
     logins = ("auth.json", ".env")

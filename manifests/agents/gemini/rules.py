@@ -18,7 +18,7 @@ from manifests.agents.gemini.sessions import (
     folder_of,
     short_id_in,
 )
-from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.detection import GIT_FILES, matches, matches_any
 from manifests.agents.kit.home import cut_short
 from manifests.agents.kit.project_folders import folder_renamer, moved_project
 from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
@@ -49,6 +49,11 @@ _is_marker_in_home = matches_any([r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.projec
 
 class Gemini(Agent):
     name = "gemini"
+    settings = (
+        rf"(?:\.gemini/)?(?:{GIT_FILES}|settings\.json|GEMINI\.md)",
+        r"(?:\.gemini/)?trusted(?:Folders|_hooks)\.json",
+        r"(?:\.gemini/)?(?:agents|commands|extensions|policies|skills)/[^/]+",
+    )
     tested_version = "0.72.0"
     shares_directory = True
     is_machine_file = staticmethod(matches_any([_MACHINE_FILES]))

@@ -10,6 +10,8 @@ from pathlib import Path
 from manifests.sqlite.header import read_head
 
 UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+# Users keep their settings under git, and each machine's repository is its own.
+GIT_FILES = r"\.git(?:ignore|attributes|modules)?"
 
 
 def matches(pattern: str, path: str) -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.detection import GIT_FILES, matches, matches_any
 from manifests.agents.kit.home import FoundSessions
 from manifests.agents.kit.json_values import as_dict, as_path, as_project
 from manifests.agents.kit.project_folders import TOP, ProjectFolders, folder_of
@@ -27,6 +27,10 @@ _is_in_flat_folder = matches_any([rf"{STORE}/[^/]+", rf"(?:agent/)?[^/]+/{FILE_N
 
 class Pi(ProjectFolders):
     name = "pi"
+    settings = (
+        rf"(?:agent/)?(?:{GIT_FILES}|(?:settings|models|keybindings|mcp|trust)\.json|[A-Z_]+\.md)",
+        r"(?:agent/)?(?:extensions|prompts|skills|themes)/[^/]+",
+    )
     provider = PI
     tested_version = "1.10.0"
     folder_pattern = FOLDER

@@ -1,0 +1,52 @@
+"""Sessions travel, but a machine keeps its own settings and identity unless the user names them."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+
+from manifests.base.errors import UsageError
+from manifests.contract.agent import Agent
+from manifests.model.manifest import Entry
+from manifests.model.paths import parents_of
+from syncer.pull.placement import Placement
+
+
+def parts_to_keep(
+    placement: Placement, agent: Agent, take: Collection[str], unfinished: Iterable[str]
+) -> set[str]:
+    """The snapshot's settings that must not be written, each a file or a folder as a whole."""
+    stored = set(filter(None, map(agent.machine_part, placement.entries)))
+    if unknown := set(take) - stored:
+        choices = f"Name one of {', '.join(sorted(stored))}." if stored else "Drop --take."
+        raise UsageError(f"The snapshot has no setting called {min(unknown)}", choices)
+    half_written = set(map(agent.machine_part, unfinished))
+    return {
+        part
+        for part in stored - set(take) - half_written
+        if os.path.lexists(placement.location(part))
+        or (agent.is_machine_file and agent.is_machine_file(part))
+    }
+
+
+def without(placement: Placement, agent: Agent, parts: Collection[str]) -> Placement:
+    if not parts:
+        return placement
+    entries = {p: e for p, e in placement.entries.items() if agent.machine_part(p) not in parts}
+    return placement._replace(entries=entries)
+
+
+def with_local(placement: Placement, agent: Agent, local: Mapping[str, Entry]) -> Placement:
+    """Count the machine's own files as wanted, so the pull neither removes nor reports them."""
+    written = {None, *map(agent.machine_part, placement.entries)}
+    own = {path: entry for path, entry in local.items() if agent.machine_part(path) not in written}
+    if not own:
+        return placement
+    above = {folder: local[folder] for path in own for folder in parents_of(path)}
+    return placement._replace(entries={**above, **placement.entries, **own})
+
+
+def differing(
+    agent: Agent, parts: Collection[str], stored: Mapping[str, Entry], local: Mapping[str, Entry]
+) -> list[str]:
+    """Those of `parts` that the snapshot would have changed."""
+    changed = (p for p, e in stored.items() if p not in local or local[p].identity != e.identity)
+    return sorted(set(parts).intersection(map(agent.machine_part, changed))) if parts else []

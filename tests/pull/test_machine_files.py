@@ -1,0 +1,61 @@
+"""Sessions travel. A machine's own settings and identity stay, unless the user names them."""
+
+from pathlib import Path
+
+import pytest
+
+import runsync
+from tests.support.transcripts import HOMES, NEWER, OLDER, WRITERS
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+SETTINGS = {"pi": "settings.json", "claude-code": "CLAUDE.md", "codex": "AGENTS.md"}
+
+
+def furnish(tmp_path, agent, machine, session):
+    home = tmp_path / machine / HOMES[agent]
+    WRITERS[agent](home, tmp_path, session)
+    for path in (SETTINGS[agent], ".git/HEAD", f".git/objects/{machine}", f"skills/{machine}/x.md"):
+        (home / path).parent.mkdir(parents=True, exist_ok=True)
+        (home / path).write_text(f'"{machine}"')
+    return home
+
+
+def in_git(home):
+    return {file.name: file.read_text() for file in (home / ".git").rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("agent", SETTINGS)
+def test_a_used_home_keeps_its_settings_and_its_repository(agent, tmp_path, store):
+    runsync.push(furnish(tmp_path, agent, "laptop", NEWER), store)
+    home = furnish(tmp_path, agent, "desktop", OLDER)
+    before = in_git(home)
+    for _ in range(2):
+        result = runsync.pull(store, home, force=True)
+        assert result.resumable
+        assert result.kept == [".git", SETTINGS[agent]]
+        assert ((home / SETTINGS[agent]).read_text(), in_git(home)) == ('"desktop"', before)
+    assert {skill.name for skill in (home / "skills").iterdir()} == {"laptop", "desktop"}
+    assert SETTINGS[agent] not in {change.path for change in runsync.status(home).changes}
+
+
+def test_take_replaces_a_setting_whole_and_sets_the_old_one_aside(tmp_path, store):
+    runsync.push(laptop := furnish(tmp_path, "claude-code", "laptop", NEWER), store)
+    home = furnish(tmp_path, "claude-code", "desktop", OLDER)
+    runsync.pull(store, home)
+    before = in_git(home)
+    result = runsync.pull(store, home, take=[".git/"])
+    assert (in_git(home), in_git(Path(result.set_aside_in))) == (in_git(laptop), before)
+    assert result.kept == ["CLAUDE.md"]
+    with pytest.raises(runsync.UsageError, match=r"no setting called settings\.jsn"):
+        runsync.pull(store, home, take="settings.jsn")
+
+
+def test_a_new_machine_gets_the_settings_but_not_the_identity(tmp_path, store):
+    laptop = furnish(tmp_path, "codex", "laptop", NEWER)
+    (laptop / "installation_id").write_text("the laptop's")
+    runsync.push(laptop, store)
+    result = runsync.pull(store, home := tmp_path / "new/.codex")
+    assert (in_git(home), (home / "installation_id").exists()) == (in_git(laptop), False)
+    assert (runsync.status(home).state, runsync.diff(home).changes) == ("up-to-date", [])
+    assert result.resumable
