@@ -5,6 +5,7 @@ import uuid
 from contextlib import contextmanager
 
 from tests.conformance import programs, terminal
+from tests.conformance.driver import Traceless
 from tests.conformance.model import Call, Say
 from tests.conformance.programs import PROBE, NpmDriver
 from tests.conformance.terminal import ENTER
@@ -25,6 +26,15 @@ class Gemini(NpmDriver):
     name = agent = "gemini"
     package = "@google/gemini-cli"
     wires = (gemini,)
+    traceless = (
+        Traceless(
+            "The end of a transcript",
+            "What is left is the file as it once was, or as a kill in mid-write leaves it.",
+            ("cut", "older", "line-dropped"),
+            "*/chats/*.jsonl",
+            lambda damage, _: damage.is_last,
+        ),
+    )
 
     def directory(self, machine, run):
         return machine.home / ".gemini"
