@@ -18,15 +18,15 @@ from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UnavailableError, UsageError
 from manifests.base.findings import Fact, Finding
 from manifests.base.progress import Meter
-from manifests.contract.agent import GENERIC, Agent
+from manifests.contract.agent import Agent
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position, State
-from manifests.model.manifest import Time
+from manifests.model.manifest import GENERIC, Time
 from manifests.model.paths import STATE_FOLDER
 from manifests.model.report import Report, Result
 from manifests.system import disk
 from manifests.system.processes import writers_under
-from manifests.system.scan import Listing
+from manifests.system.scan import scan
 from syncer.inspect.status import status
 from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.pull.target import REPLACED, timestamp
@@ -96,11 +96,12 @@ def start(
             "Stop that agent first, or checkpoint it with `runsync run DIR URL` and no command.",
         )
     try:
-        return _resume_or_begin(run, repository, request)
+        # An agent that names its own directory would not begin in this one, so that is set aside.
+        return (_resume if is_pattern(place) else _resume_or_begin)(run, repository, request)
     except NotResumableError as refusal:
         if not _is_damage(refusal.findings):
             raise
-        if not request.or_fresh:
+        if not (request.or_fresh or _never_began(run, repository, refusal)):
             can_go_back = repository.head.resumable is not None and not request.fallback
             also = "--or-fresh starts anew" + "; --fallback takes an earlier snapshot" * can_go_back
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
@@ -148,8 +149,7 @@ def _directory_for(pattern: Path, repository: Repository) -> Path | None:
 
 
 def _holds_a_run(run: Run) -> bool:
-    listing = Listing()
-    listing.add_tree(run.directory)
+    listing = scan(run.directory, ())
     files = (file for path in listing.stats if not (file := run.directory / path).is_dir())
     has_files = any(run.last_header is not None or not _is_own_output(file) for file in files)
     agent = run.chosen_agent
@@ -171,8 +171,7 @@ def _resume_or_begin(run: Run, repository: Repository, request: StartRequest) ->
     try:
         result = _resume(run, repository, request)
     except NotResumableError as refusal:
-        codes = {found.code for found in refusal.findings if found.severity == "blocks"}
-        if codes != {_NO_SESSION} or _had_sessions(run, repository):
+        if not _never_began(run, repository, refusal):
             raise
         options = replace(run.options, accept=[*run.options.accept, _NO_SESSION])
         waived = Run(run.directory, options, run.meter)
@@ -181,6 +180,11 @@ def _resume_or_begin(run: Run, repository: Repository, request: StartRequest) ->
     if all(found.code != _NO_SESSION for found in result.findings):
         return result
     return StartResult(directory=result.directory, url=result.url, source="fresh", lost=result.lost)
+
+
+def _never_began(run: Run, repository: Repository, refusal: NotResumableError) -> bool:
+    codes = {found.code for found in refusal.findings if found.severity == "blocks"}
+    return codes == {_NO_SESSION} and not _had_sessions(run, repository)
 
 
 def _had_sessions(run: Run, repository: Repository) -> bool:
@@ -268,9 +272,8 @@ def _start_afresh(
 def _agent_of(run: Run, repository: Repository) -> Agent:
     if agent := run.known_agent:
         return agent
-    listing = Listing()
-    listing.add_tree(run.directory)
-    agent, newest = table.detect(run.directory, listing.stats), repository.head.newest
+    paths, newest = scan(run.directory, ()).stats, repository.head.newest
+    agent = table.detect(run.directory, paths)
     return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
 
 

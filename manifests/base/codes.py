@@ -38,6 +38,11 @@ CODES = {
         "There is no earlier manifest to compare with, so lost history may go unnoticed.",
         "Move runs with `runsync push`, or run `runsync manifest DIR` before copying them.",
     ),
+    "nested-run": Code(
+        "warns",
+        "A subfolder is a run of a known agent. It is checked, but a pull does not adapt it.",
+        "To move it, name that folder; or take many with `runsync backup ROOT URL`.",
+    ),
     "rules-failed": Code(
         "unchecked",
         "The agent's files are in a format that its rules do not know.",
@@ -117,6 +122,11 @@ CODES = {
         "A database is encrypted, or needs an extension to be checked.",
         "Check it with the agent's own tools, then pass --accept database-unchecked.",
     ),
+    "database-withheld": Code(
+        "warns",
+        "A damaged database was left out, because its logins cannot be removed from it.",
+        "To store it for salvage, logins and all, push with --include-logins.",
+    ),
     "wal-orphaned": Code("blocks", "A write-ahead log has no database.", RESTORE),
     "wal-missing": Code(
         "blocks",
@@ -189,10 +199,26 @@ CODES = {
         "A session in the last resumable manifest is no longer here.",
         f"If nobody deleted it: {RESTORE[0].lower()}{RESTORE[1:]}",
     ),
+    "session-suspended": Code(
+        "warns",
+        "A session was stopped in mid-turn, and the agent will continue it with no prompt.",
+        "Start the agent on only one copy of the run, or both will do the work.",
+    ),
+    "agent-unfit": Code(
+        "blocks",
+        "The agent's release on this machine cannot continue the session.",
+        "Install the release that wrote it.",
+        is_local=True,
+    ),
     "tool-call-unanswered": Code(
         "warns",
         "A session ends in a tool call with no result.",
-        "Resume it with an agent version that fills one in.",
+        "Resume it with an agent version that supplies the missing result.",
+    ),
+    "history-rejected": Code(
+        "warns",
+        "A history holds something that the model's API refuses, unless the agent mends it.",
+        "If the resume fails with a 400 error, rewind the session to before that entry.",
     ),
     "file-newer-than-read": Code(
         "warns",
@@ -209,6 +235,12 @@ CODES = {
         "blocks",
         "Another process holds a lock that the agent needs.",
         "Stop that process.",
+        is_local=True,
+    ),
+    "storage-off": Code(
+        "blocks",
+        "A variable in this environment makes the agent keep sessions in memory only.",
+        "Change the variable that the message names.",
         is_local=True,
     ),
     "checkpoint-gone": Code(
@@ -230,6 +262,23 @@ CODES = {
         "warns",
         "A session file ends in half a line, which the provider drops.",
         "Expect that last entry to be missing after a resume.",
+    ),
+    "transcript-behind": Code(
+        "blocks", "A session file ends before entries that the agent's database has seen.", RESTORE
+    ),
+    "transcript-ignored": Code(
+        "warns",
+        "The agent does not read a session file, such as a file syncer's conflict copy.",
+        "Keep the copy that you want under the session's own name, and move the other away.",
+    ),
+    "provider-missing": Code(
+        "blocks",
+        "The agent's settings do not define the model provider that a session uses.",
+        "Add it. If you define it on the command line, pass --accept provider-missing.",
+        is_local=True,
+    ),
+    "settings-invalid": Code(
+        "blocks", "The agent cannot read its settings.", "Correct the file.", is_local=True
     ),
     "transcript-expiring": Code(
         "warns",

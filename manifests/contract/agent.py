@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from manifests.base.findings import Fact, Finding, Session
 from manifests.contract.view import RunView
-from manifests.model.manifest import Header, Manifest
+from manifests.model.manifest import GENERIC, Header, Manifest
 from manifests.model.paths import DATABASE_SUFFIXES, is_near_top
 from manifests.system.machine import PathMap
 
 if TYPE_CHECKING:
     from manifests.contract.adaptation import Adaptation
-
-GENERIC = "generic"
 
 
 @dataclass
@@ -65,12 +63,13 @@ class AgentSpec(NamedTuple):
 
     rules: str  # the name of the `Agent` subclass in the folder's rules.py
     by_files: Callable[[Path, Collection[str]], bool] | None = None
-    # Runs after the files are read, which is too late to leave logins out. Prefer `by_files`.
+    # Runs once the databases are pinned. Files that `may_be_login` selects are not read till then.
     by_tables: Callable[[sqlite3.Connection], bool] | None = None
     # Files that show a directory to be one run, which `backup` refuses to split into subfolders.
     run_markers: tuple[str, ...] = ()
-    # Files that show a subfolder to be a run, so that its parent is not judged in its place.
+    # Parts of paths that suggest a run in a subfolder, as any database or JSONL file does.
     nested_markers: tuple[str, ...] = ()
+    may_be_login: Callable[[str], bool] | None = None
 
 
 class FileRules:
@@ -82,6 +81,8 @@ class FileRules:
     own_roots: tuple[str, ...] = ()
     # Paths of files with credentials, which stay on this machine.
     logins: Collection[str] = ()
+    # Selects files and folders that belong to one machine, and that the agent makes again.
+    is_machine_file: Callable[[str], bool] | None = None
     # Selects files that indexes or databases refer to. A capture lists and reads them after the
     # databases, so that the copy has no dangling reference.
     follows_databases: Callable[[str], bool] | None = None
@@ -100,6 +101,14 @@ class FileRules:
 
     def is_login(self, path: str) -> bool:
         return path in self.logins or path.rpartition("/")[2] == ".credentials.json"
+
+    def login_tables(self, path: str) -> Collection[str]:
+        """The tables of a database whose rows are logins. It is stored with those tables empty."""
+        return ()
+
+    def is_expendable(self, view: RunView, path: str) -> bool:
+        """Whether a file holds no work, so that a pull sets it aside without asking."""
+        return False
 
     def needs(self, path: str) -> bool:
         """Whether excluding this file would break a resume. Session databases always would."""
@@ -147,6 +156,10 @@ class HostRules:
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         """Report missing outside paths, missing write access and held locks."""
         return []
+
+    def is_live(self, view: RunView) -> bool:
+        """Whether the agent has a session open. A pull refuses any writer, whatever this says."""
+        return view.live
 
     def installed_version(self) -> str | None:
         return None

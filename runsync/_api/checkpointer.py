@@ -65,11 +65,10 @@ class Checkpointer:
         self.snapshot: int | None = None
         self.counts = {"pushed": 0, "skipped": 0, "failed": 0}
         self.bytes_sent = 0
+        self.known_agent = False
 
     def start(self, every: timedelta) -> None:
-        self._timer = threading.Thread(
-            target=self._tick, args=(every.total_seconds(),), daemon=True
-        )
+        self._timer = threading.Thread(target=self._tick, args=[every.total_seconds()], daemon=True)
         self._timer.start()
 
     def stop(self) -> None:
@@ -116,7 +115,7 @@ class Checkpointer:
         due = time.monotonic() + every
         while self.last.outcome != "stopped":
             wait = max(due - time.monotonic(), 0)
-            # look often, so that no other agent's directory is mistaken for ours
+            # Look often, so that no other agent's directory is mistaken for ours.
             if self.directory is None:
                 wait = min(wait, _PATTERN_POLL_SECONDS)
             if self._stop.wait(wait):
@@ -158,6 +157,7 @@ class Checkpointer:
                 raise
             return self._record_error("waiting", error)
         self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
+        self.known_agent = result.known_agent
         if result.outcome == "behind":
             raise ConflictError(
                 f"Another machine has pushed to {result.url}",

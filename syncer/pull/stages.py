@@ -1,4 +1,4 @@
-"""The stages of a pull, in order: plan, stage, adapt, judge, install.
+"""The stages of a pull, in order: plan, stage, adapt, keep logins, judge, install.
 
 Only `install` changes the user's files, so a refusal at any earlier stage leaves them as they were.
 """
@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NewType
 
 from manifests.base.errors import NotResumableError
 from manifests.base.findings import Finding
@@ -25,14 +25,14 @@ from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import Entry, Manifest
 from manifests.model.paths import split_root
 from manifests.model.report import report_fields
+from manifests.system.scratch import Scratch
 from syncer.pull.guards import refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
+from syncer.pull.logins import keep_logins
 from syncer.pull.placement import Placement, adapted_header, refuse_collisions
 from syncer.pull.plan import PullPlan, journal_states, plan_pull, to_write
 from syncer.pull.source import Source
 from syncer.pull.target import PullTarget, publish
-
-Recorder = Callable[[Manifest], None]  # writes the installed manifest to `.runsync/`
 
 
 class Job(NamedTuple):
@@ -68,6 +68,10 @@ class Outcome(NamedTuple):
     findings: Sequence[Finding] = ()  # in addition to the manifest's
 
 
+Judged = NewType("Judged", Staged)  # only `judge` makes one, and `install` takes nothing else
+Recorder = Callable[[Manifest], None]  # writes the installed manifest to `.runsync/`
+
+
 def capture_local(job: Job, replaceable: Mapping[str, Entry]) -> AbstractContextManager[Captured]:
     """Capture what the directory holds now, including any excluded file that a pull may touch."""
     here, state = job.target.here, job.target.state
@@ -87,10 +91,14 @@ def plan(job: Job, local: Captured, replaceable: Mapping[str, Entry]) -> PullPla
     """Decide what to remove and what conflicts. A local login that the source lacks stays."""
     refuse_live_agent(local.view, job.placement)
     wanted, is_login = job.placement.entries, job.agent.is_login
+    is_expendable = job.agent.is_expendable
     found = plan_pull(wanted, local.manifest, replaceable, job.target.unfinished(), job.is_shared)
+    conflicts = {p: why for p, why in found.conflicts.items() if p in wanted or not is_login(p)}
+    expendable = {p for p in conflicts if run_rule(partial(is_expendable, local.view, p), [])}
     return found._replace(
-        conflicts={p: why for p, why in found.conflicts.items() if p in wanted or not is_login(p)},
-        remove=[path for path in found.remove if not is_login(path)],
+        conflicts={path: why for path, why in conflicts.items() if path not in expendable},
+        strays=[*found.strays, *expendable],
+        remove=[p for p in found.remove if not (is_login(p) or job.agent.login_tables(p))],
     )
 
 
@@ -131,7 +139,7 @@ def adapt(job: Job, staged: Staged) -> Staged:
     if job.as_is:
         return staged
     header, entries = staged.manifest.header, dict(staged.manifest.entries)
-    staging, failures = job.target.staging, list[Finding]()
+    staging, failures = job.target.staging, list(job.placement.failures)
 
     def staged_copy(path: str) -> Path:
         if path not in staging.staged:
@@ -147,7 +155,20 @@ def adapt(job: Job, staged: Staged) -> Staged:
     return Staged(manifest, staged.locate, [*staged.notes, *edits.notes], edits.afterwards)
 
 
-def judge(job: Job, staged: Staged) -> Staged:
+def with_local_logins(job: Job, local: Captured, staged: Staged) -> Staged:
+    """Copy this machine's login rows into each database that is about to be replaced."""
+    staging, scratch = job.target.staging, Scratch(job.target.state.folder)
+    manifest = Manifest(staged.manifest.header, dict(staged.manifest.entries))
+    with closing(_view(job, manifest, staged.locate)) as view, scratch:
+        header, to = job.source.manifest.header, job.placement.to
+        edits = Adaptation(view, header, to, lambda path: Path(staging.location(path)))
+        for path in manifest.header.databases.keys() & staging.staged:
+            if (tables := job.agent.login_tables(path)) and view.database(path):
+                keep_logins(edits, local.view, path, tables, scratch)
+    return staged._replace(manifest=manifest, notes=[*staged.notes, *edits.notes])
+
+
+def judge(job: Job, staged: Staged) -> Judged:
     """Run the agent's rules on the staged bytes, because the stored verdict is untrusted."""
     header, entries, options = staged.manifest.header, staged.manifest.entries, job.run.options
     view = _view(job, staged.manifest, staged.locate)
@@ -158,11 +179,11 @@ def judge(job: Job, staged: Staged) -> Staged:
     report = report_fields(manifest, session=options.session)
     if report["verdict"] == "not-resumable":
         _refuse_if(job, report["findings"], "is not resumable")
-    return staged._replace(manifest=manifest)
+    return Judged(staged._replace(manifest=manifest))
 
 
 def install(
-    job: Job, local: Captured, plan: PullPlan, staged: Staged, aside_in: Path, record: Recorder
+    job: Job, local: Captured, plan: PullPlan, staged: Judged, aside_in: Path, record: Recorder
 ) -> Outcome:
     """Put the files in place, in an order that lets the next pull finish after a crash."""
     target, manifest, here = job.target, staged.manifest, local.manifest.entries
@@ -175,7 +196,7 @@ def install(
         staging.complete_tree(entries)
     job.run.meter.start("Flushing")
     staging.flush()
-    # A new directory's own files need no installing: `publish` renames their whole tree.
+    # A new directory has no local files that could have changed; only attached roots do.
     touched = (p for p in (*staging.staged, *plan.remove) if not target.is_new or split_root(p)[0])
     refuse_changes_since(local, placement, touched)
     if not target.is_new:

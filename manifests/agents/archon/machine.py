@@ -22,7 +22,7 @@ _START_ANEW = "Start the workflow anew, or choose another run with --session."
 
 
 def branch_tips(rows: Rows, earlier: Mapping[str, str]) -> dict[str, str]:
-    """Each run's commit. If the repository here lacks the recorded one, that one is kept."""
+    """The commit that each run needs. A recorded commit is kept if this repository lacks it."""
     tips = {}
     for run in rows.unfinished:
         admin, known = _admin(rows, run), earlier.get(run.id, "")
@@ -82,7 +82,11 @@ def _check_status(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
 def _check_progress(rows: Rows, run: WorkflowRun) -> Iterator[Finding]:
     if run.status != "pending" and not (rows.progress(run).completed or _reruns_its_gate(run)):
         message = "no node has completed, so Archon finds nothing to resume"
-        yield run.finding("session-not-resumable", message, remedy=_START_ANEW)
+        if run.status == "paused" and "approval" not in run.metadata:
+            # A newer Archon also pauses at a `wait:` node, which may be the workflow's first.
+            yield run.finding("schema-newer", "it is paused in a way that runsync does not know")
+        else:
+            yield run.finding("session-not-resumable", message, remedy=_START_ANEW)
 
 
 def _reruns_its_gate(run: WorkflowRun) -> bool:

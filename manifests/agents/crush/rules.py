@@ -28,6 +28,7 @@ IN_PROJECT = f"{FOLDER}/{DATABASE}"
 
 class Crush(Agent):
     name = "crush"
+    tested_version = "0.46.1"
     shares_directory = True
     # These configuration files can hold API keys, and no session needs them.
     logins = ("crush.json", ".crush.json", "crushrc", ".crushrc", f"{FOLDER}/crush.json")
@@ -129,7 +130,7 @@ def _inspect_sessions(by_id: dict[str, Conversation], path: str, newer: bool) ->
     # Times are whole seconds, so ties are common. The stable sort keeps the newer session first.
     listed.sort(key=lambda each: each.updated_at, reverse=True)
     if not listed:
-        return Inspection([finding("database-empty", "holds no session to resume", path)])
+        return Inspection([finding("no-session", "holds no session to resume", path)])
     findings: list[Finding] = []
     marks = {progress_mark(each.id): 0 for each in listed}
     for each in by_id.values():

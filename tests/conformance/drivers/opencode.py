@@ -104,6 +104,14 @@ class _Opencode(NpmDriver):
     agent = "opencode"
     wires = (chat,)
     alike = ("*/snapshot/*/hooks/*", "*/snapshot/*/objects/*")
+    traceless = (
+        Traceless(
+            "The turns in a `-wal` that is lost together with its `-shm`",
+            "The database is as opencode left it at its last checkpoint.",
+            ("wal-dropped",),
+            "*/opencode.db",
+        ),
+    )
     server: type
     run_words: str
 
