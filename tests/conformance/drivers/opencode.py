@@ -225,15 +225,6 @@ class Opencode2(_Opencode):
     server = _Server2
     run_words = "opencode run --standalone"  # Or a background service outlives the command.
     transcript_tables = ("session_message",)
-    traceless = (
-        Traceless(
-            "A tool call with its result",
-            "One row holds both, nothing refers to it, and `seq` has gaps in any session.",
-            ("row-dropped",),
-            "*/opencode.db",
-            lambda damage, _: b'"type":"tool"' in damage.lost,
-        ),
-    )
 
 
 def _wait_until(condition):
