@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from operator import methodcaller
 from typing import Any, TypeVar
 
@@ -81,12 +82,12 @@ class FsspecBackend(Backend):
 
         # An object appears whole and needs no folder; `makedirs` could create a container.
         is_object = self._cloud or self._is_memory
-        self._call(key, methodcaller("pipe_file", key, data) if is_object else write, len(data))
+        self._call(key, partial(_put, key, data) if is_object else write, len(data))
 
     def create(self, key: str, data: bytes) -> None:
         def create(fs: Any) -> None:
             try:
-                fs.pipe_file(key, data, mode="create")
+                _put(key, data, fs, mode="create")
             except FileExistsError:
                 raise KeyExistsError(key) from None
 
@@ -209,6 +210,15 @@ class FsspecBackend(Backend):
 
     def _describe(self, key: str) -> str:
         return f"{key} at {without_secrets(self._url)}"
+
+
+def _put(key: str, data: bytes, fs: Any, **options: str) -> None:
+    try:
+        fs.pipe_file(key, data, **options)
+    except ValueError:
+        # After an upload, adlfs parses the blob's top folder as a host, and fails on [ or a colon.
+        if not (fs.isfile(key) and fs.cat_file(key) == data):
+            raise
 
 
 def _name(info: dict[str, Any]) -> str:

@@ -85,6 +85,12 @@ def test_the_commands_move_a_run(bucket, strix, tmp_path):
     assert [run.name for run in runsync.ls(bucket).runs] == ["runs/scan[1]"]
 
 
+@pytest.mark.parametrize("name", ["2026-03-01T14:00", "me@laptop", "privé +%20"])
+def test_any_name_takes_a_run(bucket, run, name, in_process):
+    runsync.push(run, f"{bucket}/{name}")
+    assert [(found.name, found.exit_code) for found in runsync.scrub(bucket).runs] == [(name, 0)]
+
+
 def test_runs_with_similar_names_stay_apart(bucket, tmp_path):
     for name in ("r1", "r10", "r1-x"):
         runsync.push(small_run(tmp_path / name), f"{bucket}/{name}")

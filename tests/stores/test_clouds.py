@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from importlib import import_module
+from urllib.parse import urlsplit
 
 import pytest
 from fsspec import AbstractFileSystem
@@ -45,6 +46,7 @@ class Buckets(AbstractFileSystem):
             if mode == "create" and path in self.objects:
                 raise FileExistsError(path)
             self.objects[path] = bytes(value), time.time()
+        urlsplit(f"//{path.partition('/')[2]}")  # as adlfs does, which raises for a name with [
 
     def open(self, path, mode, **_):
         self.info(path)
