@@ -279,7 +279,8 @@ def test_a_time_is_refused_or_can_be_compared_and_shown(day, rest):
     moment = values.Moment().parse(day + rest)
     if isinstance(moment, datetime):
         assert (moment.astimezone() <= datetime.now(UTC)) == (moment <= datetime.now(UTC))
-        assert values.age(moment).endswith("ago")
+        shown = values.age(moment)
+        assert shown.endswith("ago") or shown == f"in the future ({values.local_time(moment)})"
         assert values.local_time(moment)
 
 
