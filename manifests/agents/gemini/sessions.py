@@ -134,4 +134,5 @@ def _check(view: RunView, read: Replay, children: list[Replay]) -> Iterator[Find
     for name in sorted({name for turn in turns for name in turn.needs}) if chats else ():
         if not view.has_file(output := chats.removesuffix("chats/") + name):
             message = "a tool's full output is missing; the session keeps its start and end"
-            yield finding("file-missing", message, output, severity="warns")
+            remedy = "Expect this after a resume, when Gemini CLI itself can delete the file."
+            yield finding("file-missing", message, output, remedy=remedy, severity="warns")
