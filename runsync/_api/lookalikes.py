@@ -35,10 +35,10 @@ def _as_server(text: str, is_store: bool) -> UsageError | None:
         url = f"sftp://{match[1]}{path if path.startswith('/') else f'/~/{path}'}"
     else:
         return None
-    remote = f"Write {command(url)}" if is_store else f"Only a store can be remote, as {url}"
+    remote = f"Give {command(url)} instead." if is_store else "Only the store can be remote."
     return UsageError(
         f"{text} would be a local path",
-        f"{remote} or, for a folder on this machine, write {command(f'./{text}')}",
+        f"{remote} For a folder on this machine, write {command(f'./{text}')}",
     )
 
 
