@@ -51,7 +51,6 @@ class Gemini(Agent):
     name = "gemini"
     settings = (
         rf"(?:\.gemini/)?(?:{GIT_FILES}|settings\.json|GEMINI\.md)",
-        r"(?:\.gemini/)?trusted(?:Folders|_hooks)\.json",
         r"(?:\.gemini/)?(?:agents|commands|extensions|policies|skills)/[^/]+",
     )
     tested_version = "0.72.0"
