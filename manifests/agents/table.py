@@ -4,12 +4,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from manifests.base.errors import UsageError
 from manifests.base.findings import finding
 from manifests.contract.agent import Agent, AgentSpec, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import GENERIC
+
+if TYPE_CHECKING:
+    from manifests.contract.transfer import SessionTransfer
 
 # Each name is a folder here, with _ for -. Detection takes the first match, so an agent comes
 # before any agent whose files its runs can contain.
@@ -71,6 +75,16 @@ def detect_by_tables(view: RunView, paths: Iterable[str]) -> Agent:
     databases = filter(None, map(view.database, paths))
     fitting = {name for database in databases for name, fits in tests.items() if fits(database)}
     return recorded(next(filter(fitting.__contains__, tests), GENERIC))
+
+
+def moves_sessions(name: str) -> bool:
+    return name in AGENTS and import_module(_module(name, "detect")).SPEC.moves_sessions
+
+
+def transfer(name: str) -> "SessionTransfer":
+    """For an agent that `moves_sessions`."""
+    found: SessionTransfer = import_module(_module(name, "transfer")).TRANSFER
+    return found
 
 
 def is_known_by_files(agent: Agent) -> bool:

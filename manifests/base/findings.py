@@ -1,7 +1,10 @@
 """Findings, and the verdict that follows from them."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Annotated, Literal
+
+from pydantic import AwareDatetime
 
 from manifests.base.codes import CODES, Severity
 from manifests.base.documents import FAIL_FAST, Model, Text
@@ -45,6 +48,9 @@ class Session(Model):
     status: Text = ""
     items: int | None = None
     verdict: Verdict = "resumable"
+    project: Text = ""  # as recorded: the folder that the agent worked in
+    updated: Annotated[datetime, AwareDatetime] | None = None
+    size: int | None = None  # bytes of history, those of its sub-agents included
 
 
 def finding(

@@ -72,6 +72,10 @@ class AgentSpec(NamedTuple):
     # Parts of paths that suggest a run in a subfolder, as any database or JSONL file does.
     nested_markers: tuple[str, ...] = ()
     may_be_login: Callable[[str], bool] | None = None
+    # The folders that the agent would use on this machine. They need not exist.
+    homes: Callable[[], Iterable[Path]] | None = None
+    # The folder has a transfer.py, so single sessions can be exported and imported.
+    moves_sessions: bool = False
 
 
 class FileRules:

@@ -52,7 +52,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = import_module(f"runsync._cli.{_COMMANDS[cmd_name]}_commands")
+        module = import_module(f"runsync._cli.commands.{_COMMANDS[cmd_name]}")
         found: click.Command = getattr(module, cmd_name)
         return found
 

@@ -1,0 +1,1 @@
+"""Find and judge the single sessions on this machine."""

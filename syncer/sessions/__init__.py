@@ -1,0 +1,1 @@
+"""Move one session between machines, and find sessions in stores."""
