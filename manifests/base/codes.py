@@ -112,6 +112,11 @@ CODES = {
         "An index file may be a moment older than the databases.",
         "Push again once the agent has stopped.",
     ),
+    "repository-moving": Code(
+        "blocks",
+        "A git repository was repacked or rewritten every time it was read.",
+        "Push again once git has finished, or leave the repository out with --exclude.",
+    ),
     "json-invalid": Code("blocks", "The agent cannot load a JSON file.", RESTORE),
     # Databases
     "database-missing": Code("blocks", "A session database is absent.", RESTORE),

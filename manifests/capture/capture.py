@@ -20,6 +20,7 @@ from manifests.capture.exclusions import (
     leave_out_machine_files,
     refuse_needed_excludes,
 )
+from manifests.capture.git import Repositories, collect_with_repositories
 from manifests.capture.header import make_header
 from manifests.capture.login_rows import LoginPolicy
 from manifests.capture.nested import (
@@ -32,6 +33,7 @@ from manifests.capture.nested import (
     notice,
     views,
 )
+from manifests.capture.owners import WithOwners
 from manifests.capture.reading import Reader, Sink
 from manifests.contract.agent import Agent, Attachment, Inspection
 from manifests.contract.view import FileMovedError, RunView
@@ -81,6 +83,7 @@ class Captured(NamedTuple):
     cache: StatCache
     listing: Listing
     nested: list[NestedRun]
+    file_rules: Agent  # `agent`'s, with those of nested runs and the logins of other owners
 
 
 @contextmanager
@@ -132,7 +135,8 @@ def _attempt(
     nested = find_by_files(run.directory, paths, agent)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
-    file_rules, held_back = WithNested(agent, nested) if nested else agent, {}
+    file_rules = WithOwners(WithNested(agent, nested) if nested else agent, run.directory, paths)
+    held_back = {}
     leave_out_machine_files(listing, file_rules)
     if not run.options.include_logins:
         leave_out_logins(listing, file_rules)
@@ -146,11 +150,14 @@ def _attempt(
     view = cleanup.enter_context(closing(collector.view()))
     try:
         _collect_directory(collector, list_files)
+        if held_back:
+            run_rule(partial(_add_owners_by_tables, file_rules, view, nested), listing.findings)
         found = partial(_detect_by_tables, view, agent, nested, is_open=known is None)
         agent, nested = run_rule(found, listing.findings) or (agent, nested)
         if held_back:
             listing.stats |= held_back
             leave_out_logins(listing, WithNested(agent, nested))
+            leave_out_logins(listing, file_rules)
             collector.collect([path for path in held_back if path in listing.stats])
         if (attached := request.attachments) is None:
             attached = run_rule(lambda: agent.attachments(view), listing.findings)
@@ -179,7 +186,7 @@ def _attempt(
     inspection.findings += listing.findings
     header = make_header(run, agent, view, inspection, excludes, baseline)
     manifest = Manifest(header, view.entries)
-    return Captured(manifest, view, agent, collector.next_cache, listing, inner)
+    return Captured(manifest, view, agent, collector.next_cache, listing, inner, file_rules)
 
 
 def _detect_by_tables(
@@ -190,6 +197,13 @@ def _detect_by_tables(
         own = (path for path in view.databases if folder_of(path, nested) is None)
         agent = table.detect_by_tables(view, own)
     return agent, nested | find_by_tables(view, agent, nested)
+
+
+def _add_owners_by_tables(owners: WithOwners, view: RunView, nested: Nested) -> None:
+    """As detection would without --agent: in an otherwise unknown folder, a database owns all."""
+    is_unknown = table.detect(view.directory, view.entries).name == GENERIC
+    own = [path for path in view.databases if is_unknown and folder_of(path, nested) is None]
+    owners.add_by_tables(view, owns_all=own)
 
 
 def _judge_nested(
@@ -227,9 +241,11 @@ def _start_reader(run: Run, sink: Sink | None, listing: Listing, pool: Pool) -> 
 def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) -> None:
     agent, stats = collector.agent, collector.listing.stats
     if agent.follows_databases is None:
-        collector.collect(list(stats))
+        collect_with_repositories(collector, list(stats))
         return
-    collector.collect([path for path in stats if not agent.follows_databases(path)])
+    collector.collect(
+        Repositories(stats).without(p for p in stats if not agent.follows_databases(p))
+    )
     later = scan_again().stats
     for path in filter(agent.follows_databases, later):
         if path in stats or not agent.is_login(path):
@@ -237,7 +253,8 @@ def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) 
                 if needed not in collector.entries:
                     stats[needed] = later[needed]
     left_out = {left.path for left in collector.listing.left_out}
-    collector.collect([p for p in stats if p not in collector.entries and p not in left_out])
+    rest = [path for path in stats if path not in collector.entries and path not in left_out]
+    collect_with_repositories(collector, rest)
 
 
 def _collect_attached(
@@ -251,4 +268,4 @@ def _collect_attached(
     found = list(listing.stats)[already:]
     if not include_logins:
         leave_out_logins(listing, agent)
-    collector.collect([path for path in found if path in listing.stats])
+    collect_with_repositories(collector, [path for path in found if path in listing.stats])

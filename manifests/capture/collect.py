@@ -302,6 +302,9 @@ class Collector:
             return image.as_file()
         return self._index_copies.get(entry.path) or Path(self._full(entry.path))
 
+    def location(self, path: str) -> Path:
+        return Path(self._full(path))
+
     def _full(self, path: str) -> str:
         root, below = split_root(path)
         return f"{self.roots[root] if root else self._run.directory}/{below}"

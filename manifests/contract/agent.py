@@ -67,7 +67,8 @@ class AgentSpec(NamedTuple):
     by_files: Callable[[Path, Collection[str]], bool] | None = None
     # Runs once the databases are pinned. Files that `may_be_login` selects are not read till then.
     by_tables: Callable[[sqlite3.Connection], bool] | None = None
-    # Files that show a directory to be one run, which `backup` refuses to split into subfolders.
+    # Globs for the files below the top level that `by_files` looks for among all paths. They let
+    # it detect a folder that is not listed, such as a backup's ROOT or a home above the run.
     run_markers: tuple[str, ...] = ()
     # Parts of paths that suggest a run in a subfolder, as any database or JSONL file does.
     nested_markers: tuple[str, ...] = ()
@@ -76,6 +77,8 @@ class AgentSpec(NamedTuple):
     homes: Callable[[], Iterable[Path]] | None = None
     # The folder has a transfer.py, so single sessions can be exported and imported.
     moves_sessions: bool = False
+    # How the names of its files with logins begin. The folders above such a file are examined.
+    login_names: tuple[str, ...] = ()
 
 
 class FileRules:

@@ -117,6 +117,11 @@ class Run:
         # The last matching pattern decides, so one given again moves to the end.
         return [p for p in remembered if p not in self.options.exclude] + list(self.options.exclude)
 
+    def remember_first_store(self, settings: Mapping[str, str | None]) -> None:
+        """Make a store the default only if there is none, so a plain push goes where it did."""
+        if self.state.settings.url is None:
+            self.remembered.update(settings)
+
     def remember_choices(self, state: State | None = None) -> None:
         """Called by the commands that write state; `state` is for a directory being staged."""
         (state or self.state).remember(**self.remembered)

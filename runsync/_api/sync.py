@@ -97,7 +97,12 @@ def pull(
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run, setting_names(take))
-    return pull_run(run, required_remote_of(run, url, store, "pull"), request)
+    remote, default = open_remote(url, store), run.state.settings.url
+    if default in (None, remote.url):
+        run.remembered.update(remote.store.settings())
+    else:
+        run.meter.tell(f"A plain push of {place} still goes to {default}")
+    return pull_run(run, remote, request)
 
 
 @isolated

@@ -41,7 +41,7 @@ def backup(
     root: StrPath,
     url: StrPath,
     *,
-    glob: str = "*",
+    glob: str | Sequence[str] = "*",
     agent: StrPath | None = None,
     exclude: Sequence[str] = (),
     reset_excludes: bool = False,
@@ -55,11 +55,12 @@ def backup(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RunsResult[PushResult]:
-    """Push each folder of `root` that matches `glob` to `url`/NAME, even if some fail."""
+    """Push each folder of `root` that matches any `glob` to `url`/NAME, even if some fail."""
     options = run_options(locals())
     folder = open_run(root, options, None).directory
     request = PushRequest(dry_run=dry_run, encrypt=encrypt)
-    return backup_all(folder, open_remote(url, store), glob, options, request, Meter(progress))
+    prefix = open_remote(url, store)
+    return backup_all(folder, prefix, _patterns(glob), options, request, Meter(progress))
 
 
 @isolated
@@ -67,7 +68,7 @@ def restore(
     url: StrPath,
     root: StrPath,
     *,
-    glob: str | None = None,
+    glob: str | Sequence[str] | None = None,
     at: int | str | datetime | None = None,
     agent: StrPath | None = None,
     accept: Sequence[str] = (),
@@ -87,7 +88,11 @@ def restore(
     options = run_options(locals())
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run, setting_names(take))
     prefix, folder = open_remote(url, store), local_path(root).resolve()
-    return restore_all(prefix, folder, glob, options, request, Meter(progress))
+    return restore_all(prefix, folder, _patterns(glob), options, request, Meter(progress))
+
+
+def _patterns(glob: str | Sequence[str] | None) -> list[str]:
+    return [glob] if isinstance(glob, str) else list(glob or ())
 
 
 def prune(

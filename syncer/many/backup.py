@@ -1,13 +1,10 @@
 """Push every run under a folder, and pull every run under a prefix."""
 
-import glob
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from manifests.agents import table
 from manifests.base.errors import NotFoundError, NotResumableError, UnavailableError, UsageError
 from manifests.base.progress import Meter
 from manifests.base.text import command
@@ -15,6 +12,7 @@ from manifests.directory.run import Run, RunOptions
 from manifests.model.paths import is_plain_relative, parents_of
 from manifests.system.claims import refuse_if_claimed
 from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, require_runs
+from syncer.many.local_runs import local_runs, store_refusal
 from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
@@ -24,60 +22,20 @@ from syncer.repository.nesting import refuse_overlap
 from syncer.repository.pack_writer import Budget
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
-from syncer.stores.address import Address
 
 _AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
 
 
-def local_runs(root: Path, pattern: str, store: Address) -> tuple[list[str], set[str]]:
-    """The names of the runs, and which of them are unreadable folders that may hide runs."""
-    if not is_plain_relative(pattern := pattern.removeprefix("./").rstrip("/")):
-        raise UsageError(f"The pattern {pattern} is not below ROOT", "Give one such as '*/.crush'.")
-    markers = (marker for _, spec in table.specs() for marker in spec.run_markers)
-    if pattern == "*" and any(os.path.exists(root / marker) for marker in markers):
-        raise UsageError(
-            f"{root} is one run, and a backup of its subfolders would miss its history",
-            f"Name the folder that holds it, or use {command('runsync', 'push', root, 'URL')}",
-        )
-    os.listdir(root)  # glob would take an unreadable folder for an empty one
-    names = {name for name in _folders(root, pattern) if not _is_only_store(root / name, store)}
-    unreadable, parts = set(), pattern.split("/")
-    for depth, part in enumerate(parts):
-        # glob silently skips the folders that it has no permission to enter.
-        needed = os.X_OK | (os.R_OK if glob.escape(part) != part else 0)
-        above = _folders(root, "/".join(parts[: depth + (part == "**")]))
-        unreadable |= {name for name in above if not os.access(root / name, needed)} - names
-    if not (found := names | unreadable):
-        raise NotFoundError(
-            f"No folder in {root} matches {pattern}",
-            "Check ROOT and --glob, and that it is mounted.",
-        )
-    return sorted(name for name in found if found.isdisjoint(parents_of(name))), unreadable
-
-
-def _folders(root: Path, pattern: str) -> set[str]:
-    found = {name.rstrip("/") for name in glob.glob(pattern, root_dir=root, recursive=True)}
-    return {name for name in found - {"", "lost+found"} if os.path.isdir(root / name)}
-
-
-def _is_only_store(folder: Path, store: Address) -> bool:
-    """If the folder has files of its own beside the store, it is a run and must be reported."""
-    folder, place = folder.resolve(), Path(store.path)
-    if store.service or not place.is_relative_to(folder):
-        return False
-    return folder == place or all(child.is_dir() for child in folder.iterdir())
-
-
 def backup(
     root: Path,
     prefix: Remote,
-    pattern: str,
+    patterns: Sequence[str],
     options: RunOptions,
     request: PushRequest,
     meter: Meter,
 ) -> RunsResult[PushResult]:
-    names, unreadable = local_runs(root, pattern, prefix.store.address)
+    names, unreadable, stores, top_files = local_runs(root, patterns, prefix.store.address, meter)
     # This first request also makes an unreachable store fail once, rather than once per run.
     if is_run(prefix.store):
         raise UsageError(
@@ -96,19 +54,22 @@ def backup(
                 f"{root / name} cannot be read, and may hold a run",
                 "Fix its permissions, or narrow --glob.",
             )
+        if name in stores:
+            raise store_refusal(root / name)
         if name.count("/") >= DEEPEST_NAME:
             raise UsageError(
                 f"{name} is over {DEEPEST_NAME} folders deep, where `restore` would not find it",
                 "Give a ROOT that is nearer to it.",
             )
         run = Run.existing(root / name, options, meter.notices_only())
-        run.remembered.update(remote.store.settings())
+        run.remember_first_store(remote.store.settings())
         # Beside encrypted runs, a new run is encrypted even if --encrypt was forgotten.
         if prefix.keyring.is_given and not request.encrypt and not is_run(remote.store):
             return push(run, remote, request._replace(encrypt=_try_password(prefix)))
         return push(run, remote, request)
 
-    return for_each(push_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
+    result = for_each(push_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
+    return result.model_copy(update={"not_stored": top_files})
 
 
 def _try_password(prefix: Remote) -> bool:
@@ -137,7 +98,7 @@ def _try_password(prefix: Remote) -> bool:
 def restore_all(
     prefix: Remote,
     root: Path,
-    pattern: str | None,
+    patterns: Sequence[str],
     options: RunOptions,
     request: PullRequest,
     meter: Meter,
@@ -148,12 +109,8 @@ def restore_all(
             f"{prefix.url} is one run, not a prefix",
             f"Use {command('runsync', 'pull', prefix.url, root)}",
         )
-    if pattern is not None and not Path(pattern).parts:
-        raise UsageError("--glob is empty", "Give a pattern, or drop it.")
-    if pattern is not None:
-        names = [name for name in names if _fits(name.split("/"), Path(pattern).parts)]
-    if not names:
-        raise NotFoundError(f"No run under {prefix.url} matches {pattern}", "Check --glob.")
+    if patterns:
+        names = _matching(names, patterns, prefix.url, meter)
 
     def pull_one(remote: Remote) -> PullResult:
         name = remote.name
@@ -164,10 +121,23 @@ def restore_all(
         run = Run((root / name).resolve(), options, meter.notices_only())
         refuse_overlap(run.directory, remote.store.address)
         refuse_if_claimed(run.directory)
-        run.remembered.update(remote.store.settings())
+        run.remember_first_store(remote.store.settings())
         return pull(run, remote, request)
 
     return for_each(pull_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
+
+
+def _matching(names: Sequence[str], patterns: Sequence[str], url: str, meter: Meter) -> list[str]:
+    if not all(Path(pattern).parts for pattern in patterns):
+        raise UsageError("--glob is empty", "Give a pattern, or drop it.")
+    matches = {
+        p: [name for name in names if _fits(name.split("/"), Path(p).parts)] for p in patterns
+    }
+    if not any(matches.values()):
+        raise NotFoundError(f"No run under {url} matches {' or '.join(patterns)}", "Check --glob.")
+    for pattern in (pattern for pattern, found in matches.items() if not found):
+        meter.tell(f"No run under {url} matches {pattern}")
+    return sorted({name for found in matches.values() for name in found})
 
 
 def _fits(name: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -39,10 +39,11 @@ class RunOutcome(Result, Generic[Outcome]):
 
 
 class RunsResult(Result, Generic[Outcome]):
-    """The exit code is the worst of the runs'."""
+    """The exit code is the worst of the runs'. `not_stored`: the files in a backup's ROOT."""
 
     url: Text
     runs: list[RunOutcome[Outcome]]
+    not_stored: list[Text] = []
 
     def _exit_code(self) -> int:
         return worst([run.exit_code for run in self.runs])

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from manifests.capture.git import Repositories
 from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import Entry
 from manifests.model.paths import SIDECARS, split_root
@@ -41,7 +42,9 @@ class Installer:
 
         for path in sorted(selected(aside)):
             self._set_aside(path)
-        for path in sorted(selected(remove), reverse=True):
+        git_part = Repositories(self.placement.entries).part
+        removals = sorted(selected(remove), reverse=True)
+        for path in (path for path in removals if git_part(path) != "objects"):
             self._remove(path)
         entries = [self.placement.entries[path] for path in selected(self.placement.entries)]
         folders = sorted((e for e in entries if e.kind == "directory"), key=lambda e: e.path)
@@ -49,11 +52,15 @@ class Installer:
             self._make_folder(entry.path)
         files = [entry for entry in entries if entry.kind != "directory"]
         # Databases and indexes go last, so that they never refer to a file that is not there yet.
+        # For the same reason a repository's refs follow its new objects, and old objects go last.
+        files.sort(key=lambda e: git_part(e.path) == "refs")
         for entry in sorted(files, key=lambda e: (self.is_index(e.path), e.kind == "database")):
             if entry.path in self.staging.staged:
                 self._put(entry)
             elif entry.has_bytes and self._metadata_differs(entry):
                 apply_metadata(self.placement.location(entry.path), entry)
+        for path in (path for path in removals if git_part(path) == "objects"):
+            self._remove(path)
         for folder, mode in self._old_modes.items():
             with suppress(FileNotFoundError, NotADirectoryError):
                 folder.chmod(mode)

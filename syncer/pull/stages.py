@@ -105,7 +105,8 @@ def plan(
     found = plan_pull(wanted, local.manifest, replaceable, journal, job.is_shared, clearance)
     growing = filter(agent.is_append_only, found.aside)
     harmless = set(_extended(job, local, possible_prefixes(wanted, local.manifest, growing)))
-    harmless.update(path for path in found.aside if path not in wanted and agent.is_login(path))
+    rules = local.file_rules
+    harmless.update(path for path in found.aside if path not in wanted and rules.is_login(path))
     unasked = {
         path
         for path in found.conflicts.keys() - harmless
@@ -116,7 +117,7 @@ def plan(
     return PullPlan(
         {path: why for path, why in found.conflicts.items() if path not in settled},
         [path for path in (*found.strays, *unasked) if path not in harmless],
-        [path for path in found.remove if not (agent.is_login(path) or agent.login_tables(path))],
+        [path for path in found.remove if not (rules.is_login(path) or rules.login_tables(path))],
     )
 
 
@@ -195,7 +196,7 @@ def with_local_logins(job: Job, local: Captured, staged: Staged) -> Staged:
         header, to = job.source.manifest.header, job.placement.to
         edits = Adaptation(view, header, to, lambda path: Path(staging.location(path)))
         for path in manifest.header.databases.keys() & staging.staged:
-            if (tables := job.agent.login_tables(path)) and view.database(path):
+            if (tables := local.file_rules.login_tables(path)) and view.database(path):
                 keep_logins(edits, local.view, path, tables, scratch)
     return staged._replace(manifest=manifest, notes=[*staged.notes, *edits.notes])
 

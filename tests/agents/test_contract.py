@@ -1,8 +1,10 @@
 """What holds for every agent in the table. Each needs a module in samples/."""
 
 import random
+import shutil
 import subprocess
 import sys
+import uuid
 from importlib import import_module
 from pathlib import Path
 
@@ -18,6 +20,12 @@ pytestmark = pytest.mark.usefixtures("in_process")
 SECRET = "sk-must-stay-on-this-machine"
 # The other agents whose modules an agent may load, as in import-linter's contract.
 DRIVES = {"archon": {"claude_code", "codex", "pi"}}
+DEEP_LOGINS = {
+    "adk": ["tools/search/.env"],
+    "archon": ["workspaces/a/b/.archon/.env", "workspaces/a/b/codex-home/auth.json"],
+    "claude-code": ["backups/.claude.json.backup.1767261600000"],
+    "gemini": ["extensions/search/.env"],
+}
 DAMAGE = {
     "emptied": lambda data: b"",
     "zeroed": lambda data: bytes(len(data)),
@@ -92,6 +100,55 @@ def test_logins_stay_behind(sample, store, tmp_path):
     assert (there / sample.history.relative_to(sample.run)).exists()
     assert [login for login in logins if (there / login).exists()] == []
     assert SECRET not in str(tree(there))
+
+
+def log_in(folder, logins):
+    for login in logins:
+        (folder / login).parent.mkdir(parents=True, exist_ok=True)
+        (folder / login).write_text(f'{{"key": "{SECRET}"}}')
+
+
+def stored_paths(url):
+    return {file.path for file in runsync.ls(url, files=True).runs[0].result.entries}
+
+
+@pytest.mark.parametrize("rules", ["generic", "a rules file", "an older detection"])
+def test_logins_stay_behind_under_other_rules(agent, sample, store, user, rules):
+    logins = {*sample.logins, ".credentials.json"}
+    chosen = {"generic": "generic", "a rules file": user / "mine.toml"}.get(rules)
+    (user / "mine.toml").write_text('required = ["notes.txt"]\n')
+    (sample.run / "notes.txt").write_text("step 1")
+    if chosen is None:
+        runsync.manifest(sample.run, agent="strix" if agent == "langgraph" else "langgraph")
+        shutil.rmtree(sample.run / ".runsync/local")  # as in a copy: only the manifest names it
+    log_in(sample.run, logins)
+    assert runsync.push(sample.run, store, agent=chosen).agent != agent
+    assert stored_paths(store).isdisjoint(logins)
+    runsync.push(sample.run, store, include_logins=True)
+    assert stored_paths(store) >= logins
+
+
+def test_logins_stay_behind_when_only_a_subfolder_is_pushed(agent, sample, user, monkeypatch):
+    become(monkeypatch, user.with_name("bob"))  # so that only its files show what the home is
+    logins = [*sample.logins, *DEEP_LOGINS.get(agent, ())]
+    assert all(map(table.named(agent).is_login, logins))
+    log_in(sample.run, logins)
+    for login in map(Path, logins):
+        assert login.name.startswith(dict(table.specs())[agent].login_names)
+        for folder in login.parents[:-1]:
+            (sample.run / folder / "notes.txt").write_text("no login")
+            runsync.push(sample.run / folder, url := f"memory://{uuid.uuid4()}")
+            assert "notes.txt" in stored_paths(url)
+            assert str(login.relative_to(folder)) not in stored_paths(url)
+
+
+def test_backup_does_not_split_it_into_subfolders(agent, sample, user, store, monkeypatch):
+    become(monkeypatch, user.with_name("bob"))
+    log_in(sample.run, [*sample.logins, "sub/notes.txt"])
+    for pattern in ("*", "sub", "**", ".*"):
+        with pytest.raises(runsync.UsageError, match=f"is one run of {agent}"):
+            runsync.backup(sample.run, store, glob=pattern)
+    assert not store.exists()
 
 
 def test_lost_history_is_noticed(sample):

@@ -174,3 +174,60 @@ def test_a_run_that_lost_its_log_is_not_passed_over(root, store, tmp_path):
         os.utime(pack, (1e9, 1e9))
     assert codes(runsync.scrub(store)) == {"log": 0, "one": 0, "two": 1}
     assert codes(runsync.restore(store, tmp_path / "back")) == {"log": 0, "one": 0, "two": 5}
+
+
+def test_every_glob_is_heeded(root, store, tmp_path):
+    said = cli.runsync("backup", root, store, "--glob", "o*", "--glob", "t*", "--glob", "x*")
+    assert "matches x*" in said.stdout + said.stderr
+    assert set(codes(runsync.ls(store))) == {"one", "two"}
+    assert set(codes(runsync.backup(root, store, glob=["log", "l*"]))) == {"log"}
+    cli.runsync("restore", store, tmp_path / "back", "--glob", "o*", "--glob", "log")
+    assert sorted(os.listdir(tmp_path / "back")) == ["log", "one"]
+
+
+def test_files_directly_in_root_are_named(root, store):
+    for name in ("notes.txt", ".DS_Store"):
+        (root / name).write_text("in no run")
+    assert (
+        "Not stored: 1 file directly in ROOT (notes.txt)"
+        in cli.runsync("backup", root, store).stdout
+    )
+    assert cli.runsync("backup", root, store, "-q").stdout == ""
+
+
+def test_only_a_push_changes_where_a_plain_push_goes(root, store, tmp_path, in_process):
+    team = runsync.push(root / "one", tmp_path / "team").url
+    notices = []
+    runsync.backup(root, store)
+    runsync.restore(store, root)
+    runsync.pull(store / "one", root / "one", progress=lambda step: notices.append(step.notice))
+    runsync.status(root / "one", store / "one")
+    assert any(f"still goes to {team}" in notice for notice in filter(None, notices))
+    assert runsync.push(root / "one").url == team
+    assert runsync.push(root / "two").url == str(store / "two")
+
+
+@pytest.mark.parametrize(
+    ("below", "pattern"),
+    [("", "*"), ("", "*/*/*"), ("host", "*"), ("host/one", "*"), ("host", "*/packs")],
+)
+def test_a_store_is_not_backed_up(root, store, tmp_path, in_process, below, pattern):
+    runsync.backup(root, store / "host")
+    with pytest.raises(runsync.UsageError, match="is a store"):
+        runsync.backup(store / below, tmp_path / "second", glob=pattern)
+    assert not (tmp_path / "second").exists()
+    assert not list(store.rglob(".runsync"))
+
+
+def test_a_store_among_the_runs_fails_by_itself(root, store, in_process):
+    runsync.push(root / "one", root / "old/one")
+    assert codes(runsync.backup(root, store)) == {"log": 0, "old": 2, "one": 0, "two": 0}
+    assert not list((root / "old").rglob(".runsync"))
+
+
+def test_a_glob_may_name_a_projects_own_state(tmp_path, store, in_process):
+    for project in ("src", "src/app"):
+        (tmp_path / project / ".crush").mkdir(parents=True)
+        (tmp_path / project / ".crush/crush.lock").write_text("{}")
+    result = runsync.backup(tmp_path / "src", store, glob="**/.crush")
+    assert set(codes(result)) == {".crush", "app/.crush"}

@@ -38,7 +38,8 @@ SPEC = AgentSpec(
     "Adk",
     is_adk,
     has_adk_tables,
-    run_markers=(f"{FOLDER}/{DATABASE}",),
+    run_markers=(f"{FOLDER}/{DATABASE}*", f"{FOLDER}/artifacts/*/*"),
     nested_markers=(f"{FOLDER}/",),
     may_be_login=is_dotenv,
+    login_names=(".env",),
 )

@@ -25,4 +25,9 @@ def is_archon_source(path: str) -> bool:
     return f"/{SOURCE}/" in path and matches(f"{CAPTURE}/.*", path)
 
 
-SPEC = AgentSpec("Archon", is_archon, run_markers=(DATABASE,))
+SPEC = AgentSpec(
+    "Archon",
+    is_archon,
+    run_markers=(f"workspaces/*/*/{SOURCE}/runs/*/*",),
+    login_names=(".env", "credential-key", "auth.json"),
+)

@@ -30,4 +30,9 @@ def is_claude_code(directory: Path, paths: Collection[str]) -> bool:
     )
 
 
-SPEC = AgentSpec("ClaudeCode", is_claude_code)
+SPEC = AgentSpec(
+    "ClaudeCode",
+    is_claude_code,
+    run_markers=("projects/*/*.jsonl",),
+    login_names=(".claude.json", ".credentials.json"),
+)

@@ -27,4 +27,9 @@ def is_codex_rollout(path: str) -> bool:
     return "rollout-" in path and matches(folder + FILE_NAME, path)
 
 
-SPEC = AgentSpec("Codex", is_codex)
+SPEC = AgentSpec(
+    "Codex",
+    is_codex,
+    run_markers=("sessions/*/*/*/rollout-*", "*sessions/rollout-*"),
+    login_names=("auth.json", ".env"),
+)

@@ -21,5 +21,8 @@ def is_crush_folder(directory: Path, paths: Container[str]) -> bool:
 
 
 SPEC = AgentSpec(
-    "Crush", is_crush, run_markers=(DATABASE,), nested_markers=(LOCK, "logs/crush.log")
+    "Crush",
+    is_crush,
+    nested_markers=(LOCK, "logs/crush.log"),
+    login_names=("crush.json", ".crush.json", "crushrc", ".crushrc"),
 )

@@ -14,6 +14,7 @@ MARKER = ".project_root"
 CHATS = r"(?:(?:(?:(?:\.gemini/)?tmp/)?[^/]+/)?chats/)?"
 _TRANSCRIPT = rf"{CHATS}session-\d{{4}}-\d\d-\d\dT\d\d-\d\d-[^/]+\.jsonl?"
 _MARKERS = r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.project_root"
+_IN_HOME = (f"tmp/*/{MARKER}", f"history/*/{MARKER}", "tmp/*/chats/session-*")
 
 
 def configured_home() -> Path:
@@ -33,4 +34,18 @@ def is_gemini(directory: Path, paths: Collection[str]) -> bool:
     return any("/" in path or directory.name == "chats" for path in signs)
 
 
-SPEC = AgentSpec("Gemini", is_gemini, nested_markers=("/chats/session-", MARKER))
+SPEC = AgentSpec(
+    "Gemini",
+    is_gemini,
+    run_markers=("chats/session-*", *_IN_HOME, *(f"{HOME}/{sign}" for sign in _IN_HOME)),
+    nested_markers=("/chats/session-", MARKER),
+    login_names=(
+        ".env",
+        "oauth_creds",
+        "google_accounts",
+        "gemini-cred",
+        "mcp-",
+        "a2a-",
+        "trusted",
+    ),
+)

@@ -32,4 +32,10 @@ def is_opencode(directory: Path, paths: Collection[str]) -> bool:
     return any(matches("|".join(_SIGNS), path) for path in likely) or directory == data_folder()
 
 
-SPEC = AgentSpec("Opencode", is_opencode, run_markers=(DATABASE,), nested_markers=(f"{FOLDER}/",))
+SPEC = AgentSpec(
+    "Opencode",
+    is_opencode,
+    run_markers=("log/opencode.log", "snapshot/*/*/HEAD", "storage/session/*/*"),
+    nested_markers=(f"{FOLDER}/",),
+    login_names=("auth.json", "mcp-auth.json", "opencode"),
+)

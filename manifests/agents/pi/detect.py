@@ -26,4 +26,11 @@ def is_pi(directory: Path, paths: Collection[str]) -> bool:
     )
 
 
-SPEC = AgentSpec("Pi", is_pi)
+SPEC = AgentSpec(
+    "Pi",
+    is_pi,
+    run_markers=tuple(
+        f"{top}sessions/{files}.jsonl" for top in ("", "agent/") for files in ("*", "*/*")
+    ),
+    login_names=("auth.json", "oauth.json", "mcp-auth.json", "mcp-oauth.json"),
+)

@@ -18,4 +18,4 @@ def is_strix(directory: Path, paths: Collection[str]) -> bool:
     return RECORD in paths and b'"targets_info"' in head_of(directory / RECORD)
 
 
-SPEC = AgentSpec("Strix", is_strix, run_markers=(DATABASE,), nested_markers=(GRAPH,))
+SPEC = AgentSpec("Strix", is_strix, nested_markers=(GRAPH,))

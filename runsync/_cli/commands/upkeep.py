@@ -13,6 +13,7 @@ from runsync._cli.invocation import api_arguments, call, can_prompt, invoke, pre
 from runsync._cli.reports import brief_facts, show_runs, verdict
 from runsync._cli.values import Duration, Percent, size
 
+_FILES_NAMED = 5
 _SCHEDULER = click.option(
     "--scheduler", metavar="ADDRESS", help="Spread the runs over this Dask cluster."
 )
@@ -26,7 +27,13 @@ def _keep(period: str, unit: str) -> options.Decorator:
 @click.command(short_help="Push every run under a folder.")
 @click.argument("root", type=options.PATH)
 @click.argument("url")
-@click.option("--glob", default="*", metavar="PATTERN", help="Which folders are runs. Default: *")
+@click.option(
+    "--glob",
+    default=["*"],
+    metavar="PATTERN",
+    multiple=True,
+    help="Which folders are runs. May be repeated. Default: *",
+)
 @options.capturing
 @options.encrypt
 @options.uploading
@@ -49,7 +56,12 @@ def backup(**flags: Any) -> int:
 @click.command(short_help="Pull every run under a prefix.")
 @click.argument("url")
 @click.argument("root", type=options.PATH)
-@click.option("--glob", metavar="PATTERN", help="Only the runs whose names match.")
+@click.option(
+    "--glob",
+    metavar="PATTERN",
+    multiple=True,
+    help="Only the runs whose names match. May be repeated.",
+)
 @options.at
 @options.agent
 @options.accept
@@ -153,6 +165,9 @@ def _show_backup(console: Console, result: "runsync.RunsResult[runsync.PushResul
         return [verdict(push), outcome, *cells, brief_facts(push.facts)]
 
     show_runs(console, result, ["verdict", "outcome", "snapshot", "size", "sent", "facts"], row)
+    if (files := result.not_stored) and not console.quiet:
+        shown = ", ".join(files[:_FILES_NAMED]) + ", ..." * (len(files) > _FILES_NAMED)
+        console.line(f"Not stored: {count(len(files), 'file')} directly in ROOT ({shown})")
 
 
 def _show_restore(console: Console, result: "runsync.RunsResult[runsync.PullResult]") -> None:

@@ -1,0 +1,145 @@
+"""Find each agent that owns a file, so that its logins stay behind whichever rules judge the run.
+
+The owner of a file is any known agent whose folder holds it. That folder may be the run itself,
+under other rules than the detected ones, or lie inside the run, or above it.
+"""
+
+import glob
+import os
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from manifests.agents import table
+from manifests.base.errors import RunsyncError
+from manifests.base.progress import Meter
+from manifests.contract.agent import Agent, AgentSpec, is_named_like_database
+from manifests.contract.view import RunView
+from manifests.directory.run import Run, RunOptions
+from manifests.model.paths import STATE_FOLDER
+from manifests.sqlite.health import connect_immutable
+
+_MATCHES_OF_A_MARKER = 50
+
+
+def agent_at(folder: Path) -> Agent | None:
+    """The agent whose run or home this is, by a few of its files. No folder is walked."""
+    fitting = (name for name, spec in table.specs() if _has_files_of(spec, folder))
+    return next(map(table.recorded, fitting), None)
+
+
+class WithOwners(Agent):
+    """The file rules `rules`, with the logins of every other owner added."""
+
+    def __init__(self, rules: Agent, directory: Path, paths: Collection[str]) -> None:
+        self.name, self.follows_databases = rules.name, rules.follows_databases
+        self._rules, self._directory, self._specs = rules, directory, dict(table.specs())
+        self._login_names = tuple(n for spec in self._specs.values() for n in spec.login_names)
+        self._is_home: dict[tuple[str, Path], bool] = {}
+        # Each with its folder. These own a file whatever its name is.
+        self._owners = list(_recorded_above(directory))
+        self._owners += [
+            (table.recorded(name), directory)
+            for name, spec in self._specs.items()
+            if name != rules.name and spec.login_names
+            if spec.by_files and spec.by_files(directory, paths)
+        ]
+
+    def add_by_tables(self, view: RunView, *, owns_all: Collection[str]) -> None:
+        """`owns_all`: the databases whose agent owns the whole run, not only their folder."""
+        for path in view.databases:
+            if "://" not in path:
+                top = self._directory if path in owns_all else (self._directory / path).parent
+                self._owners.append((table.detect_by_tables(view, [path]), top))
+
+    def is_index(self, path: str) -> bool:
+        return self._rules.is_index(path)
+
+    def is_session_database(self, path: str) -> bool:
+        return self._rules.is_session_database(path)
+
+    def is_login(self, path: str) -> bool:
+        if self._rules.is_login(path):
+            return True
+        # An agent may leave a file alone because a resume needs it, as Archon does in a workflow.
+        is_login = any(agent.is_login(own) for agent, own in self._owners_of(path))
+        return is_login and not (self.name in table.AGENTS and self._rules.needs(path))
+
+    def login_tables(self, path: str) -> Collection[str]:
+        others = (agent.login_tables(own) for agent, own in self._owners_of(path))
+        return self._rules.login_tables(path) or next(filter(None, others), ())
+
+    def _owners_of(self, path: str) -> Iterator[tuple[Agent, str]]:
+        """Each owner, and the path as its rules know it."""
+        file_name = path.rpartition("/")[2]
+        is_suspect = file_name.startswith(self._login_names)
+        if not (is_suspect or self._owners) or "://" in path:
+            return
+        full = f"{self._directory}/{path}"
+        for agent, folder in self._owners:
+            if full.startswith(prefix := f"{folder}/"):
+                yield agent, full[len(prefix) :]
+        for name, spec in self._specs.items() if is_suspect else ():
+            for folder in Path(full).parents[:-1] if file_name.startswith(spec.login_names) else ():
+                if (name, folder) not in self._is_home:
+                    self._is_home[name, folder] = self._has_signs(spec, folder)
+                if self._is_home[name, folder]:
+                    yield table.recorded(name), full[len(f"{folder}/") :]
+
+    def _has_signs(self, spec: AgentSpec, folder: Path) -> bool:
+        """The run's own databases are left to `add_by_tables`, which sees them with their WALs."""
+        is_above = not folder.is_relative_to(self._directory)
+        return _has_files_of(spec, folder) or (is_above and _has_tables_of(spec, folder))
+
+
+def _recorded_above(directory: Path) -> Iterator[tuple[Agent, Path]]:
+    """The folders above that were pushed or pulled as runs, perhaps with a rules file."""
+    for folder in directory.parents:
+        if os.path.isdir(folder / STATE_FOLDER):
+            with suppress(RunsyncError, OSError):  # another run's state must not stop this one
+                if agent := Run(folder, RunOptions(), Meter(None)).known_agent:
+                    yield agent, folder
+
+
+def _has_files_of(spec: AgentSpec, folder: Path) -> bool:
+    return spec.by_files is not None and spec.by_files(folder, _Signs(folder, spec.run_markers))
+
+
+def _has_tables_of(spec: AgentSpec, folder: Path) -> bool:
+    if spec.by_tables is None:
+        return False
+    for file in (folder / name for name in _Signs(folder, ()) if is_named_like_database(name)):
+        with suppress(sqlite3.Error, OSError):
+            if file.is_file():
+                with closing(connect_immutable(file)) as database:
+                    if spec.by_tables(database):
+                        return True
+    return False
+
+
+class _Signs(Collection[str]):
+    """The paths in a folder. Iteration gives only the top level, and some that `markers` match."""
+
+    def __init__(self, folder: Path, markers: tuple[str, ...]) -> None:
+        self._folder, self._markers = folder, markers
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        paths = []
+        with suppress(OSError):
+            paths += [name for name in os.listdir(self._folder) if name != STATE_FOLDER]
+        for marker in self._markers:
+            paths += islice(glob.iglob(marker, root_dir=self._folder), _MATCHES_OF_A_MARKER)
+        return paths
+
+    def __contains__(self, path: object) -> bool:
+        return os.path.lexists(f"{self._folder}/{path}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
