@@ -198,3 +198,16 @@ def test_a_pull_that_would_log_the_machine_out_is_refused(ann, store, tmp_path):
     with pytest.raises(runsync.ConflictError, match="no table credential"):
         runsync.pull(store, copy)
     assert keys(copy / "opencode.db") == [OTHER_KEY]
+
+
+def test_the_generic_rules_store_no_login_row_and_log_no_machine_out(ann, store, tmp_path):
+    execute(ann.database, log_in(KEY))
+    runsync.push(ann.data, store, agent="generic")
+    assert KEY.encode() not in stored_bytes(store)
+    runsync.pull(store, copy := tmp_path / "copy")
+    assert_all_agree(copy, store, agent="generic")
+    execute(copy / "opencode.db", log_in(OTHER_KEY))
+    rename(ann, "from ann")
+    runsync.push(ann.data, store)
+    runsync.pull(store, copy)
+    assert keys(copy / "opencode.db") == [OTHER_KEY]
