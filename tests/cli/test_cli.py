@@ -86,7 +86,8 @@ def test_quiet_speaks_only_of_trouble(run, store):
 def test_names_cannot_drive_the_terminal_or_the_shell(tmp_path, strix, store):
     (strix / "\x1b]0;owned\x07\n.db").touch()
     runsync.push(strix, store)
-    there = tmp_path / "it's $(here)\n\udcff/strix_runs/-x"
+    not_utf8 = "\udcff" if os.uname().sysname == "Linux" else ""  # macOS refuses such a name
+    there = tmp_path / f"it's $(here)\n{not_utf8}/strix_runs/-x"
     output = cli.runsync("pull", store, there).stdout
     assert all(line.isprintable() for line in output.split("\n"))
     resume = output.split("Resume with: ")[1]
