@@ -127,6 +127,11 @@ CODES = {
         "A database is encrypted, or needs an extension to be checked.",
         "Check it with the agent's own tools, then pass --accept database-unchecked.",
     ),
+    "database-busy": Code(
+        "warns",
+        "A database that holds no session was left out, because its writer never paused.",
+        "Push again once that program has stopped, or leave it out with --exclude.",
+    ),
     "database-withheld": Code(
         "warns",
         "A damaged database was left out, because its logins cannot be removed from it.",

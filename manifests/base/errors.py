@@ -87,6 +87,10 @@ def explained(error: Exception) -> RunsyncError:
     return UnavailableError(f"{place}{error.strerror or error}", remedy)
 
 
+def is_disk_full(error: RunsyncError) -> bool:
+    return isinstance(error.__cause__, OSError) and error.__cause__.errno in (ENOSPC, EDQUOT)
+
+
 @contextmanager
 def disk_errors_explained() -> Iterator[None]:
     try:

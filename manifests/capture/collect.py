@@ -7,13 +7,15 @@ The order is: plain files, then indexes, then the databases, then the files that
 import errno
 import os
 import shutil
+import sqlite3
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from manifests.agents import table
 from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
 from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
@@ -25,15 +27,18 @@ from manifests.directory.stat_cache import StatCache
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import SIDECARS, is_near_top, sidecar_owner, split_root
 from manifests.sqlite.header import MAGIC, is_journal, read_head
+from manifests.sqlite.health import connect_immutable, table_names
 from manifests.sqlite.image import DatabaseImage, Unusable
 from manifests.sqlite.locks import lock_holder
-from manifests.sqlite.take import pin, take
+from manifests.sqlite.take import PATIENCE_SECONDS, DatabaseBusyError, Pinned, pin, take
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.processes import Writer
 from manifests.system.scan import FileStat, Listing, stat_of
 from manifests.system.scratch import Scratch
 
 _INDEX_ATTEMPTS = 3  # from this attempt on, an index that keeps changing is only a finding
+_BRIEF_PATIENCE_SECONDS = 1.0  # for a database that holds no session
+_SCHEMA_READS = 5
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.EIO, errno.ENAMETOOLONG)
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR)
 
@@ -52,6 +57,7 @@ class Attempts:
     number: int = 0
     failed_rules: int = 0
     copy_databases: bool = False  # set once a database has changed while it was read in place
+    busy_databases: set[str] = field(default_factory=set)  # given up on, so not waited for again
 
 
 class Collector:
@@ -174,15 +180,15 @@ class Collector:
         for path in indexes:
             with self._left_out_on_error(path):
                 self._copy_index(path)
-        pins, must_copy = {}, self._attempts.copy_databases
+        pins = {}
         for path in databases:
             if clash := self._sidecar_name_clash(path):
                 problem = finding("database-unchecked", clash, path, remedy="Rename the other.")
                 self._keep_raw(path, DatabaseState(problem=problem))
                 continue
             with self._left_out_on_error(path, database=True):
-                source = Path(self._full(path))
-                pins[path] = pin(path, source, self._scratch, self._check_indexes, copy=must_copy)
+                if pinned := self._pin(path):
+                    pins[path] = pinned
         for path in indexes:
             if copy := self._index_copies.get(path):
                 digest, _, size = self._digest(copy.open("rb"), database=False)
@@ -191,8 +197,32 @@ class Collector:
             with self._left_out_on_error(path, database=True):
                 self._add_database(path, take(pinned, deep=self._run.options.deep))
 
+    def _pin(self, path: str) -> Pinned | None:
+        """None if the database is left out, because it is busy and a resume does not need it."""
+        source, attempts = Path(self._full(path)), self._attempts
+        is_needed = self.agent.is_session_database(path) or self.agent.needs(path)
+        if path not in attempts.busy_databases:
+            try:
+                return pin(
+                    path,
+                    source,
+                    self._scratch,
+                    self._check_indexes,
+                    copy=attempts.copy_databases,
+                    patience=PATIENCE_SECONDS if is_needed else _BRIEF_PATIENCE_SECONDS,
+                )
+            except DatabaseBusyError:
+                if is_needed or _may_hold_sessions(source):
+                    raise
+        attempts.busy_databases.add(path)
+        self.change_seen = True
+        self.listing.left_out.append(LeftOut(path=path, reason="unreadable"))
+        message = "is left out: its writer never paused for long enough to copy it"
+        self.listing.findings.append(finding("database-busy", message, path))
+        return None
+
     def _copy_index(self, path: str) -> None:
-        copy = self._scratch.new_file()
+        copy = self._scratch.new_file(self.listing.stats[path].size)
         with open(os.open(self._full(path), OPEN_FLAGS), "rb") as source, copy.open("wb") as target:
             before = FileStat.of(os.fstat(source.fileno()))
             shutil.copyfileobj(source, target)
@@ -280,8 +310,9 @@ class Collector:
         self._add_file(path, sniff=False)
 
     def _belongs_to_database(self, path: str) -> bool:
-        owner = self.entries.get(sidecar_owner(path) or "")
-        return owner is not None and owner.kind == "database"
+        name = sidecar_owner(path) or ""
+        owner = self.entries.get(name)
+        return owner.kind == "database" if owner else name in self._attempts.busy_databases
 
     def _digest(self, stream: BinaryIO, *, database: bool) -> Digests:
         with stream:
@@ -330,3 +361,13 @@ class Collector:
             self.listing.unreadable(path, error)
         else:
             raise error
+
+
+def _may_hold_sessions(database: Path) -> bool:
+    """Some agents are known only by their tables. Those can be read while the rows change."""
+    tests = [spec.by_tables for _, spec in table.specs() if spec.by_tables]
+    for _ in range(_SCHEMA_READS):
+        with suppress(sqlite3.Error, UnicodeError), closing(connect_immutable(database)) as opened:
+            opened.execute("PRAGMA writable_schema=ON")  # or a growing file counts as malformed
+            return not table_names(opened) or any(fits(opened) for fits in tests)
+    return True

@@ -4,6 +4,7 @@ A manifest lists each such table that had rows as `DATABASE#TABLE`. It always li
 free space, which can hold earlier logins, so that entry also records how the database was hashed.
 """
 
+import os
 import sqlite3
 from collections.abc import Collection, Container
 from contextlib import closing
@@ -75,7 +76,7 @@ class WithoutLogins(DatabaseImage):
 
     def __init__(self, whole: DatabaseImage, tables: Collection[str], scratch: Scratch) -> None:
         super().__init__(whole.original, scratch.new_file())
-        self._whole, self._tables = whole, tables
+        self._whole, self._tables, self._scratch = whole, tables, scratch
         self._state: DatabaseState | None = None
 
     def left_out(self) -> list[LeftOut]:
@@ -122,6 +123,8 @@ class WithoutLogins(DatabaseImage):
 
     def _copy(self) -> bool:
         with self._whole.open() as source, closing(self.connect()) as database:
+            self._file = self._scratch.new_file(source.seek(0, os.SEEK_END))
+            source.seek(0)
             return write_without_logins(self._tables, database, source, self._file)
 
 

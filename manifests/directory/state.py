@@ -29,11 +29,13 @@ from manifests.model.paths import STATE_FOLDER
 from manifests.model.report import stored_verdict
 from manifests.system import disk
 from manifests.system.files import OPEN_FLAGS
-from manifests.system.machine import host_name
+from manifests.system.machine import host_name, is_read_only, machine_id
+from manifests.system.scan import stat_of
 
 MANIFEST, STAGING = "manifest.jsonl", "staging"
 _MANIFESTS, _LEDGER, _JOURNAL, _LOCAL = "manifests", "state.json", "journal.json", "local"
 _SETTINGS, _STAT_CACHE = "settings.json", "stat-cache"
+_PLACE = {"host", "machine", "stamp", "directory"}
 
 ManifestId = Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
 
@@ -60,15 +62,31 @@ class Ledger(Model):
 
 
 class Settings(Model):
-    """Remembered options. They apply only on the host and at the path where they were saved."""
+    """Remembered options. They apply only on the machine and at the path where they were saved."""
 
     host: Text = ""
+    machine: Text = ""
+    stamp: Text = ""  # tells this `.runsync/` from a copy of it
     directory: Text = ""
     url: Text | None = None
     endpoint_url: Text | None = None
     profile: Text | None = None
     agent: Text | None = None  # as --agent named it: a built-in one, or a file
     rules: Text | None = None  # that file's text
+
+
+def is_same_place(saved: Settings, here: Settings) -> bool:
+    """Two of three signs must agree, because each can mislead alone.
+
+    A Mac's host name follows the network, containers from one image can share a machine id, and
+    several machines can mount one folder.
+    """
+    if saved.directory != here.directory:
+        return False
+    if not saved.machine:  # an earlier version saved only the host name
+        return saved.host == here.host
+    is_original = bool(saved.stamp) and saved.stamp == here.stamp
+    return (saved.host == here.host) + (saved.machine == here.machine) + is_original >= 2
 
 
 class Journal(Model):
@@ -85,7 +103,7 @@ class State:
     def __init__(self, directory: Path, folder: Path | None = None) -> None:
         self.directory = directory
         self._own = folder or directory / STATE_FOLDER
-        use_own = folder or _is_writable(self._own)
+        use_own = folder or _can_hold_state(self._own)
         self.folder = self._own if use_own else disk.cache_path("runs", directory)
         self._ledger: Ledger | None = None
         self._settings: Settings | None = None
@@ -176,11 +194,13 @@ class State:
         """Where to write a cache."""
         if not self.settings.host:
             self.remember()
+        disk.make_folders(self.folder / _LOCAL)  # the settings may be in a read-only `.runsync/`
         return self.folder / _LOCAL / name
 
     def remember(self, **settings: str | None) -> None:
-        place = {"host": host_name(), "directory": str(self.directory)}
-        updated = self.settings.model_copy(update={**settings, **place})
+        updated = self.settings.model_copy(
+            update={**settings, **self._here().model_dump(include=_PLACE)}
+        )
         if updated != self.settings:
             if not self.settings.host:
                 disk.remove_tree(self.folder / _LOCAL)
@@ -260,9 +280,19 @@ class State:
     def _saved_settings(self) -> Settings | None:
         with suppress(UnavailableError):
             found = self._read(f"{_LOCAL}/{_SETTINGS}", Settings)
-            if found and (found.host, found.directory) == (host_name(), str(self.directory)):
+            if found and is_same_place(found, self._here()):
                 return found
         return None
+
+    def _here(self) -> Settings:
+        # No copy has the inode and ctime of this file, which is written only once.
+        marker = stat_of(self.folder / ".gitignore")
+        return Settings(
+            host=host_name(),
+            machine=machine_id(),
+            stamp=f"{marker.inode}-{marker.ctime_ns}" if marker else "",
+            directory=str(self.directory),
+        )
 
     def _find(self, name: str) -> Path | None:
         """A read-only run can have state both in `.runsync/` and in the cache. Use the newer."""
@@ -318,6 +348,12 @@ class State:
         for file in (self.folder / _MANIFESTS).iterdir():
             if file.name.removesuffix(".jsonl") not in used:
                 file.unlink()
+
+
+def _can_hold_state(folder: Path) -> bool:
+    """A run can be read-only in part, such as only its files."""
+    parts = (folder / name for name in ("lock", _MANIFESTS, _LOCAL))
+    return _is_writable(folder) and not any(map(is_read_only, parts))
 
 
 def _is_writable(folder: Path) -> bool:

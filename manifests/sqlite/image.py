@@ -5,6 +5,7 @@ import sqlite3
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from manifests.base.findings import finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite.health import connect_immutable, examine
 from manifests.sqlite.recovery import missing_wal
@@ -62,6 +63,17 @@ class DatabaseImage:
 
 class Copied(DatabaseImage):
     """A private copy, made by SQLite's backup API or byte for byte."""
+
+
+class Unconfirmed(Copied):
+    """Copied under a writer's exclusive lock, with no journal to undo an unfinished transaction."""
+
+    def examine(self, *, deep: bool) -> DatabaseState:
+        state = super().examine(deep=deep)
+        message = "is locked by a writer that keeps no journal, so it may hold half a transaction"
+        remedy = "Try again once that program has closed it, or pass --accept database-unchecked."
+        doubt = finding("database-unchecked", message, self.original.path, remedy=remedy)
+        return state if not state.is_sound else state.model_copy(update={"problem": doubt})
 
 
 class InPlace(DatabaseImage):

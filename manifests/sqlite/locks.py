@@ -73,3 +73,14 @@ def take_read_lock(descriptor: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def release_read_lock(descriptor: int) -> None:
+    _lock_call(descriptor, _SET, fcntl.F_UNLCK, _SHARED)
+
+
+def is_exclusive(descriptor: int) -> bool:
+    """Whether another process holds SQLite's EXCLUSIVE lock. Asking takes no lock."""
+    with suppress(OSError):
+        return _lock_call(descriptor, fcntl.F_GETLK, fcntl.F_RDLCK, _SHARED)[0] != fcntl.F_UNLCK
+    return False

@@ -5,13 +5,11 @@ the POSIX locks that the process holds on it.
 """
 
 import os
-import shutil
 import sqlite3
-import stat
 import struct
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +17,7 @@ from manifests.base.errors import UnavailableError
 from manifests.base.findings import finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite import locks
+from manifests.sqlite.draft import Draft, logs_of
 from manifests.sqlite.header import (
     HEADER_SIZE,
     SCHEMA_COOKIE_OFFSET,
@@ -26,18 +25,34 @@ from manifests.sqlite.header import (
     DatabaseHeader,
 )
 from manifests.sqlite.health import raise_if_disk_error, uri
-from manifests.sqlite.image import Copied, DatabaseImage, InPlace, Original, Recovered, Unusable
+from manifests.sqlite.image import (
+    Copied,
+    DatabaseImage,
+    InPlace,
+    Original,
+    Recovered,
+    Unconfirmed,
+    Unusable,
+)
 from manifests.sqlite.recovery import recover
 from manifests.sqlite.wal import WalIndex, read_index
 from manifests.system.disk import opened
-from manifests.system.scan import FileStat, stat_of
+from manifests.system.scan import FileStat
 from manifests.system.scratch import Scratch
 
-_TIMEOUT_SECONDS = 30.0
-# A lock held this long means exclusive locking mode, so copy without waiting for a read lock.
-_LOCK_WAIT_SECONDS = 1.0
-_COPY_BLOCK = 2**20
+PATIENCE_SECONDS = 30.0
+# A lock held this long means exclusive locking mode, so copy without waiting for it to end.
+_LOCK_WAIT_SECONDS = 0.5
+# A read lock stops every commit in rollback-journal mode, and a writer may not wait long.
+_LONGEST_LOCK_SECONDS = 0.02
+# Nothing larger can be compared in that time, so it is never locked.
+_LARGEST_LOCKED = 64 * 2**20
+_LOCKED_AT_ONCE = 2**20
 _BACKUP_STEP_PAGES = 4096
+
+
+class DatabaseBusyError(UnavailableError):
+    """A writer never paused for long enough."""
 
 
 class _Unrecovered(NamedTuple):
@@ -61,59 +76,101 @@ def take(pinned: Pinned, *, deep: bool) -> DatabaseImage | Unusable:
 
 
 def pin(
-    path: str, source: Path, scratch: Scratch, at_instant: Callable[[], None], *, copy: bool
+    path: str,
+    source: Path,
+    scratch: Scratch,
+    at_instant: Callable[[], None],
+    *,
+    copy: bool,
+    patience: float = PATIENCE_SECONDS,
 ) -> Pinned:
     """Calls `at_instant` at the moment whose commits the result holds. `copy` rules out InPlace."""
-    started = time.monotonic()
-    while (waited := time.monotonic() - started) < _TIMEOUT_SECONDS:
+    started, waited, draft = time.monotonic(), 0.0, Draft(source, scratch)
+    while True:
         file_stat = FileStat.of(source.lstat())
         original = Original(path, source, file_stat, live=locks.lock_holder(source) is not None)
-        if not (copy or original.live or file_stat.is_fresh() or _logs(source)):
+        if not (copy or original.live or file_stat.is_fresh() or logs_of(source)):
+            draft.clear()
             at_instant()
             return InPlace(original, source, read_index(source))
-        if pinned := _try_to_copy(original, scratch, at_instant, waited > _LOCK_WAIT_SECONDS):
+        if pinned := _try_to_copy(original, draft, at_instant, waited > _LOCK_WAIT_SECONDS):
             return pinned
+        if waited > patience:
+            break
         time.sleep(0.003)
-    raise UnavailableError(
-        f"{source} stayed locked and kept changing for {_TIMEOUT_SECONDS:.0f} s",
-        "Pause or stop the program that writes it, then run the command again.",
+        waited = time.monotonic() - started
+    draft.clear()
+    raise DatabaseBusyError(
+        f"{source} kept changing for {patience:.0f} s, and cannot be copied while it does",
+        "Pause the program that writes it, or have it use WAL mode without an exclusive lock. "
+        "If a resume does not need the file, leave it out with --exclude.",
     )
 
 
 def _try_to_copy(
-    original: Original, scratch: Scratch, at_instant: Callable[[], None], lock_optional: bool
+    original: Original, draft: Draft, at_instant: Callable[[], None], lock_optional: bool
 ) -> Pinned | None:
     """None means that a writer was in the way, and the caller should try again."""
     source = original.file
     with opened(source, os.O_NOFOLLOW) as descriptor:
+        if not _uses_wal(source, descriptor):
+            return _copy_between_commits(original, descriptor, draft, at_instant, lock_optional)
         locked = locks.take_read_lock(descriptor)
-        if not (locked or lock_optional):
+        if not (locked or lock_optional) or not _uses_wal(source, descriptor):
             return None
         if locked and locks.wal_user(source) is not None:
-            return _back_up(original, descriptor, scratch.new_file(), at_instant)
-        uses_wal = DatabaseHeader.parse(os.pread(descriptor, HEADER_SIZE, 0)).uses_wal
-        if locked and not uses_wal and "-wal" not in _logs(source):
-            at_instant()
-            return _copy(original, descriptor, scratch.new_file())
-        if pinned := _copy_if_unchanged(original, descriptor, scratch.new_file(), at_instant):
+            return _back_up(original, descriptor, draft, at_instant)
+        if pinned := _copy_if_unchanged(original, descriptor, draft, at_instant):
             return pinned
         # A writer opened it meanwhile. Our lock kept its sidecars, so the backup creates none.
         if locked and all(os.path.exists(f"{source}{end}") for end in ("-wal", "-shm")):
-            return _back_up(original, descriptor, scratch.new_file(), at_instant)
+            return _back_up(original, descriptor, draft, at_instant)
         return None
 
 
-def _logs(source: Path) -> dict[str, FileStat]:
-    """The WAL and the rollback journal, if they exist and are not empty."""
-    stats = {end: stat_of(f"{source}{end}") for end in ("-wal", "-journal")}
-    return {end: log for end, log in stats.items() if log and log.size and stat.S_ISREG(log.mode)}
+def _uses_wal(source: Path, descriptor: int) -> bool:
+    header = DatabaseHeader.parse(os.pread(descriptor, HEADER_SIZE, 0))
+    return header.uses_wal or "-wal" in logs_of(source)
+
+
+def _copy_between_commits(
+    original: Original,
+    descriptor: int,
+    draft: Draft,
+    at_instant: Callable[[], None],
+    lock_optional: bool,
+) -> Pinned | None:
+    """For rollback-journal mode: without a lock if the writer pauses, or else with a brief one."""
+    size = original.file_stat.size
+    if not (original.file_stat.is_fresh() and size <= _LOCKED_AT_ONCE):
+        pinned = _copy_if_unchanged(original, descriptor, draft, at_instant, lock_optional)
+        if pinned or size > _LARGEST_LOCKED:
+            return pinned
+    draft.update(descriptor)
+    if not locks.take_read_lock(descriptor):
+        if lock_optional:
+            return _copy_if_unchanged(original, descriptor, draft, at_instant)
+        return None
+    deadline = time.monotonic() + _LONGEST_LOCK_SECONDS
+    try:
+        at_instant()
+        if not _uses_wal(original.file, descriptor) and draft.update(descriptor, deadline):
+            return _pinned(original, FileStat.of(os.fstat(descriptor)), draft)
+    finally:
+        locks.release_read_lock(descriptor)
+    time.sleep(5 * _LONGEST_LOCK_SECONDS)  # or the writer's next try could meet the next lock
+    return None
 
 
 def _copy_if_unchanged(
-    original: Original, descriptor: int, target: Path, at_instant: Callable[[], None]
+    original: Original,
+    descriptor: int,
+    draft: Draft,
+    at_instant: Callable[[], None],
+    lock_optional: bool = True,
 ) -> Pinned | None:
     def stats() -> list[FileStat]:
-        return [FileStat.of(os.fstat(descriptor)), *_logs(original.file).values()]
+        return [FileStat.of(os.fstat(descriptor)), *logs_of(original.file).values()]
 
     def is_unchanged() -> bool:
         return stats() == before and locks.wal_user(original.file) is None
@@ -121,32 +178,35 @@ def _copy_if_unchanged(
     before = stats()
     unsettled_ns = max(file_stat.settled_at_ns for file_stat in before) - time.time_ns()
     time.sleep(min(max(unsettled_ns / 1e9, 0), 2))
-    if not is_unchanged():
+    # A writer that has paused halfway through a commit still holds its exclusive lock.
+    is_exclusive = locks.is_exclusive(descriptor)
+    if (is_exclusive and not lock_optional) or not is_unchanged():
         return None
     at_instant()
-    pinned = _copy(original, descriptor, target)
-    if is_unchanged():
-        return pinned
-    for end in ("", "-wal", "-journal"):
-        Path(f"{target}{end}").unlink(missing_ok=True)
-    return None
+    draft.update(descriptor)
+    may_be_torn = is_exclusive and not _keeps_log(original.file, descriptor)
+    if not is_unchanged():
+        return None
+    if may_be_torn:
+        return Unconfirmed(original._replace(file_stat=before[0]), draft.file)
+    return _pinned(original, before[0], draft)
 
 
-def _copy(original: Original, descriptor: int, target: Path) -> Pinned:
-    source, original = original.file, original._replace(file_stat=FileStat.of(os.fstat(descriptor)))
-    with open(descriptor, "rb", closefd=False) as file, target.open("wb") as duplicate:
-        shutil.copyfileobj(file, duplicate, _COPY_BLOCK)
-    logs = _logs(source)
-    for end in logs:
-        with suppress(FileNotFoundError):  # a writer rolled back and deleted its journal
-            shutil.copyfile(f"{source}{end}", f"{target}{end}")
-    return (_Unrecovered if logs else Copied)(original, target, read_index(source))
+def _keeps_log(source: Path, descriptor: int) -> bool:
+    """False in the journal modes MEMORY and OFF, and before a transaction's first write."""
+    return _uses_wal(source, descriptor) or os.path.exists(f"{source}-journal")
+
+
+def _pinned(original: Original, file_stat: FileStat, draft: Draft) -> Pinned:
+    kind = _Unrecovered if draft.has_logs else Copied
+    return kind(original._replace(file_stat=file_stat), draft.file, read_index(original.file))
 
 
 def _back_up(
-    original: Original, descriptor: int, target: Path, at_instant: Callable[[], None]
+    original: Original, descriptor: int, draft: Draft, at_instant: Callable[[], None]
 ) -> Pinned | None:
-    source = original.file
+    draft.clear()
+    source, target = original.file, draft.file
     original = original._replace(file_stat=FileStat.of(source.lstat()), live=True)
     try:
         with (

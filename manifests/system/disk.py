@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from blake3 import blake3
 
 TEMPORARY_SUFFIX = ".runsync-tmp"
 _SYNC_FILE_RANGE_WRITE = 2
+_MAX_SINGLE_FLUSHES = 32
 
 
 @contextmanager
@@ -40,8 +41,29 @@ def flush_path(path: Path | str) -> None:
         flush(descriptor)
 
 
+def flush_all(places: Collection[Path | str], filesystems: Iterable[Path]) -> None:
+    """Flush files and folders. `filesystems` has a folder on each filesystem that they are on."""
+    # Syncing a filesystem waits for other programs too, so a few files are flushed one by one.
+    if sys.platform != "linux" or len(places) <= _MAX_SINGLE_FLUSHES:
+        is_flushed = [_try_fsync(place) for place in places if not os.path.islink(place)]
+        if all(is_flushed):
+            # On macOS one F_FULLFSYNC makes every earlier fsync on that drive durable.
+            for folder in filesystems if sys.platform == "darwin" else ():
+                flush_path(folder)
+            return
+    for folder in filesystems:
+        flush_filesystem(folder)
+
+
+def _try_fsync(place: Path | str) -> bool:
+    with suppress(PermissionError), opened(place) as descriptor:
+        os.fsync(descriptor)
+        return True
+    return False
+
+
 def flush_filesystem(folder: Path) -> None:
-    """Flush a whole tree in one call: an fsync per file would take longer than the download."""
+    """Flush a whole tree in one call. Only on Linux is it sure to have ended when this returns."""
     if sys.platform != "linux":
         os.sync()
         flush_path(folder)
@@ -49,7 +71,7 @@ def flush_filesystem(folder: Path) -> None:
     import ctypes
 
     with opened(folder, os.O_DIRECTORY) as descriptor:
-        if _libc().syncfs(descriptor):
+        if libc().syncfs(descriptor):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
 
 
@@ -83,10 +105,22 @@ def open_private(path: Path, flags: int) -> int:
     return descriptor
 
 
-def write_new(path: Path, parts: Iterable[bytes], *, durable: bool = True) -> None:
+def bypass_cache(descriptor: int) -> None:
+    """Make reads come from the drive. On macOS that holds only if the write bypassed it too."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+    else:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_new(
+    path: Path, parts: Iterable[bytes], *, durable: bool = True, cached: bool = True
+) -> None:
     """Write a private file that must not exist yet; leave nothing if that fails."""
     with open(open_private(path, os.O_WRONLY | os.O_EXCL), "wb") as file:
         try:
+            if not cached:
+                bypass_cache(file.fileno())
             file.writelines(parts)
             file.flush()
             if durable:
@@ -96,11 +130,13 @@ def write_new(path: Path, parts: Iterable[bytes], *, durable: bool = True) -> No
             raise
 
 
-def replace_file(path: Path, parts: Iterable[bytes], *, durable: bool = True) -> None:
+def replace_file(
+    path: Path, parts: Iterable[bytes], *, durable: bool = True, cached: bool = True
+) -> None:
     """Replace a file atomically, even across a crash. The caller must be the only writer."""
     temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
     temporary.unlink(missing_ok=True)
-    write_new(temporary, parts, durable=durable)
+    write_new(temporary, parts, durable=durable, cached=cached)
     os.replace(temporary, path)
     if durable:
         flush_path(path.parent)
@@ -135,11 +171,11 @@ def start_flush(descriptor: int, offset: int, length: int) -> None:
         import ctypes
 
         span = ctypes.c_int64(offset), ctypes.c_int64(length)
-        _libc().sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+        libc().sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
 
 
 @cache
-def _libc() -> Any:
+def libc() -> Any:
     import ctypes
 
     return ctypes.CDLL(None, use_errno=True)

@@ -1,11 +1,15 @@
 """The machine that a run is on, and how paths recorded elsewhere translate to it."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from blake3 import blake3
+
+_MACHINE_ID_FILES = ("/etc/machine-id", "/var/lib/dbus/machine-id")
 _NETWORK_FS_TYPES = ("nfs", "cifs", "smb", "9p", "ceph", "afs", "lustre", "fuse.sshfs", "gluster")
 
 
@@ -55,12 +59,35 @@ def host_name() -> str:
     return os.uname().nodename
 
 
+def machine_id() -> str:
+    """Outlasts a change of the host name, if the system has an id. Containers may share one."""
+    # systemd asks that its id be kept private, so only a hash leaves this function.
+    secret = _system_id() or os.fsencode(host_name())
+    return blake3(secret, derive_key_context="runsync machine id").hexdigest(16)
+
+
+def _system_id() -> bytes:
+    if sys.platform == "darwin":
+        from manifests.system import darwin
+
+        return darwin.hardware_uuid()
+    for file in _MACHINE_ID_FILES:
+        with suppress(OSError):
+            if (found := Path(file).read_bytes().strip()) not in (b"", b"uninitialized"):
+                return found
+    return b""
+
+
 def is_read_only(place: Path | str) -> bool:
     """False for a place that does not exist."""
     return not os.access(place, os.W_OK, effective_ids=True) and os.path.exists(place)
 
 
 def is_on_network_filesystem(directory: Path) -> bool:
+    if sys.platform == "darwin":
+        from manifests.system import darwin
+
+        return darwin.is_remote(directory)
     with suppress(OSError):
         mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape")
         return filesystem_of(str(directory), mounts).startswith(_NETWORK_FS_TYPES)

@@ -1,6 +1,7 @@
 """Read the process table: who writes in a run, and who descends from whom."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from manifests.model.paths import STATE_FOLDER
 from manifests.system.machine import relative_to
 
 _TOOL_SECONDS = 20
+_LSOF_ESCAPE = re.compile(rb"\\(?:x[0-9a-f]{2}|[bfnrt\\])")
 
 
 class Writer(NamedTuple):
@@ -57,7 +59,8 @@ def _writers_from_proc(top: str) -> Iterator[tuple[int, str]]:
                     path = os.readlink(link)
                     # The link's permission bits show whether the file is open for writing.
                     is_writing = path.startswith(top) and os.lstat(link).st_mode & 0o200
-                    if is_writing and os.stat(link).st_nlink:
+                    # In another mount namespace the same path can name another file.
+                    if is_writing and os.path.samefile(link, path):
                         yield int(pid), path
 
 
@@ -71,14 +74,30 @@ def _writers_from_lsof() -> Iterator[tuple[int, str]]:
         elif tag == b"a":
             access = value
         elif tag == b"n" and access in (b"w", b"u"):
-            yield pid, os.fsdecode(value)
+            yield pid, _path_from_lsof(value)
 
 
-def processes_named(*names: str) -> Iterator[int]:
+def _path_from_lsof(name: bytes) -> str:
+    """lsof escapes the bytes that its locale cannot print. Only some versions escape `\\`."""
+    if b"\\" in name and not os.path.lexists(name):
+        name = _LSOF_ESCAPE.sub(lambda m: m[0].decode("unicode_escape").encode("latin-1"), name)
+    return os.fsdecode(name)
+
+
+def _sees_another(pid: int, folder: Path) -> bool:
+    """Whether that path names a different folder for the process, as it can in a container."""
+    with suppress(OSError):
+        return not os.path.samefile(f"/proc/{pid}/root{folder}", folder)
+    return False
+
+
+def processes_named(*names: str, sharing: Path) -> Iterator[int]:
+    """Leaves out a process for which the path `sharing` is another folder."""
     if sys.platform == "linux":
         for pid in _pids_in_proc():
             with suppress(OSError):
-                if os.fsdecode(Path("/proc", pid, "comm").read_bytes().strip()) in names:
+                name = os.fsdecode(Path("/proc", pid, "comm").read_bytes().strip())
+                if name in names and not _sees_another(int(pid), sharing):
                     yield int(pid)
     else:
         for line in os.fsdecode(_output_of("ps", "-A", "-opid=", "-ocomm=")).splitlines():
@@ -94,7 +113,7 @@ def working_directory(pid: int) -> str | None:
             return os.readlink(f"/proc/{pid}/cwd")
         return None
     fields = _output_of("lsof", "-w", "-a", f"-p{pid}", "-dcwd", "-Fn").splitlines()
-    return next((os.fsdecode(field[1:]) for field in fields if field[:1] == b"n"), None)
+    return next((_path_from_lsof(field[1:]) for field in fields if field[:1] == b"n"), None)
 
 
 def arguments_of(pid: int) -> list[str]:

@@ -34,14 +34,19 @@ class Watch(NamedTuple):
         listing = scan(directory, self.excludes)
         for root, location, paths in self.attached:
             listing.add_attached(root, Path(location), paths)
-        # Ignore -shm files, which mere readers change, and folder times, which runsync changes.
+        watched = {
+            # As root, SQLite sets the owner of each WAL that it opens, which changes the ctime.
+            path: found._replace(ctime_ns=found.mtime_ns) if path.endswith("-wal") else found
+            for path, found in listing.stats.items()
+            if not path.endswith("-shm")  # mere readers change these
+        }
+        # Ignore folder times, which runsync changes.
         stats = tuple(
             (path, file_stat.mode if stat.S_ISDIR(file_stat.mode) else file_stat)
-            for path, file_stat in listing.stats.items()
-            if not path.endswith("-shm")
+            for path, file_stat in watched.items()
         )
         is_fresh = any(
             listing.started_ns < file_stat.settled_at_ns < listing.started_ns + _CLOCK_SKEW_NS
-            for file_stat in listing.stats.values()
+            for file_stat in watched.values()
         )
         return None if is_fresh else hash(stats)

@@ -193,7 +193,7 @@ def _opened(side: Comparand, meter: Meter) -> Iterator[_Opened]:
 
         def download(entry: Entry) -> Path:
             meter.start("Downloading", entry.size)
-            with (file := scratch.new_file()).open("wb") as opened:
+            with (file := scratch.new_file(entry.size)).open("wb") as opened:
                 opened.writelines(_bytes_of(entry, assembly))
             return file
 

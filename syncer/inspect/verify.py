@@ -84,7 +84,7 @@ def _read_and_judge(
         def fetch(wanted: list[Entry], *, keep_all: bool) -> None:
             for entry, data in assembly.files(wanted):
                 if keep_all or entry.kind == "database" or entry.path.endswith((".json", ".jsonl")):
-                    kept[entry.path] = scratch.new_file()
+                    kept[entry.path] = scratch.new_file(entry.size)
                     with kept[entry.path].open("wb") as file:
                         file.writelines(data)
                 else:

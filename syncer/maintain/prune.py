@@ -1,11 +1,12 @@
 """Prune: commit a record that condemns the unused packs, and only then delete them."""
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from manifests.base.documents import Text
-from manifests.base.errors import NotResumableError
+from manifests.base.errors import NotResumableError, UnavailableError, is_disk_full
 from manifests.base.text import command
 from manifests.base.workers import in_order
 from manifests.model.report import Result
@@ -16,7 +17,7 @@ from syncer.maintain.retention import Policy, to_keep
 from syncer.repository.dates import Dates
 from syncer.repository.history import history
 from syncer.repository.log import list_packs
-from syncer.repository.remote import COMMIT_ROUNDS, Remote
+from syncer.repository.remote import COMMIT_ROUNDS, PROBE, Remote
 from syncer.repository.repository import Repository, open_repository
 from syncer.stores.base import Stored
 
@@ -25,6 +26,7 @@ DEFAULT_GRACE = timedelta(hours=24)
 _READS_AT_ONCE = 8
 # Each record repeats the list of condemned packs, so a longer list is cleared by an extra record.
 _CONDEMNED_WORTH_CARRYING = 32
+_CONDEMNED_FIRST_WHEN_FULL = 4
 
 
 class PruneResult(Result):
@@ -75,7 +77,7 @@ def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) ->
         kept = {snapshot.record for snapshot in plan.kept}
         is_change = to_ranges(kept) != before.kept or not plan.condemned.keys() <= before.condemned
         after = (
-            _commit(repository, kept, plan.condemned) if is_change and not dry_run else repository
+            _condemn(repository, kept, plan.condemned) if is_change and not dry_run else repository
         )
         if after is None:
             continue
@@ -98,6 +100,33 @@ def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) ->
             dry_run=dry_run,
         )
     raise remote.too_busy()
+
+
+def _condemn(
+    repository: Repository, kept: set[int], packs: Mapping[str, Stored]
+) -> Repository | None:
+    """Commit the record, even on a full disk. No pack may go before a record condemns it.
+
+    The probe object gives up its block for a short record, whose packs make room for the whole one.
+    """
+    remote, store = repository.remote, repository.store
+    try:
+        return _commit(repository, kept, packs)
+    except UnavailableError as error:
+        if not (packs and is_disk_full(error) and remote.has_create_only_writes()):
+            raise
+    earlier = packs.keys() & repository.head.condemned
+    largest = sorted(packs.keys() - earlier, key=lambda name: -packs[name].size)
+    first = largest[:_CONDEMNED_FIRST_WHEN_FULL]
+    store.delete([PROBE, *map(pack_key, earlier)])
+    try:
+        if (after := _commit(repository, kept, first)) is None:
+            return None
+        store.delete([pack_key(name) for name in first])
+        return after if len(first) == len(largest) else _commit(after, kept, largest)
+    finally:
+        with suppress(UnavailableError):
+            Remote(store).has_create_only_writes()  # writes the probe again, for the next time
 
 
 def _commit(repository: Repository, kept: set[int], condemned: Iterable[str]) -> Repository | None:

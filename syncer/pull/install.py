@@ -13,12 +13,10 @@ from manifests.capture.git import Repositories
 from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import Entry
 from manifests.model.paths import SIDECARS, split_root
-from manifests.system import disk
+from manifests.system import disk, room
 from syncer.pull.placement import Placement
 from syncer.pull.staging import Staging, apply_metadata
 from syncer.pull.target import kept_name
-
-_MAX_SINGLE_FLUSHES = 32
 
 
 @dataclass
@@ -135,12 +133,7 @@ class Installer:
 
     def _flush(self) -> None:
         folders = [folder for folder in self._touched if os.access(folder, os.R_OK)]
-        if len(folders) > _MAX_SINGLE_FLUSHES:
-            for folder in {folder.stat().st_dev: folder for folder in folders}.values():
-                disk.flush_filesystem(folder)
-        else:
-            for folder in folders:
-                disk.flush_path(folder)
+        disk.flush_all(folders, {folder.stat().st_dev: folder for folder in folders}.values())
 
 
 def _is_folder(place: Path) -> bool:
@@ -158,6 +151,8 @@ def _move(source: Path, target: Path) -> None:
             return
         temporary = target.with_name(f".{target.name[:40]}{disk.TEMPORARY_SUFFIX}")
         temporary.unlink(missing_ok=True)
+        remedy = "Free some space there, then run the command again."
+        room.require_room(target.parent, source.lstat().st_size, "The pull", remedy)
         try:
             shutil.copy2(source, temporary, follow_symlinks=False)
             if not temporary.is_symlink():

@@ -56,7 +56,7 @@ def _local_logins(local: RunView, path: str, tables: Collection[str]) -> Logins:
 
 
 def _as_captured(entry: Entry, file: Path, tables: Collection[str], scratch: Scratch) -> Entry:
-    copy = scratch.new_file()
+    copy = scratch.new_file(entry.size)
     with file.open("rb") as source, closing(connect_immutable(file)) as database:
         if not write_without_logins(tables, database, source, copy):
             return entry

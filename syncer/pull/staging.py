@@ -1,25 +1,23 @@
 """The staging area, where a pull writes and checks files before it installs them."""
 
 import os
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from manifests.base.errors import UnavailableError
 from manifests.base.workers import Pool
 from manifests.contract.view import RunView
 from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import CHUNK_SIZE, DatabaseState, Entry
 from manifests.model.paths import split_root
 from manifests.sqlite.health import examine
-from manifests.system import disk
+from manifests.system import disk, room
 from syncer.pull.source import Source
 
 _ZEROS = bytes(CHUNK_SIZE)
 _FLUSH_STEP = 8 * 2**20
-_MAX_SINGLE_FLUSHES = 32
+_NO_ROOM = "Free some space, or pull to another disk."
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 Owner = tuple[int, int] | None
@@ -47,15 +45,8 @@ class Staging:
 
     def refuse_if_too_large(self, entries: Sequence[Entry], source: Source) -> None:
         """Refuse before writing, because filling the disk would harm other programs."""
-        usage = shutil.disk_usage(self.tree)
-        # Some FUSE filesystems report no size at all.
-        if not usage.total or sum(entry.size for entry in entries) <= usage.free:
-            return
-        if (needed := source.size_without_holes(entries)) > usage.free:
-            raise UnavailableError(
-                f"The pull needs {needed:,} bytes, and {usage.free:,} bytes are free on that disk",
-                "Free some space, or pull to another disk.",
-            )
+        if not room.has_room(self.tree, sum(entry.size for entry in entries)):
+            room.require_room(self.tree, source.size_without_holes(entries), "The pull", _NO_ROOM)
 
     def fill(
         self, entries: Sequence[Entry], source: Source, local: RunView, *, deep: bool
@@ -100,6 +91,7 @@ class Staging:
         return file
 
     def copy_in(self, entry: Entry, source: Path) -> None:
+        room.require_room(self.tree, entry.size, "The pull", _NO_ROOM)
         with source.open("rb") as file:
             self.write(entry, iter(lambda: file.read(CHUNK_SIZE), b""))
 
@@ -120,16 +112,7 @@ class Staging:
             apply_metadata(self.location(entry.path), entry, self.owner)
 
     def flush(self) -> None:
-        """Flush a few files one by one: syncing the filesystem waits for other programs too."""
-        if len(self.staged) + len(self._folders) > _MAX_SINGLE_FLUSHES:
-            disk.flush_filesystem(self.tree)
-            return
-        try:
-            for place in (*map(self.location, self.staged), *self._folders):
-                if not os.path.islink(place):
-                    disk.flush_path(place)
-        except PermissionError:
-            disk.flush_filesystem(self.tree)
+        disk.flush_all([*map(self.location, self.staged), *self._folders], [self.tree])
 
     def _make_parents(self, path: str) -> str:
         place = self.location(path)

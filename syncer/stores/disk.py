@@ -1,15 +1,13 @@
 """A store in a local directory. fsspec's local filesystem has no fsync and no atomic create."""
 
 import errno
-import fcntl
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from manifests.base.errors import disk_errors_explained
-from manifests.system import disk
+from manifests.system import disk, room
 from manifests.system.files import read_fully
 from syncer.stores.base import (
     Backend,
@@ -20,9 +18,13 @@ from syncer.stores.base import (
 )
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_ROOM = "Free some space there, as `runsync prune` does, or push somewhere else."
 
 
 class DiskBackend(Backend):
+    def __init__(self) -> None:
+        self._written = 0
+
     def read(self, key: str, offset: int, length: int) -> bytes:
         with _opened(key) as descriptor:
             left = os.fstat(descriptor).st_size - offset
@@ -30,10 +32,7 @@ class DiskBackend(Backend):
 
     def read_back(self, key: str, limit: int) -> tuple[bytes, str]:
         with _opened(key) as descriptor:
-            if sys.platform == "darwin":
-                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-            else:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            disk.bypass_cache(descriptor)
             stored = _stored(key, os.fstat(descriptor))
             return read_fully(descriptor, min(limit, stored.size), 0), stored.tag
 
@@ -43,10 +42,13 @@ class DiskBackend(Backend):
             disk.make_folders(path.parent.parent)
             disk.make_folders(path.parent)
             if bulk:
-                disk.write_new(path, [data])
+                # The store may share the agent's disk, and a prune needs room for its record.
+                room.require_room(path.parent, len(data), "The next pack", _NO_ROOM, self._written)
+                self._written += len(data)
+                disk.write_new(path, [data], cached=False)
                 disk.flush_path(path.parent)
             else:
-                disk.replace_file(path, [data])
+                disk.replace_file(path, [data], cached=False)
 
     def create(self, key: str, data: bytes) -> None:
         path = Path(key)
@@ -128,7 +130,7 @@ def _unnamed_file(parent: Path, data: bytes) -> Iterator[tuple[str, int]]:
             with suppress(OSError):
                 descriptor = os.open(parent, os.O_TMPFILE | os.O_WRONLY, 0o600)
         if descriptor is None:
-            disk.write_new(temporary, [data])
+            disk.write_new(temporary, [data], cached=False)
             yield str(temporary), folder
             return
         with open(descriptor, "wb") as file:

@@ -4,7 +4,6 @@ import errno
 import os
 import pickle
 import random
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -192,7 +191,7 @@ def test_a_full_disk_leaves_the_old_run_whole(pushed, store, in_process, monkeyp
 
 def test_a_full_temp_folder_is_no_verdict(run, in_process, monkeypatch, scratch_home):
     crash_after(run / "session.db", "INSERT INTO items (body) VALUES (1)")
-    monkeypatch.setattr(shutil, "copyfile", full_disk)
+    monkeypatch.setattr("manifests.sqlite.draft.read_fully", full_disk)
     with pytest.raises(runsync.UnavailableError, match="No space"):
         runsync.check(run)
     assert list((scratch_home / "tmp").iterdir()) == []
@@ -205,3 +204,16 @@ def test_an_exclude_file_works_however_it_was_saved(run, tmp_path, encoding):
     patterns.write_bytes("*.jsonl  \r\n# why\r\n\r\n笔记".encode(encoding))
     left_out = cli.runsync_json("manifest", run, "--exclude-from", patterns)["left_out"]
     assert [left["path"] for left in left_out] == ["events.jsonl", "笔记"]
+
+
+@pytest.mark.parametrize("folder_mode", [0o555, 0o755], ids=["all", "only its files"])
+def test_a_run_that_was_made_read_only_after_a_push_is_pushed_again(shared, folder_mode):
+    def job():
+        run, store = small_run(shared / "run"), shared / "store"
+        runsync.push(run, store)
+        add_history(run)
+        for path in (run, *run.rglob("*")):
+            path.chmod(folder_mode if path.is_dir() else 0o444)
+        return [runsync.push(run).outcome for _ in range(2)]
+
+    assert as_user(job) == ["pushed", "unchanged"]

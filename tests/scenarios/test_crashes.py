@@ -50,7 +50,7 @@ def crashes_at(point, scenario):
 def test_a_crash_at_each_step_in_turn(kind, tmp_path, in_process, monkeypatch):
     # A killed process loses no write, so waiting for the disk would prove nothing here.
     monkeypatch.setattr("manifests.system.disk.flush", lambda descriptor: None)
-    monkeypatch.setattr("manifests.system.disk.flush_filesystem", lambda folder: None)
+    monkeypatch.setattr("manifests.system.disk.flush_all", lambda places, filesystems: None)
     scenario = kind(tmp_path / "work", tmp_path / "work/store")
     shutil.copytree(scenario.folder, tmp_path / "start")
     for point in count():

@@ -44,7 +44,7 @@ def home_of(transcript: Path) -> Path | None:
 def open_sessions(view: RunView) -> list[Writer]:
     """Gemini CLI opens its transcript only to append, so any of its project's may be in use."""
     found = []
-    for pid in filter(_is_gemini, processes_named(*_PROCESS_NAMES)):
+    for pid in filter(_is_gemini, processes_named(*_PROCESS_NAMES, sharing=view.directory)):
         variables = variables_of(pid, VARIABLE, "HOME")
         home = Path(
             os.path.realpath(Path(variables.get(VARIABLE) or variables.get("HOME", ""), HOME))

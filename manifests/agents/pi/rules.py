@@ -73,7 +73,8 @@ class Pi(ProjectFolders):
 
     def open_sessions(self, view: RunView) -> list[Writer]:
         """Pi does not show which session it has open, so any of its project's may be the one."""
-        running = {pid: working_directory(pid) for pid in processes_named("pi", "pi-rpc")}
+        pids = processes_named("pi", "pi-rpc", sharing=view.directory)
+        running = {pid: working_directory(pid) for pid in pids}
         found = []
         for path in filter(self.is_transcript, view.entries) if running else ():
             header = parse_entry(first_line(view.head, path)) if view.has_file(path) else None
