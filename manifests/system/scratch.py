@@ -53,8 +53,11 @@ class Scratch:
         parent = self._parent
         if parent and self._taken.get(parent, 0) + 2 * size <= free_bytes(parent):
             return parent
-        temp = Path(tempfile.gettempdir())
-        return max(parent, temp, key=free_bytes) if parent else temp
+        if parent is None:
+            return Path(tempfile.gettempdir())
+        with suppress(FileNotFoundError):  # no temp folder is writable
+            return max(parent, Path(tempfile.gettempdir()), key=free_bytes)
+        return parent
 
     def _create(self, place: Path) -> None:
         _remove_abandoned(place)
