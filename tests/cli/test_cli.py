@@ -1,5 +1,6 @@
 """The command as people and scripts meet it."""
 
+import os
 import random
 import subprocess
 import sys
