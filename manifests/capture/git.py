@@ -4,6 +4,7 @@ Git writes an object before anything that points to it, and never edits one. So 
 after the refs were read hold all that those refs need, unless a gc deleted some meanwhile.
 """
 
+import os
 import re
 import stat
 import time
@@ -115,9 +116,10 @@ class _Taking:
             if number:
                 time.sleep(_PAUSE_SECONDS * (number // 2))
                 before = self._list("objects")
-            refs = self._list("refs")
+            is_in_gc = os.path.lexists(self._folder / "gc.pid")
+            refs = self._list_refs(is_in_gc)
             has_refs = self._read("refs", refs)
-            again = self._list("refs")
+            again = self._list_refs(is_in_gc)
             is_still = _files(again) == _files(refs)
             if number >= _EXACT_ROUNDS:
                 is_still = _files(again).keys() == _files(refs).keys()
@@ -135,6 +137,14 @@ class _Taking:
             if path not in self._listing.wanted:
                 del self._listing.stats[path]
                 self._listing.left_out.append(LeftOut(path=path, reason="excluded"))
+
+    def _list_refs(self, is_in_gc: bool) -> Stats:
+        """A gc deletes commits before it rewrites the commit graph, a cache that lists them."""
+        refs, graph = self._list("refs"), f"{self._prefix}objects/info/commit-graph"
+        stale = [
+            p for p in refs if is_in_gc and p.startswith(graph) and p not in self._listing.wanted
+        ]
+        return {path: was for path, was in refs.items() if path not in stale}
 
     def _list(self, part: Part) -> Stats:
         """Names are sorted, so loose objects are listed before the pack that may replace them."""

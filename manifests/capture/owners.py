@@ -62,27 +62,30 @@ class WithOwners(Agent):
         return self._rules.is_session_database(path)
 
     def is_login(self, path: str) -> bool:
-        if self._rules.is_login(path):
-            return True
+        if (is_login := self._rules.is_login(path)) or not self._may_be_owned(path):
+            return is_login
         # An agent may leave a file alone because a resume needs it, as Archon does in a workflow.
         is_login = any(agent.is_login(own) for agent, own in self._owners_of(path))
         return is_login and not (self.name in table.AGENTS and self._rules.needs(path))
 
     def login_tables(self, path: str) -> Collection[str]:
-        others = (agent.login_tables(own) for agent, own in self._owners_of(path))
-        return self._rules.login_tables(path) or next(filter(None, others), ())
+        if (tables := self._rules.login_tables(path)) or not self._may_be_owned(path):
+            return tables
+        return next(filter(None, (a.login_tables(own) for a, own in self._owners_of(path))), ())
+
+    def _may_be_owned(self, path: str) -> bool:
+        """A quick test that rules out nearly every file of most runs."""
+        is_suspect = path.startswith(self._login_names, path.rfind("/") + 1)
+        return (is_suspect or bool(self._owners)) and "://" not in path
 
     def _owners_of(self, path: str) -> Iterator[tuple[Agent, str]]:
         """Each owner, and the path as its rules know it."""
         file_name = path.rpartition("/")[2]
-        is_suspect = file_name.startswith(self._login_names)
-        if not (is_suspect or self._owners) or "://" in path:
-            return
         full = f"{self._directory}/{path}"
         for agent, folder in self._owners:
             if full.startswith(prefix := f"{folder}/"):
                 yield agent, full[len(prefix) :]
-        for name, spec in self._specs.items() if is_suspect else ():
+        for name, spec in self._specs.items():
             for folder in Path(full).parents[:-1] if file_name.startswith(spec.login_names) else ():
                 if (name, folder) not in self._is_home:
                     self._is_home[name, folder] = self._has_signs(spec, folder)

@@ -119,6 +119,15 @@ def test_locks_stay_behind_but_a_users_lock_file_travels(run, store, tmp_path):
     assert runsync.push(run).outcome == "unchanged"
 
 
+def test_the_commit_graph_of_an_unfinished_gc_stays_behind(run, store, tmp_path):
+    work = repository(run / "work")
+    commit(work, "gc -q; commit -q --amend -m again; reflog expire --expire=now --all; repack -adq")
+    (work / ".git/gc.pid").write_text("1 here")  # the gc has yet to rewrite the graph
+    runsync.push(run, store)
+    runsync.pull(store, tmp_path / "copy")
+    assert_whole(tmp_path / "copy/work")
+
+
 def test_one_that_never_holds_still_is_not_resumable(run, store, monkeypatch):
     work = repository(run / "work")
     monkeypatch.setattr(taking, "_ROUNDS", 1)
