@@ -35,4 +35,6 @@ SPEC = AgentSpec(
     is_claude_code,
     run_markers=("projects/*/*.jsonl",),
     login_names=(".claude.json", ".credentials.json"),
+    homes=lambda: [provider_home(*HOME)],
+    moves_sessions=True,
 )

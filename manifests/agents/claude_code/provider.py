@@ -4,25 +4,38 @@ import os
 import re
 import struct
 import unicodedata
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from manifests.agents.claude_code.detect import FILE_NAME, HOME, MIRROR
 from manifests.agents.claude_code.messages import Turn, refusals, turn_of
 from manifests.agents.kit.detection import UUID, matches
-from manifests.agents.kit.json_values import as_dict, as_text
+from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text
 from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import (
     TURNS,
     Transcript,
+    as_title,
     branch_of,
+    first_text,
     is_chain_broken,
     parent_of,
     read_entries,
 )
-from manifests.contract.view import RunView
+from manifests.contract.view import RunView, parse_json
 
 # Claude Code cuts a longer folder name, and appends a hash that differs between its builds.
 _LONGEST_FOLDER = 200
+TITLES = ("customTitle", "aiTitle", "summary")  # the first of these that a session has is its title
+_NOT_PROMPTS = re.compile(r"\s*(?:<(?:command|local-command|ide_|bash-|system-)|\[Request interr)")
+
+
+class Running(NamedTuple):
+    """What Claude Code notes in `sessions/<pid>.json`."""
+
+    pid: int = 0
+    session: str = ""
+    cwd: str = ""
 
 
 class _Claude(Provider):
@@ -49,11 +62,15 @@ class _Claude(Provider):
     def has_uncertain_folder(self, folder_name: str, transcript: Transcript) -> bool:
         """A hashed name is known to be right only if Claude Code itself wrote the file there."""
         is_native = any(self.is_folder_for(folder_name, cwd) for cwd in transcript.cwds)
-        return len(folder_name) > _LONGEST_FOLDER and not is_native
+        return self.is_hashed(folder_name) and not is_native
+
+    def is_hashed(self, folder_name: str) -> bool:
+        return len(folder_name) > _LONGEST_FOLDER
 
     def read(self, view: RunView, path: str) -> Transcript:
         transcript, parents = Transcript(path), dict[str, str | None]()
         turns: dict[str, Turn] = {}
+        titles: dict[str, str] = {}
         leaf, kept_by_compaction, has_other_messages = None, [], False
         for line, entry in read_entries(view, transcript, has_header=False):
             kind, uuid = entry.get("type"), as_text(entry.get("uuid"))
@@ -61,15 +78,20 @@ class _Claude(Provider):
             if not uuid:
                 if kind in TURNS:
                     transcript.reject(line)
+                titles |= {key: text for key in TITLES if (text := as_text(entry.get(key)))}
                 continue
             parents[uuid] = parent_of(entry, "parentUuid", is_first=not parents)
             transcript.saw_cwd(entry.get("cwd"))
             transcript.version = as_text(entry.get("version")) or transcript.version
             if kind in TURNS and not entry.get("isSidechain"):
                 transcript.roles.add(kind)
+                transcript.title = transcript.title or as_title(_prompt_in(entry))
                 leaf, turns[uuid] = uuid, turn_of(line, entry)
             elif entry.get("subtype") == "compact_boundary":
                 kept_by_compaction += _first_kept(as_dict(entry.get("compactMetadata")))
+        transcript.title = next(
+            (as_title(titles[k]) for k in TITLES if k in titles), transcript.title
+        )
         # Claude Code links the entries that a compaction kept to the summary, not to their parents.
         parents.update({uuid: None for uuid in kept_by_compaction if uuid in parents})
         transcript.is_chain_broken = is_chain_broken(parents, leaf)
@@ -86,6 +108,22 @@ class _Claude(Provider):
 
 
 CLAUDE = _Claude()
+
+
+def running_session(note: bytes) -> Running:
+    with suppress(ValueError):
+        fields = as_dict(parse_json(note))
+        session = as_text(fields.get("sessionId"))
+        return Running(as_count(fields.get("pid")), session, as_path(fields.get("cwd")))
+    return Running()
+
+
+def _prompt_in(entry: dict[str, Any]) -> str:
+    if entry.get("type") != "user" or entry.get("isMeta") or entry.get("isCompactSummary"):
+        return ""
+    content = as_dict(entry.get("message")).get("content")
+    texts = (first_text([each]) for each in content) if isinstance(content, list) else [content]
+    return next((text for text in map(as_text, texts) if text and not _NOT_PROMPTS.match(text)), "")
 
 
 def _first_kept(compaction: dict[str, Any]) -> list[str]:

@@ -8,18 +8,17 @@ from pathlib import Path
 
 from manifests.agents.claude_code import expiry as claude_expiry
 from manifests.agents.claude_code.detect import FOLDER
-from manifests.agents.claude_code.provider import CLAUDE
+from manifests.agents.claude_code.provider import CLAUDE, running_session
 from manifests.agents.kit.detection import GIT_FILES, UUID, matches_any
 from manifests.agents.kit.home import FoundSessions, cut_short
 from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.json_values import as_count, as_dict, as_path
 from manifests.agents.kit.project_folders import ProjectFolders, folder_of
 from manifests.agents.kit.transcripts import Transcript
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Inspection
-from manifests.contract.view import FileMovedError, RunView, parse_json
+from manifests.contract.view import FileMovedError, RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.system.processes import Writer, working_directory
 
@@ -67,6 +66,9 @@ class ClaudeCode(ProjectFolders):
     ) -> None:
         super().inspect_other_files(view, inspection, found)
         for session, name, transcript in read_subagents(view, found.ranked):
+            rank, listed = found.ranked[session]
+            size = (listed.size or 0) + view.entries[transcript.path].size
+            found.ranked[session] = rank, listed.model_copy(update={"size": size})
             mark = f"{session}/{name}"
             inspection.marks[mark] = max(transcript.entries, inspection.marks.get(mark, 0))
             inspection.findings += [
@@ -97,9 +99,8 @@ class ClaudeCode(ProjectFolders):
         """A crash leaves its `sessions/<pid>.json`, so the process must still be in the project."""
         found = []
         for note in view.files(r"sessions/\d+\.json"):
-            with suppress(ValueError, FileMovedError):
-                running = as_dict(parse_json(view.head(note, _NOTE_SIZE)))
-                pid, cwd = as_count(running.get("pid")), as_path(running.get("cwd"))
+            with suppress(FileMovedError):
+                pid, noted, cwd = running_session(view.head(note, _NOTE_SIZE))
                 is_there = pid and cwd and working_directory(pid) == os.path.realpath(cwd)
                 if is_there and CLAUDE.is_home_of(pid, view.directory / CLAUDE.store_name):
                     # After /clear the noted id is stale, so the project's other sessions count too.
@@ -107,7 +108,7 @@ class ClaudeCode(ProjectFolders):
                         Writer(pid, path)
                         for session, paths in self.locate(view).items()
                         for path in paths
-                        if session == running.get("sessionId")
+                        if session == noted
                         or CLAUDE.is_folder_for(os.path.basename(folder_of(path)), cwd)
                     ]
         return found

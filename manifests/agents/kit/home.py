@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from manifests.agents.kit.detection import matches
 from manifests.agents.kit.provider import Provider
-from manifests.agents.kit.transcripts import Transcript
+from manifests.agents.kit.transcripts import Transcript, as_time
 from manifests.base.findings import Fact, Finding, Session, finding
 from manifests.base.text import as_fact, count
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
+from manifests.model.paths import MAX_PATH_LENGTH
 from manifests.system.machine import is_read_only, relative_to
 
 Rank = tuple[bool, float, int]  # whether a plain resume could pick it, its last time, its mtime
@@ -79,7 +80,7 @@ class ProviderHome(Agent):
             longest = max(read[session], key=lambda transcript: transcript.entries)
             inspection.marks[session] = longest.entries
             if self.holds_conversation(longest):
-                ranked[session] = self._rank(view, longest), _session(session, longest)
+                ranked[session] = self._rank(view, longest), self._session(view, session, longest)
                 for transcript in read[session]:
                     inspection.findings += self._check(session, transcript)
                 inspection.findings += _copies_beside(session, longest, read[session])
@@ -119,6 +120,18 @@ class ProviderHome(Agent):
     def _rank(self, view: RunView, transcript: Transcript) -> Rank:
         mtime_ns = view.entries[transcript.path].mtime_ns
         return not transcript.is_set_aside, transcript.time or mtime_ns / 1e9, mtime_ns
+
+    def _session(self, view: RunView, session: str, transcript: Transcript) -> Session:
+        folder, cwds = view.location(transcript.path).parent.name, list(transcript.cwds)
+        fitting = [cwd for cwd in cwds if self.provider.is_folder_for(folder, cwd)]
+        return Session(
+            id=session,
+            title=transcript.title,
+            items=transcript.entries,
+            project=as_fact(next(iter(fitting or cwds), ""), MAX_PATH_LENGTH),
+            updated=as_time(self._rank(view, transcript)[1]),
+            size=view.entries[transcript.path].size,
+        )
 
     def _check(self, session: str, transcript: Transcript) -> Iterator[Finding]:
         problems = list(transcript.damage())
@@ -176,12 +189,6 @@ def check_writable(view: RunView, path: str, session: str) -> list[Finding]:
         for place in (file.parent, file)
         if is_read_only(place)
     ][:1]
-
-
-def _session(session: str, transcript: Transcript) -> Session:
-    # The title is the project's path, because the first prompt could hold a secret.
-    title = as_fact(next(iter(transcript.cwds), ""))
-    return Session(id=session, title=title, items=transcript.entries)
 
 
 def _keep_listed(sessions: list[Session], cut: Session, *, was_newest: bool) -> None:

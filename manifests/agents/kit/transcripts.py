@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
-from manifests.agents.kit.json_values import as_project, as_text, refuse_constant
+from manifests.agents.kit.json_values import as_project, as_text, dicts_in, refuse_constant
+from manifests.base.text import as_fact
 from manifests.contract.view import RunView
 
 TURNS = ("user", "assistant")
+_TITLE_LENGTH = 100
 _UNLINKED = ""  # stands for the missing parent id of an entry that should have one
 
 
@@ -21,6 +23,7 @@ class Transcript:
     id: str | None = None  # from the header; "" if that is lost, None if the format has no header
     cwds: dict[str, None] = field(default_factory=dict)  # in the order of appearance
     version: str = ""
+    title: str = ""
     entries: int = 0
     roles: set[str] = field(default_factory=set)
     last_time: str = ""
@@ -68,6 +71,23 @@ class Transcript:
         if self.is_torn:
             yield "transcript-torn", "ends in half a line"
         yield from self.remarks
+
+
+def as_title(text: str) -> str:
+    """The start of a title or prompt, on one line."""
+    return as_fact(" ".join(text.lstrip()[: 10 * _TITLE_LENGTH].split()), _TITLE_LENGTH)
+
+
+def as_time(seconds: float) -> datetime | None:
+    with suppress(ValueError, OverflowError, OSError):
+        return datetime.fromtimestamp(seconds, UTC)
+    return None
+
+
+def first_text(content: object) -> str:
+    """The first text in a message's content, which is a string or a list of blocks."""
+    texts = (as_text(block.get("text")) for block in dicts_in(content))
+    return as_text(content) or next(filter(None, texts), "")
 
 
 def parse_entry(line: bytes, errors: str = "replace") -> dict[str, Any] | None:

@@ -9,7 +9,9 @@ from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import (
     TURNS,
     Transcript,
+    as_title,
     branch_of,
+    first_text,
     is_chain_broken,
     parent_of,
     parse_entry,
@@ -46,6 +48,7 @@ class _Pi(Provider):
     def read(self, view: RunView, path: str) -> Transcript:
         transcript, parents = Transcript(path, id=""), dict[str, str | None]()
         first_kept: dict[str, str] = {}  # for each compaction, where the history now begins
+        name = ""
         version, leaf, leaf_line, empty_line, is_type_unknown = None, None, 0, 0, False
         for line, entry in read_entries(view, transcript):
             if transcript.entries == 1:
@@ -58,10 +61,16 @@ class _Pi(Provider):
             is_type_unknown |= kind not in _ENTRY_TYPES
             if kind == "compaction":
                 first_kept[leaf] = as_text(entry.get("firstKeptEntryId"))
+            elif kind == "session_info":
+                name = as_text(entry.get("name"))
             elif kind == "message":
                 if entry.get("message") is None:  # Pi would leave this session out of its list
                     empty_line = empty_line or line
-                transcript.roles.add(as_text(as_dict(entry.get("message")).get("role")))
+                message = as_dict(entry.get("message"))
+                transcript.roles.add(as_text(message.get("role")))
+                if message.get("role") == "user" and not transcript.title:
+                    transcript.title = as_title(first_text(message.get("content")))
+        transcript.title = as_title(name) or transcript.title
         transcript.roles &= set(TURNS)
         # Version 1 stores no parent ids; Pi adds them as it loads the file.
         if version not in (None, 1):

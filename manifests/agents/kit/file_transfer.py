@@ -1,0 +1,318 @@
+"""Move a session that consists of one transcript, and of folders that are named by its id."""
+
+import filecmp
+import json
+import os
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from manifests.agents.kit import session_files as files
+from manifests.agents.kit.transcripts import parse_entry
+from manifests.base.errors import ConflictError, NotFoundError, NotResumableError
+from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome, SessionTransfer
+from manifests.system.processes import Writer, writers_under
+
+Entry = dict[str, Any]
+# Only history can make two copies diverge. A label, such as a title, is worth an import by
+# itself. Bookkeeping is what the agent writes when a session is merely opened.
+Role = Literal["history", "label", "bookkeeping"]
+
+
+class Copy(NamedTuple):
+    """A session in one home. Its transcript need not exist yet."""
+
+    home: Path
+    transcript: Path
+    id: str
+    project: str
+
+
+class Move(NamedTuple):
+    source: Copy
+    recorded: Copy  # the source, by the paths that its files record
+    target: Copy
+
+
+class _Line(NamedTuple):
+    role: Role
+    digest: bytes
+
+
+@dataclass
+class _Plan:
+    outcome: MergeOutcome
+    target: Copy
+    writes: list[tuple[Path, Iterable[bytes]]] = field(default_factory=list)
+    version: str = ""  # of the transcript that was here when the plan was made
+
+
+class FileTransfer(SessionTransfer):
+    title: str
+    moved_folders: tuple[str, ...] = ()  # parts of the paths that `moved` rewrites in messages
+
+    @abstractmethod
+    def transcripts(
+        self, home: Path, session: str = ""
+    ) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        """Each id with its transcript, then its sub-agents'. Given an id, others may be omitted."""
+
+    @abstractmethod
+    def own_folders(self, copy: Copy) -> list[Path]:
+        """The folders that hold only this session's files, in the same order for every copy."""
+
+    @abstractmethod
+    def project_of(self, home: Path, transcript: Path) -> str:
+        """The project whose picker shows the transcript, or "" if that is unknown."""
+
+    @abstractmethod
+    def place_for(self, source: Copy, session: str, to: Arrival) -> Copy | None:
+        """Where a session that is not here belongs. None if the id cannot be used there."""
+
+    @abstractmethod
+    def said_in(self, entry: Entry) -> Iterable[str]:
+        """The entry's part of the conversation."""
+
+    @abstractmethod
+    def essence(self, entry: Entry) -> tuple[Role, object]:
+        """The entry without what `moved` rewrites."""
+
+    @abstractmethod
+    def moved(self, entry: Entry, move: Move, *, is_sub_agent: bool) -> Entry:
+        """The entry as the target needs it. It must name no session but the target."""
+
+    @abstractmethod
+    def processes_in(self, copy: Copy) -> Iterable[int]:
+        """The agent's processes that may have the session open."""
+
+    @abstractmethod
+    def describe(self, outcome: MergeOutcome, source: Copy, target: Copy) -> Merged:
+        """The resume command, and the permissions that it overrides."""
+
+    def register(self, target: Copy) -> None:
+        """Tell the agent of a project that may be new to it."""
+
+    def last_lines(self, move: Move) -> Iterable[bytes]:
+        """What an import appends to the transcript."""
+        return ()
+
+    def lines_of(self, transcript: Path) -> Iterator[bytes]:
+        return files.whole_lines(transcript)
+
+    def versions(self, home: Home) -> dict[str, str]:
+        tokens: dict[str, str] = {}
+        times: dict[str, int] = {}
+        for session, entries in self.transcripts(home.path):
+            with suppress(FileNotFoundError):
+                stats = [entry.stat(follow_symlinks=False) for entry in entries]
+                times[session] = max(stats[0].st_mtime_ns, times.get(session, 0))
+                tokens[session] = tokens.get(session, "") + "".join(map(_version, stats))
+        return {key: tokens[key] for key in sorted(times, key=times.__getitem__, reverse=True)}
+
+    def search(self, home: Home, text: str) -> set[str]:
+        search = files.TextSearch(text, self.said_in)
+        return {
+            session
+            for session, entries in self.transcripts(home.path)
+            if any(e.is_file(follow_symlinks=False) and search.is_in_file(e.path) for e in entries)
+        }
+
+    def find(self, home: Path, session: str) -> Copy | None:
+        """Of several copies the longest counts, as it does in the agent's rules."""
+        copies = [found[0] for key, found in self.transcripts(home, session) if key == session]
+        if not copies:
+            return None
+        transcript = Path(max(copies, key=lambda entry: (entry.stat().st_size, entry.path)))
+        return Copy(home, transcript, session, self.project_of(home, transcript))
+
+    def locate(self, source: Copy, session: str, to: Arrival) -> Copy | None:
+        return self.find(to.home, session) or self.place_for(source, session, to)
+
+    def extract(self, home: Home, session: str, into: Path) -> None:
+        self.copy_out(self._require(home.path, session), into)
+
+    def copy_out(self, copy: Copy, into: Path) -> None:
+        """The transcript goes first, so every file that it names exists by the time it is taken."""
+        files.copy_out(copy.transcript, into / copy.transcript.relative_to(copy.home))
+        for _, file in self._own_files(copy):
+            target = into / file.relative_to(copy.home)
+            if not file.is_symlink():
+                with suppress(FileNotFoundError):
+                    files.copy_out(file, target)
+            elif file.suffix in ("", ".jsonl"):  # it may hide a sub-agent, so the rules must see it
+                target.parent.mkdir(0o700, parents=True, exist_ok=True)
+                target.symlink_to(file.readlink())
+
+    def merge(self, incoming: Home, session: str, to: Arrival) -> Merged:
+        source = self._require(incoming.path, session)
+        transcript = incoming.origin / source.transcript.relative_to(incoming.path)
+        recorded = source._replace(home=incoming.origin, transcript=transcript)
+        with nullcontext() if to.dry_run else files.importing_into(to.home):
+            plan, notes = self._choose(source, recorded, to)
+            self._refuse_if_open(plan)
+            if plan.writes and not to.dry_run:
+                self.register(plan.target)
+                files.add_files(plan.writes, partial(self._refuse_if_open, plan))
+                for _, file in self._own_files(plan.target):  # a cleanup may go by the mtime
+                    os.utime(file, follow_symlinks=False)
+        merged = self.describe(plan.outcome, source, plan.target)
+        return merged._replace(notes=(*notes, *merged.notes))
+
+    def _require(self, home: Path, session: str) -> Copy:
+        if (copy := self.find(home, session)) is None:
+            message = f"there is no {self.title} transcript of the session {session} in {home}"
+            raise NotFoundError(message, "List the sessions with `runsync sessions`.")
+        return copy
+
+    def _own_files(self, copy: Copy) -> Iterator[tuple[int, Path]]:
+        """Files and links, each with the number of its folder."""
+        for number, folder in enumerate(self.own_folders(copy)):
+            if folder.is_symlink():
+                yield number, folder
+                continue
+            for entry in files.files_below(folder):
+                if (entry.is_symlink() or entry.is_file()) and entry.name != ".lock":
+                    yield number, Path(entry)
+
+    def _choose(self, source: Copy, recorded: Copy, to: Arrival) -> tuple[_Plan, list[str]]:
+        """Try the session's own id, and then those of its forks."""
+        notes = []
+        for number in count():
+            session = files.fork_id(source.id, number) if number else source.id
+            target = self.locate(source, session, to)
+            if target is None:
+                notes.append(f"Another session here would clash with the id {session}.")
+            elif target.transcript.exists() and not os.path.isdir(target.project):
+                notes.append(f"The copy of {session} that is here belongs to a missing project.")
+            elif (plan := self._plan(Move(source, recorded, target))).outcome != "forked":
+                break
+        if number and plan.outcome == "added":
+            plan.outcome = "forked"
+        if os.path.realpath(plan.target.project) != os.path.realpath(to.project):
+            notes.append(f"It was here already, and stays in the project {plan.target.project}.")
+        return plan, notes
+
+    def _plan(self, move: Move) -> _Plan:
+        source, _, target = move
+        _refuse_links(target.transcript, target.transcript)
+        version = _version(target.transcript.stat()) if target.transcript.exists() else ""
+        edit = partial(self.moved, move=move, is_sub_agent=False)
+        outcome, lines = self._joined(source.transcript, target.transcript, edit)
+        if outcome in ("older", "forked"):
+            return _Plan(outcome, target)
+        writes: list[tuple[Path, Iterable[bytes]]] = []
+        theirs, ours = self.own_folders(source), self.own_folders(target)
+        for number, file in self._own_files(source):
+            place = ours[number] / file.relative_to(theirs[number])
+            _refuse_links(file, file)
+            _refuse_links(place, ours[number])
+            if file.suffix == ".jsonl":
+                edit = partial(self.moved, move=move, is_sub_agent=True)
+                part_outcome, part = self._joined(file, place, edit)
+                if part_outcome == "forked":
+                    return _Plan("forked", target)
+                writes += [(place, part)] if part_outcome in ("added", "extended") else []
+            elif not place.exists() or (
+                outcome != "unchanged" and not filecmp.cmp(file, place, shallow=False)
+            ):
+                writes.append((place, files.blocks_of(file)))
+        if outcome != "unchanged":
+            writes.append((target.transcript, chain(lines, self.last_lines(move))))
+        elif writes:
+            outcome = "extended"
+        return _Plan(outcome, target, writes, version)
+
+    def _joined(
+        self, incoming: Path, here: Path, edit: Callable[[Entry], Entry]
+    ) -> tuple[MergeOutcome, Iterable[bytes]]:
+        """The lines that are here stay as they are, so a title that was given here is kept."""
+        lines = self.lines_of(incoming)
+        if not here.exists():
+            return "added", (_edited(line, edit) for line in lines)
+        outcome, new = _new_lines(self._outline(here), self._outline(incoming))
+        added = (_edited(line, edit) for number, line in enumerate(lines) if number in new)
+        return outcome, chain(self.lines_of(here), added)
+
+    def _outline(self, transcript: Path) -> list[_Line]:
+        outline = []
+        for line in self.lines_of(transcript):
+            role: Role = "bookkeeping" if line.isspace() else "history"
+            essence: object = line.decode(errors="replace")
+            if (entry := parse_entry(line)) is not None:
+                role, essence = self.essence(entry)
+            outline.append(_Line(role, files.digest_of(essence, self.moved_folders)))
+        return outline
+
+    def _refuse_if_open(self, plan: _Plan) -> None:
+        if not (plan.version and plan.writes):
+            return
+        target, remedy = plan.target, f"Quit {self.title} there, then import it again."
+        name = target.transcript.name
+        writers = [w for w in writers_under(target.transcript.parent.resolve()) if w.path == name]
+        writers += [Writer(pid, name) for pid in self.processes_in(target)]
+        if writers:
+            message = f"the session {target.id} may be open in {writers[0]}, in {target.project}"
+            raise ConflictError(message, remedy)
+        if _version(target.transcript.stat()) != plan.version:
+            raise ConflictError(f"the session {target.id} changed during the import", remedy)
+
+
+def _new_lines(here: list[_Line], incoming: list[_Line]) -> tuple[MergeOutcome, set[int]]:
+    """The numbers of the incoming lines that follow the shared history and are not here yet."""
+    ours, theirs = (
+        [number for number, line in enumerate(lines) if line.role == "history"]
+        for lines in (here, incoming)
+    )
+    outcome = files.relation((here[n] for n in ours), (incoming[n] for n in theirs))
+    if outcome in ("older", "forked"):
+        return outcome, set()
+    present = Counter(here[ours[-1] + 1 if ours else 0 :])
+    new = set()
+    for number in range(theirs[len(ours) - 1] + 1 if ours else 0, len(incoming)):
+        if incoming[number].role == "history":
+            present.clear()
+        present[incoming[number]] -= 1
+        if present[incoming[number]] < 0:
+            new.add(number)
+    is_news = any(incoming[number].role != "bookkeeping" for number in new)
+    return "extended" if is_news else "unchanged", new
+
+
+def _edited(line: bytes, edit: Callable[[Entry], Entry]) -> bytes:
+    if parse_entry(line) is None:
+        return line
+    try:
+        entry = json.loads(line.decode(errors="replace"))
+        return line if (edited := edit(entry)) == entry else as_line(edited)
+    except (ValueError, RecursionError):
+        message = "the session has an entry with a number or a nesting that no agent writes"
+        raise NotResumableError(message, "Export it again from its own home.") from None
+
+
+def as_line(entry: Entry) -> bytes:
+    text = json.dumps(entry, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def with_text_replaced(entry: Entry, old: str, new: str) -> Entry:
+    text = json.dumps(entry)
+    replaced: Entry = json.loads(text.replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1]))
+    return replaced
+
+
+def _version(stat: os.stat_result) -> str:
+    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns} "
+
+
+def _refuse_links(file: Path, top: Path) -> None:
+    """The folders above `top` hold other sessions too, and the user may have linked them."""
+    for place in (file, *file.parents):
+        if place.is_relative_to(top) and place.is_symlink():
+            message = f"{place} is a link, and an import follows none among a session's files"
+            raise ConflictError(message, "Put what it points to in its place, then try again.")
