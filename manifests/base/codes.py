@@ -41,7 +41,12 @@ CODES = {
     "nested-run": Code(
         "warns",
         "A subfolder is a run of a known agent. It is checked, but a pull does not adapt it.",
-        "To move it, name that folder; or take many with `runsync backup ROOT URL`.",
+        "To move that run so that it resumes elsewhere, push its own folder.",
+    ),
+    "login-stored": Code(
+        "warns",
+        "A login was stored before runsync knew the agent.",
+        "Replace that key or log in again, and prune the earlier snapshots.",
     ),
     "rules-failed": Code(
         "unchecked",

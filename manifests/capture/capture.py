@@ -29,7 +29,7 @@ from manifests.capture.nested import (
     as_outer_findings,
     find_by_files,
     find_by_tables,
-    folder_of,
+    is_inside,
     notice,
     views,
 )
@@ -132,7 +132,8 @@ def _attempt(
     listing, known = list_files(), request.agent or run.known_agent
     paths = without_litter(listing.stats)
     agent = known or table.detect(run.directory, paths)
-    nested = find_by_files(run.directory, paths, agent)
+    at_top = run.chosen_agent is None  # rules that the user named replace all others there
+    nested = find_by_files(run.directory, paths, agent, at_top=at_top)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
     file_rules = WithOwners(WithNested(agent, nested) if nested else agent, run.directory, paths)
@@ -152,7 +153,7 @@ def _attempt(
         _collect_directory(collector, list_files)
         if held_back:
             run_rule(partial(_add_owners_by_tables, file_rules, view, nested), listing.findings)
-        found = partial(_detect_by_tables, view, agent, nested, is_open=known is None)
+        found = partial(_detect_by_tables, view, agent, nested, is_open=not known, at_top=at_top)
         agent, nested = run_rule(found, listing.findings) or (agent, nested)
         if held_back:
             listing.stats |= held_back
@@ -175,7 +176,8 @@ def _attempt(
     # Judge what was read. The rules also read the images, so those are confirmed afterwards.
     baseline = (request.baseline or run.state.baseline()) if request.verdict else None
     inspection = judge_bytes(agent, view, baseline) if request.verdict else Inspection()
-    inner = list(_judge_nested(run, view, nested, inspection.findings)) if request.verdict else []
+    judged = nested if request.verdict else {}
+    inner = list(_judge_nested(run, view, agent, judged, inspection.findings))
     if not all(image.is_still_valid() for image in view.images.values()):
         attempts.copy_databases = True
         raise FileMovedError("A database")
@@ -190,37 +192,44 @@ def _attempt(
 
 
 def _detect_by_tables(
-    view: RunView, agent: Agent, nested: Nested, *, is_open: bool
+    view: RunView, agent: Agent, nested: Nested, *, is_open: bool, at_top: bool
 ) -> tuple[Agent, Nested]:
     """`is_open`: neither the user nor an earlier manifest has said which agent this is."""
     if is_open and agent.name == GENERIC:
-        own = (path for path in view.databases if folder_of(path, nested) is None)
+        own = (path for path in view.databases if not is_inside(path, nested))
         agent = table.detect_by_tables(view, own)
-    return agent, nested | find_by_tables(view, agent, nested)
+    return agent, find_by_tables(view, agent, nested, at_top=at_top)
 
 
 def _add_owners_by_tables(owners: WithOwners, view: RunView, nested: Nested) -> None:
     """As detection would without --agent: in an otherwise unknown folder, a database owns all."""
     is_unknown = table.detect(view.directory, view.entries).name == GENERIC
-    own = [path for path in view.databases if is_unknown and folder_of(path, nested) is None]
+    own = [path for path in view.databases if is_unknown and not is_inside(path, nested)]
     owners.add_by_tables(view, owns_all=own)
 
 
 def _judge_nested(
-    run: Run, view: RunView, nested: Nested, findings: list[Finding]
+    run: Run, view: RunView, outer: Agent, nested: Nested, findings: list[Finding]
 ) -> Iterator[NestedRun]:
     """Judge each as `check` would there, with its own `.runsync/`, and add to `findings`."""
-    for folder, own_view in views(view, nested):
-        agent, own = nested[folder], Run(own_view.directory, run.options, run.meter)
+    for folder, agent, own_view in views(view, nested):
+        own = Run(own_view.directory, run.options, run.meter)
         with closing(own_view):
             is_whole = not run_rule(partial(agent.attachments, own_view), findings)
-            findings.append(notice(folder, agent, is_whole=is_whole))
-            if is_whole:
-                baseline = own.state.baseline()
-                inspection = judge_bytes(agent, own_view, baseline)
-                header = make_header(own, agent, own_view, inspection, [], baseline)
-                findings += as_outer_findings(folder, header, header.findings)
-                yield NestedRun(folder, agent, own_view, header)
+            if agent.name != outer.name or table.is_known_by_files(agent):
+                findings.append(notice(folder, agent, is_whole=is_whole))
+            if not is_whole:
+                continue
+            baseline = own.state.baseline() if folder else None
+            inspection = judge_bytes(agent, own_view, baseline)
+            header = make_header(own, agent, own_view, inspection, [], baseline)
+            # An agent that was only ever opened in a subfolder has no run there to lose.
+            had_sessions = baseline is not None and bool(baseline.header.sessions)
+            grave = (each for each in header.findings if had_sessions or each.code != "no-session")
+            known = {each.identity for each in findings if each.severity != "warns"}
+            added = as_outer_findings(folder, header, grave)
+            findings += [each for each in added if each.identity not in known]
+            yield NestedRun(folder, agent, own_view, header)
 
 
 def _login_policy(run: Run, request: CaptureRequest, agent: Agent) -> LoginPolicy:

@@ -4,12 +4,12 @@ import os
 import stat
 from datetime import UTC, datetime
 
-from manifests.base.findings import waive, with_verdicts
+from manifests.base.findings import Finding, finding, waive, with_verdicts
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.directory.run import Run
 from manifests.judge.rules import run_rule
-from manifests.model.manifest import Header, Manifest
+from manifests.model.manifest import GENERIC, Header, Manifest
 from manifests.system.machine import host_name
 
 
@@ -24,6 +24,7 @@ def make_header(
     earlier = run.last_header.findings if run.last_header else []
     known_commits = run.last_header.commits if run.last_header else {}
     commits = run_rule(lambda: agent.commits(view, known_commits), inspection.findings)
+    inspection.findings += _logins_stored_before(run, agent, view)
     findings = waive(inspection.findings, run.options.accept, earlier)
     marks = inspection.marks
     if baseline and any(f.code == "history-rolled-back" and not f.accepted for f in findings):
@@ -54,6 +55,18 @@ def make_header(
         excludes=excludes,
         left_out=view.left_out,
     )
+
+
+def _logins_stored_before(run: Run, agent: Agent, view: RunView) -> list[Finding]:
+    """A run that was pushed before runsync knew its agent took its logins along."""
+    last = run.state.intact_manifest()
+    if last is None or last.header.agent != GENERIC or agent.name == GENERIC:
+        return []
+    files = {left.path.partition("#")[0] for left in view.left_out if left.reason == "login"}
+    was_left_out = {left.path.partition("#")[0] for left in last.header.left_out}
+    message = "is left out from now on, but earlier snapshots may hold its logins"
+    stored = sorted(files & last.entries.keys() - was_left_out)
+    return [finding("login-stored", message, path) for path in stored]
 
 
 def _known_workdirs(last: Header | None, agent: Agent, view: RunView) -> dict[str, str]:

@@ -36,6 +36,7 @@ class WithOwners(Agent):
 
     def __init__(self, rules: Agent, directory: Path, paths: Collection[str]) -> None:
         self.name, self.follows_databases = rules.name, rules.follows_databases
+        self.is_machine_file = rules.is_machine_file
         self._rules, self._directory, self._specs = rules, directory, dict(table.specs())
         self._login_names = tuple(n for spec in self._specs.values() for n in spec.login_names)
         self._is_home: dict[tuple[str, Path], bool] = {}

@@ -18,6 +18,8 @@ from manifests.system.processes import Writer
 if TYPE_CHECKING:
     from manifests.contract.adaptation import Adaptation
 
+_LOGINS_ANYWHERE = (".credentials.json", ".claude.json")
+
 
 @dataclass
 class Inspection:
@@ -121,7 +123,7 @@ class FileRules:
         return False
 
     def is_login(self, path: str) -> bool:
-        return path in self.logins or path.rpartition("/")[2] == ".credentials.json"
+        return path in self.logins or path.rpartition("/")[2].startswith(_LOGINS_ANYWHERE)
 
     def login_tables(self, path: str) -> Collection[str]:
         """The tables of a database whose rows are logins. It is stored with those tables empty."""

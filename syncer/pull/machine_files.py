@@ -19,12 +19,8 @@ def parts_to_keep(
         choices = f"Name one of {', '.join(sorted(stored))}." if stored else "Drop --take."
         raise UsageError(f"The snapshot has no setting called {min(unknown)}", choices)
     half_written = set(map(agent.machine_part, unfinished))
-    return {
-        part
-        for part in stored - set(take) - half_written
-        if os.path.lexists(placement.location(part))
-        or (agent.is_machine_file and agent.is_machine_file(part))
-    }
+    unnamed = stored - set(take) - half_written
+    return {part for part in unnamed if os.path.lexists(placement.location(part))}
 
 
 def without(placement: Placement, agent: Agent, parts: Collection[str]) -> Placement:

@@ -109,9 +109,9 @@ def test_only_a_true_prefix_is_extended(home, store, tmp_path, kept):
 
 @pytest.mark.parametrize("home", ["claude-code"], indirect=True)
 def test_a_prefix_of_a_file_that_is_no_transcript_conflicts(home, store, tmp_path):
-    (home.path / "CLAUDE.md").write_text("one\ntwo\n")
+    (home.path / "notes.txt").write_text("one\ntwo\n")
     copy = copy_run(home.path, tmp_path / "copy")
-    (copy / "CLAUDE.md").write_text("one\n")
+    (copy / "notes.txt").write_text("one\n")
     runsync.push(home.path, store)
     with pytest.raises(runsync.ConflictError):
         runsync.pull(store, copy)

@@ -5,6 +5,7 @@ import pytest
 import runsync
 from tests.support import cli
 from tests.support.runs import blocking, execute, strix_run, unpack, warning
+from tests.support.transcripts import NEWER, OLDER, codex_session
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -68,3 +69,85 @@ def test_generic_rules_still_override_the_detected_agent(tmp_path):
     execute(project / ".crush/crush.db", "UPDATE messages SET parts = '{'")
     assert not runsync.check(project).resumable
     assert runsync.check(project, agent="generic").resumable
+
+
+def stored_paths(folder, store):
+    runsync.push(folder, store)
+    return {file.path for file in runsync.ls(store, files=True).runs[0].result.entries}
+
+
+def test_a_run_inside_a_nested_run_counts_too(tmp_path):
+    project = next(unpack("crush-clean", tmp_path / "code").iterdir())
+    (strix_run(project / "scans") / DATABASE).unlink()
+    assert "database-missing" in blocking(runsync.check(tmp_path / "code"))
+
+
+def test_a_home_inside_a_home_of_the_same_agent_is_a_run_of_its_own(tmp_path, store):
+    codex_session(home := tmp_path / ".codex", tmp_path, NEWER)
+    inner = codex_session(home / "old/.codex", tmp_path, OLDER)
+    (home / "old/.codex/auth.json").write_text("{}")
+    assert "old/.codex/auth.json" not in stored_paths(home, store)
+    assert runsync.check(home).resumable
+    inner.write_text("garbage\n")
+    assert not runsync.check(home).resumable
+
+
+def test_two_libraries_in_one_folder_are_both_judged(tmp_path):
+    app = unpack("openai-agents", tmp_path) / "openai-agents"
+    (checkpoints,) = unpack("langgraph", tmp_path).rglob("*.sqlite")
+    execute(checkpoints, "UPDATE checkpoints SET checkpoint = substr(checkpoint, 1, 9)")
+    checkpoints.rename(app / checkpoints.name)
+    assert "history-damaged" in blocking(runsync.check(app))
+    assert runsync.check(app, agent="openai-agents").resumable
+
+
+def test_a_newer_sibling_does_not_hide_a_broken_store(tmp_path):
+    old, new = (unpack("openai-agents", tmp_path / "top" / n) / "openai-agents" for n in "ab")
+    execute(new / "sessions.db", "UPDATE agent_messages SET created_at = '2099-01-01 00:00:00'")
+    assert warning(runsync.check(tmp_path / "top")) == {"completeness-unchecked"}
+    execute(old / "sessions.db", "UPDATE agent_messages SET message_data = '{'")
+    assert not runsync.check(tmp_path / "top").resumable
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["home/.gemini/tmp/p/.project_root"],
+        ["docs/penetration_test_report.md", "docs/2026-01-01T10.jsonl"],
+        ["train/checkpoint-500.json", "train/metrics.jsonl"],
+    ],
+)
+def test_an_ordinary_project_is_not_blocked(run, paths):
+    for path in paths:
+        (run / path).parent.mkdir(parents=True, exist_ok=True)
+        (run / path).touch()
+    assert runsync.check(run).resumable
+
+
+@pytest.mark.parametrize(
+    "login",
+    [
+        ".gemini/oauth_creds.json",
+        ".codex/auth.json",
+        ".pi/agent/auth.json",
+        "opencode/auth.json",
+        ".archon/.env",
+        ".claude/.credentials.json",
+    ],
+)
+def test_a_home_with_no_session_is_known_anywhere(run, store, login):
+    (home := (run / login).parent).mkdir(parents=True)
+    for file in (run / login, home / "notes.txt", run / ".claude.json"):
+        file.write_text("{}")
+    assert not runsync.check(home).resumable
+    assert not {login, ".claude.json"} & stored_paths(run, store)
+
+
+def test_a_login_that_was_stored_as_generic_is_named_once(tmp_path, store):
+    (home := tmp_path / "home").mkdir()
+    (home / "auth.json").write_text("{}")
+    runsync.push(home, store)
+    codex_session(home, tmp_path, NEWER)
+    assert "login-stored" in warning(runsync.push(home))
+    codex_session(home, tmp_path, OLDER)
+    assert "login-stored" not in warning(runsync.push(home))

@@ -104,16 +104,16 @@ def test_fallback_goes_back_and_says_what_is_lost(pushed, store, pushed_broken):
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["renamed", "working directory"])
-def test_or_fresh_sets_the_old_files_aside(pushed, store, monkeypatch, inside):
-    (pushed / "session.db").write_bytes(b"")
-    runsync.push(pushed)
-    monkeypatch.chdir(pushed if inside else pushed.parent)
-    with runsync.run(pushed, store, or_fresh=True) as job:
+def test_or_fresh_sets_the_old_files_aside(run, store, monkeypatch, inside):
+    (run / "session.db").write_bytes((run / "session.db").read_bytes()[:1000])
+    runsync.push(run, store)
+    monkeypatch.chdir(run if inside else run.parent)
+    with runsync.run(run, store, or_fresh=True) as job:
         assert not job.resumed
-        assert not (pushed / "notes").exists()
-        small_run(pushed, 2)
+        assert not (run / "notes").exists()
+        small_run(run, 2)
     assert os.path.exists(job.start.lost[1].rpartition(" in ")[2] + "/notes/plan.md")
-    assert [s.verdict for s in snapshots(store)] == ["resumable", "not-resumable", "resumable"]
+    assert [s.verdict for s in snapshots(store)] == ["resumable", "not-resumable"]
 
 
 def test_a_bad_state_is_skipped_and_fails_the_end(tmp_path, store):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from manifests.agents.kit.detection import matches
+from manifests.agents.kit.detection import is_named_home, matches
 from manifests.contract.agent import AgentSpec
 from manifests.model.paths import SIDECARS
 
@@ -16,6 +16,8 @@ CAPTURE = rf"(?:workspaces/[^/]+/[^/]+/{SOURCE}/runs/[^/]+|{ARTIFACTS}/{SOURCE})
 
 
 def is_archon(directory: Path, paths: Collection[str]) -> bool:
+    if is_named_home(directory, paths, ".archon", "credential-key .env workspaces"):
+        return True
     if any(name in paths for name in DATABASE_FILES):
         return True
     return "workspaces" in paths and any(map(is_archon_source, paths))

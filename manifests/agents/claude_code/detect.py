@@ -7,6 +7,7 @@ from manifests.agents.kit.detection import (
     UUID,
     are_in_store,
     head_of,
+    is_named_home,
     is_session_folder,
     provider_home,
     transcripts_among,
@@ -21,6 +22,8 @@ _BESIDE_SESSIONS = rf".*\.jsonl|{UUID}|memory|sessions-index\.json"
 
 
 def is_claude_code(directory: Path, paths: Collection[str]) -> bool:
+    if is_named_home(directory, paths, ".claude", ".credentials.json history.jsonl settings.json"):
+        return True
     named = transcripts_among(paths, FOLDER, FILE_NAME)
     if directory == provider_home(*HOME) or are_in_store(directory, named, "projects"):
         return True

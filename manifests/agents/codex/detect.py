@@ -3,7 +3,13 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from manifests.agents.kit.detection import UUID, is_session_folder, matches, provider_home
+from manifests.agents.kit.detection import (
+    UUID,
+    is_named_home,
+    is_session_folder,
+    matches,
+    provider_home,
+)
 from manifests.contract.agent import AgentSpec
 
 HOME = ("CODEX_HOME", ".codex")
@@ -14,6 +20,8 @@ _BESIDE_INDEX = r"(?:thread_history|logs|goals|memories|queue)_\d+\.sqlite"
 
 
 def is_codex(directory: Path, paths: Collection[str]) -> bool:
+    if is_named_home(directory, paths, ".codex", "auth.json config.toml installation_id"):
+        return True
     if directory == provider_home(*HOME):
         return True
     databases = [path for path in paths if path.endswith(".sqlite")]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from manifests.agents.kit.detection import matches
+from manifests.agents.kit.detection import is_named_home, matches
 from manifests.contract.agent import AgentSpec
 
 HOME = ".gemini"
@@ -22,6 +22,8 @@ def configured_home() -> Path:
 
 
 def is_gemini(directory: Path, paths: Collection[str]) -> bool:
+    if is_named_home(directory, paths, ".gemini", "oauth_creds.json installation_id settings.json"):
+        return True
     named = os.environ.get(VARIABLE)
     if directory == configured_home() or (named and os.path.realpath(named) == str(directory)):
         return True

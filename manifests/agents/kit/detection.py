@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,11 @@ def head_of(file: Path, size: int = 2**16) -> bytes:
 def provider_home(variable: str, default: str) -> Path:
     """The folder that the environment variable names, or else `default` in the user's home."""
     return Path(os.path.realpath(os.path.expanduser(os.environ.get(variable) or f"~/{default}")))
+
+
+def is_named_home(directory: Path, paths: Container[str], name: str, files: str) -> bool:
+    """A home with no session, away from its usual place, has its name and one of `files`."""
+    return f"{directory}".endswith(f"/{name}") and any(file in paths for file in files.split())
 
 
 def transcripts_among(paths: Collection[str], folder: str, name: str) -> list[str]:

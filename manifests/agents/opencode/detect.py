@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from manifests.agents.kit.detection import matches, provider_home
+from manifests.agents.kit.detection import is_named_home, matches, provider_home
 from manifests.contract.agent import AgentSpec
 
 FOLDER = "opencode"
@@ -26,6 +26,8 @@ def data_folder() -> Path:
 
 
 def is_opencode(directory: Path, paths: Collection[str]) -> bool:
+    if is_named_home(directory, paths, "opencode", "auth.json mcp-auth.json"):
+        return True
     if directory.name == ".opencode":  # Crush's ancestor had the same name, and other tables
         return False
     likely = (path for path in paths if path.startswith(_BEGINNINGS))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from manifests.agents.kit.detection import (
     are_in_store,
+    is_named_home,
     is_session_folder,
     provider_home,
     transcripts_among,
@@ -18,6 +19,10 @@ FILE_NAME = r"\d{4}-\d\d-\d\dT[\d-]+Z_(?P<id>[^/]+)\.jsonl"
 
 
 def is_pi(directory: Path, paths: Collection[str]) -> bool:
+    if is_named_home(directory, paths, ".pi/agent", "auth.json settings.json") or is_named_home(
+        directory, paths, ".pi", "agent/auth.json agent/settings.json"
+    ):
+        return True
     if provider_home(*HOME) in (directory, directory / "agent"):
         return True
     named = transcripts_among(paths, f"(?:{FOLDER}|{STORE})", FILE_NAME)
