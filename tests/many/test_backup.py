@@ -12,7 +12,7 @@ import pytest
 import runsync
 from runsync._cli.main import cli as group
 from tests.support import cli, servers, tools
-from tests.support.runs import add_history, small_run, strix_run, tree
+from tests.support.runs import add_history, execute, small_run, strix_run, tree
 
 EXAMPLES = tools.PROJECT / "examples"
 
@@ -231,3 +231,16 @@ def test_a_glob_may_name_a_projects_own_state(tmp_path, store, in_process):
         (tmp_path / project / ".crush/crush.lock").write_text("{}")
     result = runsync.backup(tmp_path / "src", store, glob="**/.crush")
     assert set(codes(result)) == {".crush", "app/.crush"}
+
+
+def test_an_agent_known_only_by_its_tables_keeps_its_logins(tmp_path, store, in_process):
+    app = tmp_path / "app"
+    (app / "tools").mkdir(parents=True)
+    execute(app / "state.db", "CREATE TABLE adk_internal_metadata (key, value)")
+    for name in (".env", "tools/.env", "tools/search.py"):
+        (app / name).write_text("KEY=1")
+    with pytest.raises(runsync.UsageError, match="is one run of adk"):
+        runsync.backup(app, store)
+    for folder, logins in ((app / "tools", {".env"}), (app, {".env", "tools/.env"})):
+        pushed = runsync.push(folder, store / folder.name, agent="generic")
+        assert {left.path for left in pushed.left_out if left.reason == "login"} == logins
