@@ -15,11 +15,13 @@ _EXPORTS = {
     "manifests.local": "CheckResult ManifestResult VerifyResult",
     "manifests.model.manifest": "LeftOut",
     "manifests.model.report": "ErrorInfo Report Result",
+    "manifests.sessions.git": "Checkout",
     "runsync._api.browse": "cat diff ls",
     "runsync._api.checkpointer": "Checkpoint",
     "runsync._api.local": "check manifest verify",
     "runsync._api.running": "Job RunResult run",
     "runsync._api.sync": "log pull push status",
+    "runsync._api.transfer": "export import_",
     "runsync._api.upkeep": "backup prune restore rm scrub",
     "syncer.inspect.browse": "CatResult DiffResult FileInfo RunInfo Side",
     "syncer.inspect.status": "LogResult PathChange SnapshotInfo StatusResult TableChange",
@@ -31,6 +33,8 @@ _EXPORTS = {
     "syncer.push.push": "PushResult",
     "syncer.repository.keys": "PasswordRequiredError WrongPasswordError",
     "syncer.resume": "StartResult",
+    "syncer.sessions.exporting": "ExportResult",
+    "syncer.sessions.importing": "ImportResult",
     "syncer.stores.options": "StoreOptions",
 }
 
@@ -53,6 +57,7 @@ if TYPE_CHECKING:
     from manifests.model.report import ErrorInfo as ErrorInfo
     from manifests.model.report import Report as Report
     from manifests.model.report import Result as Result
+    from manifests.sessions.git import Checkout as Checkout
     from runsync._api.browse import cat as cat
     from runsync._api.browse import diff as diff
     from runsync._api.browse import ls as ls
@@ -67,6 +72,8 @@ if TYPE_CHECKING:
     from runsync._api.sync import pull as pull
     from runsync._api.sync import push as push
     from runsync._api.sync import status as status
+    from runsync._api.transfer import export as export
+    from runsync._api.transfer import import_ as import_
     from runsync._api.upkeep import backup as backup
     from runsync._api.upkeep import prune as prune
     from runsync._api.upkeep import restore as restore
@@ -92,6 +99,8 @@ if TYPE_CHECKING:
     from syncer.repository.keys import PasswordRequiredError as PasswordRequiredError
     from syncer.repository.keys import WrongPasswordError as WrongPasswordError
     from syncer.resume import StartResult as StartResult
+    from syncer.sessions.exporting import ExportResult as ExportResult
+    from syncer.sessions.importing import ImportResult as ImportResult
     from syncer.stores.options import StoreOptions as StoreOptions
 else:
     __all__ = sorted(name for names in _EXPORTS.values() for name in names.split())

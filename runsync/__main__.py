@@ -7,7 +7,9 @@ import sys
 from runsync._process.allocator import reuse_large_buffers
 from runsync._process.support import require_posix
 
-_STORE_COMMANDS = "push pull verify status log diff ls cat backup restore scrub prune rm"
+_STORE_COMMANDS = (
+    "export import push pull verify status log diff ls cat backup restore scrub prune rm"
+)
 
 
 def main() -> None:

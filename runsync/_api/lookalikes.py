@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from manifests.base.errors import UsageError
 from manifests.base.text import command, without_secrets
-from syncer.stores.address import is_url
+from syncer.stores.address import Address, is_url
 
 _MISTYPED_URL = re.compile(
     r"(?i)(s3a?|sftp|ssh|gc?s|az|abfss?|file)(?::/?|//|;//|:\\\\)(.*)", re.DOTALL
@@ -15,14 +15,41 @@ _MISTYPED_URL = re.compile(
 _SCP = re.compile(r"((?:[\w.-]+@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:]+\])):(.*)", re.DOTALL)
 _TIMESTAMP = re.compile(r"[^/:@]*\d{4}-?\d\d-?\d\d[T_-]\d\d:\d\d")
 _PASSWORD = re.compile(r"^([\w.-]+):[^/@]*@([\w.-]+):?")
+_SESSION_FILE = re.compile(r"(?i)[^/]\.runsync\Z")
 _ARCHIVE = re.compile(r"(?i)[^/]\.(zip|7z|rar|tar|tgz|tbz2?|txz|tzst|gz|bz2|xz|zst|tar\.\w+)\Z")
 
 
 def refuse_lookalike(text: str, is_folder: Callable[[], bool], *, is_store: bool) -> None:
     """A folder that already has such a name is accepted, so that what was stored there opens."""
     error = None if is_url(text) else _as_server(text, is_store)
-    if (error := error or _as_archive(text)) and not is_folder():
+    if (error := error or _as_archive(text) or _as_session_file(text)) and not is_folder():
         raise error
+
+
+def is_session_file(text: str) -> bool:
+    """Whether this names a local `.runsync` file. A trailing slash makes it a folder."""
+    return bool(_SESSION_FILE.search(text)) and not Address.parse(text).service
+
+
+def refuse_server_lookalike(text: str) -> None:
+    """For the name of a session's file."""
+    if not is_url(text) and _as_server(text, is_store=True):
+        shown = _PASSWORD.sub(r"\1@\2:", text)
+        raise UsageError(
+            f"{shown} would be a local file",
+            "For another machine, pipe it: runsync export ID - | ssh HOST runsync import -. "
+            f"For a file on this one, write {command(f'./{shown}')}",
+        )
+
+
+def _as_session_file(text: str) -> UsageError | None:
+    if not is_session_file(text):
+        return None
+    return UsageError(
+        f"{text} names one exported session, but a folder or a store is expected",
+        f"Write it with {command('runsync', 'export', 'ID', text)}, "
+        f"and read it with {command('runsync', 'import', text)}",
+    )
 
 
 def _as_server(text: str, is_store: bool) -> UsageError | None:

@@ -93,7 +93,9 @@ class Console(NamedTuple):
             self.line("  ", error.remedy)
 
     def json(self, document: object) -> None:
-        print(json.dumps(document, indent=2), flush=True)
+        print(
+            json.dumps(document, indent=2), file=sys.stderr if self.to_stderr else None, flush=True
+        )
 
 
 def _kind(found: Finding) -> tuple[str, str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from importlib import import_module
+from keyword import iskeyword
 from typing import NoReturn
 
 import click
@@ -16,6 +17,8 @@ from manifests.base.errors import RunsyncError, UsageError, explained
 
 # Each command's module, in the order of --help. A module is imported only when it is used.
 _COMMANDS = {
+    "export": "transfer",
+    "import": "transfer",
     "push": "sync",
     "pull": "sync",
     "check": "local",
@@ -53,7 +56,7 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module = import_module(f"runsync._cli.commands.{_COMMANDS[cmd_name]}")
-        found: click.Command = getattr(module, cmd_name)
+        found: click.Command = getattr(module, cmd_name + "_" * iskeyword(cmd_name))
         return found
 
     def resolve_command(
@@ -158,8 +161,10 @@ def _report(failure: RunsyncError, code: int | None, arguments: Sequence[str]) -
 
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     error = ErrorInfo.of(failure).model_copy(update={"exit_code": code} if code else {})
+    console = Console(as_json="--json" in own, verbose="-v" in own or "--verbose" in own)
+    is_stdout_taken = "export" in own[:1] and "-" in arguments
     with suppress(OSError):
-        Console(as_json="--json" in own, verbose="-v" in own or "--verbose" in own).fail(error)
+        console._replace(to_stderr=is_stdout_taken).fail(error)
     return error.exit_code
 
 

@@ -58,13 +58,17 @@ def brief_facts(facts: Mapping[str, Fact]) -> str:
     return ", ".join(("" if n in bare else f"{n} ") + fact_text(n, facts[n]) for n in names)
 
 
-def show_report(console: Console, report: Report, headline: str) -> None:
+def show_verdict(console: Console, report: Report, headline: str) -> None:
     if _is_only_intact(report):
         console.line(Styled("Files intact, agent unknown: ", "green", bold=True), headline)
         console.line("  runsync does not know this agent, so it cannot say that it will resume.")
     else:
         console.line(_HEADLINES[report.verdict], headline)
     console.findings(report.findings)
+
+
+def show_report(console: Console, report: Report, headline: str) -> None:
+    show_verdict(console, report, headline)
     facts = {"agent": report.agent, **{n: fact_text(n, v) for n, v in report.facts.items()}}
     width = max(map(len, facts)) + 2
     for name, text in facts.items():

@@ -1,0 +1,204 @@
+"""Import: verify an export in a scratch folder, judge its session, and add that to a home."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from manifests.agents import table
+from manifests.base.documents import Text
+from manifests.base.errors import NotResumableError, RunsyncError, UsageError
+from manifests.base.progress import Meter
+from manifests.base.text import as_fact
+from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome
+from manifests.model.report import Report
+from manifests.sessions import git_changes
+from manifests.sessions.extracts import extract
+from manifests.sessions.git import Checkout, Git, GitError
+from manifests.sessions.projects import find_project, given_project
+from manifests.system.scratch import Scratch
+from syncer.format.records import Snapshot
+from syncer.repository.history import At, with_snapshot
+from syncer.repository.remote import Remote
+from syncer.repository.repository import Repository
+from syncer.sessions.exporting import judged
+from syncer.sessions.parcel import Label, open_parcel, refusal, unpacked
+
+# none: the export has none. available: it has, and they were not asked for or not applied.
+ChangesOutcome = Literal["none", "available", "applied", "already-applied"]
+
+
+class ImportRequest(NamedTuple):
+    project: Path | None = None
+    into: Path | None = None
+    with_changes: bool = False
+    at: At | None = None
+    accept: Sequence[str] = ()
+    dry_run: bool = False
+
+
+class ImportResult(Report):
+    """`session` is the id on this machine. It differs from `exported_as` if the outcome is forked.
+
+    `git` is where the project stood at the export, and `commit_here` where it stands now.
+    """
+
+    session: Text
+    exported_as: Text
+    title: Text
+    outcome: MergeOutcome
+    source: Text
+    home: Text
+    project: Text
+    git: Checkout | None
+    commit_here: str | None
+    changes: ChangesOutcome
+    changed_files: list[Text]
+    permissions: list[Text]
+    notes: list[Text]
+    resume_command: Text | None
+    dry_run: bool
+
+
+def import_session(remote: Remote, request: ImportRequest, meter: Meter) -> ImportResult:
+    return with_snapshot(remote, request.at, partial(_import, request, meter))
+
+
+def _import(
+    request: ImportRequest, meter: Meter, repository: Repository, snapshot: Snapshot
+) -> ImportResult:
+    if request.at is None:
+        repository.refuse_damaged_head("Export the session again.")
+    parcel = open_parcel(repository, snapshot, meter)
+    label, url = parcel.label, repository.url
+    with unpacked(parcel, meter) as (files, pack), Scratch() as scratch:
+        incoming, report = _own_files(url, label, files, request.accept, scratch)
+        to = _arrival(label, request)
+        planned = _plan_changes(url, label, pack, to, scratch) if request.with_changes else None
+
+        meter.start("Importing")
+        merged = table.transfer(label.agent).merge(incoming, label.session, to)
+        if merged.outcome == "older":
+            planned = None  # the work here has gone on from those changes
+        changes = _apply(planned, label, to)
+        if not to.dry_run:  # the verdict is on what the home now holds
+            here = extract(label.agent, Home(to.home, to.home), merged.session, _new(scratch))
+            report = judged(label.agent, here, merged.session, request.accept)
+
+    git = Git.at(to.project)
+    commit = planned.commit if planned else git.commit() if git else None
+    report["findings"] += repository.unencrypted_warning()
+    return ImportResult(
+        **report,
+        session=merged.session,
+        exported_as=label.session,
+        title=next((each.title for each in report["sessions"]), ""),
+        outcome=merged.outcome,
+        source=url,
+        home=str(to.home),
+        project=str(to.project),
+        git=label.git,
+        commit_here=commit,
+        changes=changes,
+        changed_files=planned.paths if planned else [],
+        permissions=list(merged.permissions),
+        notes=[*merged.notes, *_project_notes(label, merged, changes, git, commit)],
+        resume_command=None if report["verdict"] == "not-resumable" else merged.resume_command,
+        dry_run=to.dry_run,
+    )
+
+
+def _new(scratch: Scratch) -> Path:
+    return scratch.new_file().resolve()
+
+
+def _own_files(
+    url: str, label: Label, files: Path, accept: Sequence[str], scratch: Scratch
+) -> tuple[Home, dict[str, Any]]:
+    """Extract the session again, which drops whatever else the sender put beside it."""
+    sent = Home(files, Path(label.home))
+    try:
+        if label.session not in table.transfer(label.agent).versions(sent):
+            raise refusal(url, f"does not hold the session that it names, {label.session}")
+        home = extract(label.agent, sent, label.session, _new(scratch))
+    except (RunsyncError, OSError):
+        raise
+    except Exception as error:  # the files can hold any bytes
+        reason = as_fact(f"{type(error).__name__}: {error}", 200)
+        raise refusal(url, f"holds files that cannot be read as a session ({reason})") from None
+    report = judged(label.agent, home, label.session, accept)
+    if report["verdict"] == "not-resumable":
+        raise NotResumableError(
+            f"Not imported: the session in {url} is not resumable",
+            "Nothing was written. Export a sound copy, or waive a finding with --accept CODE.",
+            report["findings"],
+        )
+    return home, report
+
+
+def _arrival(label: Label, request: ImportRequest) -> Arrival:
+    if request.project is None:
+        project = find_project(label.project, label.project_under_home, label.git)
+    else:
+        project = given_project(request.project)
+    home = (request.into or table.transfer(label.agent).home_for(project)).resolve()
+    if home.exists() and not home.is_dir():
+        raise UsageError(f"{home} is not a folder", "Name the agent's home with --into DIR.")
+    return Arrival(home, project, request.dry_run)
+
+
+def _plan_changes(
+    url: str, label: Label, pack: Path, to: Arrival, scratch: Scratch
+) -> git_changes.Plan | None:
+    if label.changes is None:
+        if label.has_unsent_work:
+            raise UsageError(
+                f"Not imported: {url} was exported without the project's changes",
+                "Export it with --with-changes, or import it without.",
+            )
+        return None
+    if label.git is None or not pack.is_file():
+        raise refusal(url, "lacks the changes that it names")
+    if (git := Git.at(to.project)) is None:
+        raise UsageError(
+            f"Not imported: {to.project} is not a git checkout, or git is not installed",
+            "Name a clone of the project with --project, or leave out --with-changes.",
+        )
+    return git_changes.plan(git, label.git, label.changes, pack, [to.home], _new(scratch))
+
+
+def _apply(planned: git_changes.Plan | None, label: Label, to: Arrival) -> ChangesOutcome:
+    if planned is None:
+        has_work = label.changes and (label.changes.commits or label.changes.files)
+        return "available" if has_work else "none"
+    if planned.is_done:
+        return "already-applied"
+    try:
+        if not to.dry_run:
+            git_changes.apply(planned)
+    except GitError as error:
+        raise GitError(
+            f"The session was imported, but its changes were not applied: {error.message}",
+            "Fix that, then run the same import again.",
+        ) from None
+    return "applied"
+
+
+def _project_notes(
+    label: Label, merged: Merged, changes: ChangesOutcome, git: Git | None, commit: str | None
+) -> list[str]:
+    stood, notes = label.git or Checkout(), []
+    if stood.remote and git and not git.has_remote(stood.remote):
+        notes.append(f"the session's project has the remote {stood.remote}, and this one does not")
+    if stood.commit and stood.commit != commit:
+        now = f"this one is at {commit[:12]}" if commit else "this folder has no commit"
+        branch = f" on {stood.branch}" if stood.branch else ""
+        notes.append(
+            f"the checkout is not at the session's commit, {stood.commit[:12]}{branch}: {now}"
+        )
+    if changes == "available":
+        advice = "the copy is older" if merged.outcome == "older" else "--with-changes applies them"
+        notes.append(f"the export has changes to the project, which were not applied: {advice}")
+    if label.has_unsent_work:
+        notes.append("the project had unpushed or uncommitted work, which the export does not hold")
+    return notes
