@@ -1,6 +1,7 @@
 """One Claude Code session: its transcript, the folder beside it, and its folders in the home."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -32,7 +33,7 @@ _GOAL = "<command-name>/goal</command-name>"
 
 class _ClaudeTransfer(FileTransfer):
     title = CLAUDE.title
-    moved_folders = ("/tool-results/",)
+    moved_paths = re.compile("/tool-results/")
 
     def home_for(self, project: Path) -> Path:
         return provider_home(*HOME)

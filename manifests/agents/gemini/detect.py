@@ -21,6 +21,11 @@ def configured_home() -> Path:
     return Path(os.path.realpath(Path(os.environ.get(VARIABLE) or Path.home(), HOME)))
 
 
+def homes() -> list[Path]:
+    """Under the macOS sandbox, Gemini CLI keeps its sessions in the second."""
+    return [configured_home(), Path(os.environ.get(VARIABLE) or Path.home(), ".cache", HOME)]
+
+
 def is_gemini(directory: Path, paths: Collection[str]) -> bool:
     if is_named_home(directory, paths, ".gemini", "oauth_creds.json installation_id settings.json"):
         return True
@@ -50,4 +55,6 @@ SPEC = AgentSpec(
         "a2a-",
         "trusted",
     ),
+    homes=homes,
+    moves_sessions=True,
 )

@@ -41,15 +41,28 @@ def home_of(transcript: Path) -> Path | None:
     )
 
 
+def start_command(transcript: Path, session: str, project: str) -> str:
+    """By id, because `--resume latest` silently starts afresh if it finds no session."""
+    start = command("gemini", "--session-file", transcript)
+    if project and (home := home_of(transcript)):
+        setting = "" if home == configured_home() else f"{VARIABLE}={command(home.parent)} "
+        start = setting + command("gemini", f"--resume={session}")
+    return f"{command('cd', project)} && {start}" if project else start
+
+
+def running(sharing: Path) -> Iterator[tuple[int, Path, str | None]]:
+    """Each process of Gemini CLI, with its home and its project."""
+    for pid in filter(_is_gemini, processes_named(*_PROCESS_NAMES, sharing=sharing)):
+        variables = variables_of(pid, VARIABLE, "HOME")
+        home = Path(variables.get(VARIABLE) or variables.get("HOME", ""), HOME)
+        yield pid, Path(os.path.realpath(home)), working_directory(pid)
+
+
 def open_sessions(view: RunView) -> list[Writer]:
     """Gemini CLI opens its transcript only to append, so any of its project's may be in use."""
     found = []
-    for pid in filter(_is_gemini, processes_named(*_PROCESS_NAMES, sharing=view.directory)):
-        variables = variables_of(pid, VARIABLE, "HOME")
-        home = Path(
-            os.path.realpath(Path(variables.get(VARIABLE) or variables.get("HOME", ""), HOME))
-        )
-        owners, project = projects.claims(view), working_directory(pid)
+    for pid, home, project in running(view.directory):
+        owners = projects.claims(view)
         found += [
             Writer(pid, path)
             for path in view.files(TRANSCRIPT)

@@ -14,7 +14,7 @@ from manifests.agents.gemini.sessions import TOP, short_id_in
 from manifests.agents.kit.detection import head_of
 from manifests.agents.kit.json_values import as_dict, as_path, as_text
 from manifests.contract.adaptation import Adaptation
-from manifests.contract.view import RunView
+from manifests.contract.view import RunView, parse_json
 
 _REGISTRY = "projects.json"
 _MARKERS = r"(?:(?:(?:\.gemini/)?(?:tmp|history)/)?[^/]+/)?\.project_root"
@@ -39,6 +39,40 @@ def folder_used_for(view: RunView, owners: Mapping[str, list[str]]) -> dict[str,
     """The one folder in which Gemini CLI looks for each project's sessions."""
     used = {owners[folder][0]: folder for folder in sorted(owners, reverse=True)}
     return used | {p: folder for p, folder in _registered(view).items() if owners[folder] == [p]}
+
+
+def owner_of(folder: Path) -> str:
+    """The project of a folder in `tmp` on this machine, or ""."""
+    registry = _registry_in(folder.parent.parent)
+    listed = (project for project, slug in registry.items() if slug == folder.name)
+    return next(filter(None, (*_marked(folder), *map(as_path, listed))), "")
+
+
+def folder_in(home: Path, project: str) -> Path:
+    """The folder that Gemini CLI uses for a project, or would use once its marker is there."""
+    registry, store = _registry_in(home), home / "tmp"
+    known = as_text(registry.get(project))
+    if re.fullmatch("[a-z0-9-]+", known) and {*_marked(store / known)} <= {"", project}:
+        return store / known
+    slugs = {marker.parent.name for marker in home.glob(f"*/*/{MARKER}")}
+    for slug in sorted(slugs):
+        if {*_marked(store / slug)} - {""} == {project}:
+            return store / slug
+    base = re.sub("[^a-z0-9]+", "-", os.path.basename(project).lower()).strip("-") or "project"
+    names = (f"{base}-{number}" if number else base for number in count())
+    free = (name for name in names if name not in slugs and name not in registry.values())
+    return store / next(name for name in free if not (store / name / "chats").exists())
+
+
+def _marked(folder: Path) -> list[str]:
+    twins = [folder.parent.parent / "history" / folder.name] if folder.parent.name == "tmp" else []
+    return [_owner_in(head_of(each / MARKER, _MARKER_SIZE)) for each in (folder, *twins)]
+
+
+def _registry_in(home: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        return as_dict(as_dict(parse_json(head_of(home / _REGISTRY, 2**24))).get("projects"))
+    return {}
 
 
 def twin_of(folder: str) -> str | None:

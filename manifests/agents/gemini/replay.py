@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from manifests.agents.kit.json_values import as_dict, as_text, dicts_in
-from manifests.agents.kit.transcripts import parse_entry
+from manifests.agents.kit.transcripts import as_title, parse_entry
 from manifests.base.text import as_fact
 from manifests.contract.view import RunView
 
 USER, MODEL = "user", "gemini"
 _NOT_SENT = ("info", "warning", "error")
-NOT_PROMPTS = ("/", "?", "<session_context>", "<hook_context>")
+CONTEXT = "<session_context>"  # begins the first message, which every start writes afresh
+NOT_PROMPTS = ("/", "?", CONTEXT, "<hook_context>")
 _SUMMARY = "<state_snapshot>"
 _ACKNOWLEDGEMENT = "Got it. Thanks for the additional context!"  # the reply to every summary
 _OUTPUT_FILE = re.compile(r"/(tool-outputs/session-[\w-]+/[\w.-]+\.txt)")
@@ -43,6 +44,7 @@ class Replay:
     is_sub_agent: bool = False
     updated: str = ""
     model: str = ""
+    title: str = ""  # its summary, or else its first prompt
     records: int = 0  # the lines that hold or edit history, whose number never falls
     messages: dict[str, Message] = field(default_factory=dict)
     damage: str = ""
@@ -123,6 +125,7 @@ class _Reader:
     def _set(self, fields: dict[str, Any]) -> None:
         time = as_text(fields.get("lastUpdated"))
         self.found.updated = time or self.found.updated
+        self.found.title = as_title(as_text(fields.get("summary"))) or self.found.title
         if fields.keys() == {"lastUpdated"}:
             if not self._awaits_stamp and time >= self._stamp:
                 self._gap = self._line
@@ -154,6 +157,8 @@ class _Reader:
         self.found.model = as_text(record.get("model")) or self.found.model
         if message.role:
             self._last = message
+        if message.role == USER and not self.found.title:
+            self.found.title = as_title(text)
 
     def _pair_tool_calls(self, record: dict[str, Any], parts: list[dict[str, Any]]) -> None:
         self._calls.update(_ids(dicts_in(record.get("toolCalls"))))

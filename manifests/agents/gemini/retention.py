@@ -48,6 +48,14 @@ def check_age(path: str, updated: int, kept: int) -> Iterator[Finding]:
         yield finding("transcript-expiring", message, path, remedy=remedy)
 
 
+def renewal(session: str, now: float) -> bytes:
+    """The line that dates a session anew."""
+    today = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
+    # The id tells this line from a stamp, which would suggest that a message was lost.
+    fields = {"sessionId": session, "lastUpdated": today.replace("+00:00", "Z")}
+    return json.dumps({"$set": fields}).encode() + b"\n"
+
+
 def renew(adaptation: Adaptation, newest_first: Sequence[Found]) -> None:
     """Date all the sessions today or none, so that they stay in order."""
     view, now = adaptation.view, time.time()
@@ -60,10 +68,7 @@ def renew(adaptation: Adaptation, newest_first: Sequence[Found]) -> None:
         return
     now -= now % (kept // 30)  # rounded, so that pulling again writes the same bytes
     for rank, session in enumerate(sessions):
-        today = datetime.fromtimestamp(now - rank, UTC).isoformat(timespec="milliseconds")
-        # The id tells this line from a stamp, which would suggest that a message was lost.
-        fields = {"sessionId": session.id, "lastUpdated": today.replace("+00:00", "Z")}
         data = b"".join(view.blocks(session.path)).removesuffix(b"\n")
-        adaptation.write(session.path, b"%b\n%b\n" % (data, json.dumps({"$set": fields}).encode()))
+        adaptation.write(session.path, b"%b\n%b" % (data, renewal(session.id, now - rank)))
     dated = count(len(sessions), "session")
     adaptation.note(sessions[-1].path, f"{dated} dated today, or Gemini CLI would delete old ones")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from manifests.agents.gemini import projects, retention
-from manifests.agents.gemini.detect import CHATS, HOME, MARKER, VARIABLE, configured_home
-from manifests.agents.gemini.machine import UPDATED_MARK, Machine, home_of, open_sessions
+from manifests.agents.gemini.detect import CHATS, HOME, MARKER
+from manifests.agents.gemini.machine import UPDATED_MARK, Machine, open_sessions, start_command
 from manifests.agents.gemini.replay import replay
 from manifests.agents.gemini.sessions import (
     SHORT_ID,
@@ -22,12 +22,14 @@ from manifests.agents.kit.detection import GIT_FILES, matches, matches_any
 from manifests.agents.kit.home import cut_short
 from manifests.agents.kit.project_folders import folder_renamer, moved_project
 from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
+from manifests.agents.kit.transcripts import as_time
 from manifests.base.findings import Finding, Session, finding, select_session
-from manifests.base.text import as_fact, command
+from manifests.base.text import as_fact
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Agent, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import MAX_PATH_LENGTH
 from manifests.system.processes import Writer
 
 _is_login = matches_any(
@@ -113,7 +115,6 @@ class Gemini(Agent):
         return open_sessions(view)
 
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
-        """By id, because `--resume latest` silently starts afresh if it finds no session."""
         if (chosen := select_session(header.sessions, session)) is None:
             return None
         ends = tuple(f"-{chosen.id[:SHORT_ID]}{suffix}" for suffix in (".json", ".jsonl"))
@@ -127,11 +128,7 @@ class Gemini(Agent):
         if not copies:
             return None
         project, file = max(copies, key=lambda copy: (os.path.isdir(copy[0]), copy[1]))
-        start = command("gemini", "--session-file", file)
-        if project and (home := home_of(file)):
-            setting = "" if home == configured_home() else f"{VARIABLE}={command(home.parent)} "
-            start = setting + command("gemini", f"--resume={chosen.id}")
-        return f"{command('cd', project)} && {start}" if project else start
+        return start_command(file, chosen.id, project)
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         """Node.js reports its working directory with links resolved."""
@@ -167,9 +164,16 @@ def _add(inspection: Inspection, session: Found, owners: list[str]) -> None:
             finding("session-not-resumable", message, session.path, remedy=remedy),
         ]
     inspection.findings += [found.model_copy(update={"session": session.id}) for found in findings]
-    # The title is the project's path, because the first prompt could hold a secret.
-    title, items = as_fact(owners[0] if owners else ""), len(read.turns) if read else None
-    inspection.sessions.append(Session(id=session.id, title=title, items=items))
+    inspection.sessions.append(
+        Session(
+            id=session.id,
+            title=read.title if read else "",
+            items=len(read.turns) if read else None,
+            project=as_fact(owners[0] if owners else "", MAX_PATH_LENGTH),
+            updated=as_time(session.time),
+            size=session.size,
+        )
+    )
     if read:
         inspection.marks[progress_mark(session.id)] = read.records
         inspection.marks[UPDATED_MARK + session.id] = max(0, int(session.time))

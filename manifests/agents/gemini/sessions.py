@@ -9,6 +9,7 @@ from datetime import datetime
 from manifests.agents.gemini.detect import CHATS
 from manifests.agents.gemini.replay import NOT_PROMPTS, Replay, replay
 from manifests.agents.kit.json_values import as_text, dicts_in
+from manifests.agents.kit.session_files import STAGED
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView
 
@@ -31,6 +32,7 @@ class Found:
     time: float
     read: Replay | None = None
     findings: list[Finding] = field(default_factory=list)
+    size: int | None = None
 
 
 def folder_of(path: str) -> str:
@@ -67,6 +69,7 @@ def find_sessions(view: RunView, owned: Container[str]) -> list[Found]:
         if key not in found and (read.is_usable or read.damage or read.has_unknown_history):
             found[key] = Found(key, read.path, _time_of(view, read), read)
             found[key].findings += _check(view, read, children.get(key, []))
+            found[key].size = sum(view.entries[r.path].size for r in (read, *children.get(key, [])))
     for path in view.files(_OTHER_FORMAT):
         key = full_ids.get(short_id_in(path), short_id_in(path))
         problem = finding("session-unchecked", "is in a format that runsync does not know", path)
@@ -74,6 +77,8 @@ def find_sessions(view: RunView, owned: Container[str]) -> list[Found]:
     for key in children.keys() - found.keys() - {read.id for read in reads}:
         # Deleting a session in Gemini CLI removes its sub-agents too.
         folder = children[key][0].path.rpartition("/")[0]
+        if view.files(rf".*-{re.escape(key[:SHORT_ID] + STAGED)}"):
+            continue  # an import has yet to rename its transcript into place
         problem = finding("transcript-missing", "holds the sub-agents of a lost session", folder)
         time = max(_time_of(view, child) for child in children[key])
         found[key] = Found(key, folder, time, None, [problem])

@@ -3,17 +3,19 @@
 import filecmp
 import json
 import os
+import re
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, islice, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from manifests.agents.kit import session_files as files
+from manifests.agents.kit.json_values import as_dict
 from manifests.agents.kit.transcripts import parse_entry
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError
 from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome, SessionTransfer
@@ -55,7 +57,7 @@ class _Plan:
 
 class FileTransfer(SessionTransfer):
     title: str
-    moved_folders: tuple[str, ...] = ()  # parts of the paths that `moved` rewrites in messages
+    moved_paths: re.Pattern[str] | None = None  # ends the part of a path that `moved` rewrites
 
     @abstractmethod
     def transcripts(
@@ -65,7 +67,7 @@ class FileTransfer(SessionTransfer):
 
     @abstractmethod
     def own_folders(self, copy: Copy) -> list[Path]:
-        """The folders that hold only this session's files, in the same order for every copy."""
+        """The folders that hold only this session's files."""
 
     @abstractmethod
     def project_of(self, home: Path, transcript: Path) -> str:
@@ -95,6 +97,10 @@ class FileTransfer(SessionTransfer):
     def describe(self, outcome: MergeOutcome, source: Copy, target: Copy) -> Merged:
         """The resume command, and the permissions that it overrides."""
 
+    def folder_pairs(self, move: Move) -> list[tuple[Path, Path]]:
+        """Where each of the source's folders goes."""
+        return list(zip(self.own_folders(move.source), self.own_folders(move.target), strict=True))
+
     def register(self, target: Copy) -> None:
         """Tell the agent of a project that may be new to it."""
 
@@ -104,6 +110,10 @@ class FileTransfer(SessionTransfer):
 
     def lines_of(self, transcript: Path) -> Iterator[bytes]:
         return files.whole_lines(transcript)
+
+    def rank(self, transcript: Path) -> tuple[int, ...]:
+        """Of several copies the longest counts, as it does in the agent's rules."""
+        return (transcript.stat().st_size,)
 
     def versions(self, home: Home) -> dict[str, str]:
         tokens: dict[str, str] = {}
@@ -124,11 +134,10 @@ class FileTransfer(SessionTransfer):
         }
 
     def find(self, home: Path, session: str) -> Copy | None:
-        """Of several copies the longest counts, as it does in the agent's rules."""
         copies = [found[0] for key, found in self.transcripts(home, session) if key == session]
         if not copies:
             return None
-        transcript = Path(max(copies, key=lambda entry: (entry.stat().st_size, entry.path)))
+        transcript = max(sorted(map(Path, copies)), key=self.rank)
         return Copy(home, transcript, session, self.project_of(home, transcript))
 
     def locate(self, source: Copy, session: str, to: Arrival) -> Copy | None:
@@ -140,7 +149,7 @@ class FileTransfer(SessionTransfer):
     def copy_out(self, copy: Copy, into: Path) -> None:
         """The transcript goes first, so every file that it names exists by the time it is taken."""
         files.copy_out(copy.transcript, into / copy.transcript.relative_to(copy.home))
-        for _, file in self._own_files(copy):
+        for file in _files_in(*self.own_folders(copy)):
             target = into / file.relative_to(copy.home)
             if not file.is_symlink():
                 with suppress(FileNotFoundError):
@@ -159,8 +168,8 @@ class FileTransfer(SessionTransfer):
             if plan.writes and not to.dry_run:
                 self.register(plan.target)
                 files.add_files(plan.writes, partial(self._refuse_if_open, plan))
-                for _, file in self._own_files(plan.target):  # a cleanup may go by the mtime
-                    os.utime(file, follow_symlinks=False)
+                for file in _files_in(*self.own_folders(plan.target)):
+                    os.utime(file, follow_symlinks=False)  # a cleanup may go by the mtime
         merged = self.describe(plan.outcome, source, plan.target)
         return merged._replace(notes=(*notes, *merged.notes))
 
@@ -170,16 +179,6 @@ class FileTransfer(SessionTransfer):
             raise NotFoundError(message, "List the sessions with `runsync sessions`.")
         return copy
 
-    def _own_files(self, copy: Copy) -> Iterator[tuple[int, Path]]:
-        """Files and links, each with the number of its folder."""
-        for number, folder in enumerate(self.own_folders(copy)):
-            if folder.is_symlink():
-                yield number, folder
-                continue
-            for entry in files.files_below(folder):
-                if (entry.is_symlink() or entry.is_file()) and entry.name != ".lock":
-                    yield number, Path(entry)
-
     def _choose(self, source: Copy, recorded: Copy, to: Arrival) -> tuple[_Plan, list[str]]:
         """Try the session's own id, and then those of its forks."""
         notes = []
@@ -187,14 +186,14 @@ class FileTransfer(SessionTransfer):
             session = files.fork_id(source.id, number) if number else source.id
             target = self.locate(source, session, to)
             if target is None:
-                notes.append(f"Another session here would clash with the id {session}.")
-            elif target.transcript.exists() and not os.path.isdir(target.project):
+                notes.append(f"The id {session} cannot be used here.")
+            elif not (os.path.isdir(target.project) or _is_in_project(target, to)):
                 notes.append(f"The copy of {session} that is here belongs to a missing project.")
             elif (plan := self._plan(Move(source, recorded, target))).outcome != "forked":
                 break
         if number and plan.outcome == "added":
             plan.outcome = "forked"
-        if os.path.realpath(plan.target.project) != os.path.realpath(to.project):
+        if not _is_in_project(plan.target, to):
             notes.append(f"It was here already, and stays in the project {plan.target.project}.")
         return plan, notes
 
@@ -204,14 +203,16 @@ class FileTransfer(SessionTransfer):
         version = _version(target.transcript.stat()) if target.transcript.exists() else ""
         edit = partial(self.moved, move=move, is_sub_agent=False)
         outcome, lines = self._joined(source.transcript, target.transcript, edit)
+        if outcome == "extended" and target.transcript.suffix != ".jsonl":
+            outcome = "forked"  # lines cannot be added to a JSON document
         if outcome in ("older", "forked"):
             return _Plan(outcome, target)
         writes: list[tuple[Path, Iterable[bytes]]] = []
-        theirs, ours = self.own_folders(source), self.own_folders(target)
-        for number, file in self._own_files(source):
-            place = ours[number] / file.relative_to(theirs[number])
+        pairs = self.folder_pairs(move)
+        for file, theirs, ours in ((file, *pair) for pair in pairs for file in _files_in(pair[0])):
+            place = ours / file.relative_to(theirs)
             _refuse_links(file, file)
-            _refuse_links(place, ours[number])
+            _refuse_links(place, ours)
             if file.suffix == ".jsonl":
                 edit = partial(self.moved, move=move, is_sub_agent=True)
                 part_outcome, part = self._joined(file, place, edit)
@@ -235,18 +236,18 @@ class FileTransfer(SessionTransfer):
         lines = self.lines_of(incoming)
         if not here.exists():
             return "added", (_edited(line, edit) for line in lines)
-        outcome, new = _new_lines(self._outline(here), self._outline(incoming))
-        added = (_edited(line, edit) for number, line in enumerate(lines) if number in new)
+        outcome, known = _compare(self._outline(here), self._outline(incoming))
+        added = (_edited(line, edit) for line in islice(lines, known, None))
         return outcome, chain(self.lines_of(here), added)
 
     def _outline(self, transcript: Path) -> list[_Line]:
         outline = []
         for line in self.lines_of(transcript):
             role: Role = "bookkeeping" if line.isspace() else "history"
-            essence: object = line.decode(errors="replace")
+            essence: object = _inert(line).decode(errors="replace")
             if (entry := parse_entry(line)) is not None:
                 role, essence = self.essence(entry)
-            outline.append(_Line(role, files.digest_of(essence, self.moved_folders)))
+            outline.append(_Line(role, files.digest_of(essence, self.moved_paths)))
         return outline
 
     def _refuse_if_open(self, plan: _Plan) -> None:
@@ -263,36 +264,55 @@ class FileTransfer(SessionTransfer):
             raise ConflictError(f"the session {target.id} changed during the import", remedy)
 
 
-def _new_lines(here: list[_Line], incoming: list[_Line]) -> tuple[MergeOutcome, set[int]]:
-    """The numbers of the incoming lines that follow the shared history and are not here yet."""
+def _files_in(*folders: Path) -> Iterator[Path]:
+    """Files and links, without the agent's locks."""
+    for folder in folders:
+        if folder.is_symlink():
+            yield folder
+            continue
+        for entry in files.files_below(folder):
+            if (entry.is_symlink() or entry.is_file()) and entry.name != ".lock":
+                yield Path(entry)
+
+
+def _compare(here: list[_Line], incoming: list[_Line]) -> tuple[MergeOutcome, int]:
+    """The outcome, and how many of the incoming lines are here already."""
     ours, theirs = (
         [number for number, line in enumerate(lines) if line.role == "history"]
         for lines in (here, incoming)
     )
     outcome = files.relation((here[n] for n in ours), (incoming[n] for n in theirs))
     if outcome in ("older", "forked"):
-        return outcome, set()
-    present = Counter(here[ours[-1] + 1 if ours else 0 :])
-    new = set()
-    for number in range(theirs[len(ours) - 1] + 1 if ours else 0, len(incoming)):
-        if incoming[number].role == "history":
-            present.clear()
-        present[incoming[number]] -= 1
-        if present[incoming[number]] < 0:
-            new.add(number)
-    is_news = any(incoming[number].role != "bookkeeping" for number in new)
-    return "extended" if is_news else "unchanged", new
+        return outcome, 0
+    start = theirs[len(ours) - 1] + 1 if ours else 0
+    our_end, their_end = here[ours[-1] + 1 if ours else 0 :], incoming[start:]
+    if any(line.role != "bookkeeping" for line in {*their_end} - {*our_end}):
+        outcome = "extended"
+    shared = takewhile(bool, map(eq, our_end, their_end))
+    return outcome, start + sum(shared)
 
 
 def _edited(line: bytes, edit: Callable[[Entry], Entry]) -> bytes:
     if parse_entry(line) is None:
-        return line
+        return _inert(line)
+    entry = exact_entry(line)
+    edited = edit(entry)
+    return line if edited == entry and b"\r" not in line.rstrip() else as_line(edited)
+
+
+def _inert(line: bytes) -> bytes:
+    """Node.js also ends a line at a carriage return, so one could hide an entry from `moved`."""
+    return line.replace(b"\r", b"\v")
+
+
+def exact_entry(data: bytes) -> Entry:
+    """Unlike `parse_entry`, this gives an entry that can be written out again."""
     try:
-        entry = json.loads(line.decode(errors="replace"))
-        return line if (edited := edit(entry)) == entry else as_line(edited)
+        as_line(entry := as_dict(json.loads(data.decode(errors="replace"))))
     except (ValueError, RecursionError):
-        message = "the session has an entry with a number or a nesting that no agent writes"
+        message = "the session has an entry that no agent writes, so it cannot be rewritten"
         raise NotResumableError(message, "Export it again from its own home.") from None
+    return entry
 
 
 def as_line(entry: Entry) -> bytes:
@@ -304,6 +324,10 @@ def with_text_replaced(entry: Entry, old: str, new: str) -> Entry:
     text = json.dumps(entry)
     replaced: Entry = json.loads(text.replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1]))
     return replaced
+
+
+def _is_in_project(copy: Copy, to: Arrival) -> bool:
+    return bool(copy.project) and os.path.realpath(copy.project) == os.path.realpath(to.project)
 
 
 def _version(stat: os.stat_result) -> str:

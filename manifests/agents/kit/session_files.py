@@ -15,12 +15,12 @@ from blake3 import blake3
 from manifests.agents.kit.transcripts import parse_entry
 from manifests.contract.view import MAX_DOCUMENT_SIZE, TooLargeError
 from manifests.system.disk import TEMPORARY_SUFFIX, flush_path, make_folders, opened, write_new
-from manifests.system.files import OPEN_FLAGS
+from manifests.system.files import OPEN_FLAGS, read_fully
 
 Relation = Literal["unchanged", "extended", "older", "forked"]
 
 _BLOCK = 2**20
-_STAGED = f".import{TEMPORARY_SUFFIX}"
+STAGED = f".import{TEMPORARY_SUFFIX}"
 _NEVER_ESCAPED = re.compile(r"[ !#-%(-.0-;=?-\[\]-~]+")  # by any JSON writer that agents use
 _SHORTEST_ANCHOR = 3
 # The values of these keys are ids, kinds or encoded bytes, which nobody said.
@@ -29,6 +29,13 @@ _NOT_SAID = re.compile(r"type|role|id|.*(?:_id|Id)|.*[sS]ignature|data|media_typ
 
 def open_plain(file: Path | str) -> BinaryIO:
     return open(os.open(file, OPEN_FLAGS), "rb")
+
+
+def first_bytes(file: str, size: int) -> bytes:
+    """Empty if the file was deleted meanwhile."""
+    with suppress(FileNotFoundError), opened(file, OPEN_FLAGS) as descriptor:
+        return read_fully(descriptor, min(size, os.fstat(descriptor).st_size), 0)
+    return b""
 
 
 def blocks_of(file: Path) -> Iterator[bytes]:
@@ -143,13 +150,13 @@ def _spellings(character: str) -> bytes:
     return b"(?:%b)" % b"|".join(sorted(spelled))
 
 
-def digest_of(value: object, folders: Sequence[str] = ()) -> bytes:
-    """Identify an entry. In a path through one of `folders`, all that precedes it is ignored."""
+def digest_of(value: object, moved_paths: re.Pattern[str] | None = None) -> bytes:
+    """Identify an entry. A path is ignored up to the end of the part that `moved_paths` finds."""
     text = json.dumps(value, ensure_ascii=False)
-    for folder in folders:
-        *before, last = text.split(folder)
+    if moved_paths:
+        *before, last = moved_paths.split(text)
         starts = (piece[: max(piece.rfind('"'), piece.rfind("\\n")) + 1] for piece in before)
-        text = folder.join([*starts, last])
+        text = "/".join([*starts, last])
     return blake3(text.encode(errors="surrogatepass")).digest(16)
 
 
@@ -180,7 +187,7 @@ def importing_into(home: Path) -> Iterator[None]:
 
 def staged_name(name: str) -> str:
     """A name that no agent takes for a transcript, so none lists or deletes half a file."""
-    return f".{blake3(os.fsencode(name)).hexdigest(8)}{_STAGED}"
+    return f".{blake3(os.fsencode(name)).hexdigest(8)}-{name.partition('.')[0][-20:]}{STAGED}"
 
 
 def add_files(
@@ -193,7 +200,7 @@ def add_files(
     folders = dict.fromkeys(target.parent for target, _ in files)
     for folder in folders:
         make_folders(folder)
-        for left_by_a_kill in (entry for entry in listed(folder) if entry.name.endswith(_STAGED)):
+        for left_by_a_kill in (entry for entry in listed(folder) if entry.name.endswith(STAGED)):
             os.unlink(left_by_a_kill)
     staged = {target: target.with_name(staged_name(target.name)) for target, _ in files}
     try:

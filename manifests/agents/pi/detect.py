@@ -1,6 +1,9 @@
 """Detect Pi's home, or a folder of its transcripts."""
 
+import json
+import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.kit.detection import (
@@ -10,6 +13,7 @@ from manifests.agents.kit.detection import (
     provider_home,
     transcripts_among,
 )
+from manifests.agents.kit.json_values import as_dict, as_path, as_text
 from manifests.contract.agent import AgentSpec
 
 HOME = ("PI_CODING_AGENT_DIR", ".pi/agent")
@@ -31,6 +35,36 @@ def is_pi(directory: Path, paths: Collection[str]) -> bool:
     )
 
 
+def session_folder(home: Path) -> str:
+    """The folder that the user chose for all new sessions, or "" for the default layout."""
+    is_in_use = home == provider_home(*HOME)
+    variable = os.environ.get("PI_CODING_AGENT_SESSION_DIR") if is_in_use else None
+    settings = as_dict(parsed(text_of(home / "settings.json")))
+    folder = variable or as_text(settings.get("sessionDir"))
+    return os.path.expanduser("~") + folder[1:] if folder.startswith("~/") else folder
+
+
+def text_of(file: Path) -> str:
+    with suppress(OSError):
+        if file.is_file():
+            return file.read_text("utf-8-sig", "replace")
+    return ""
+
+
+def parsed(text: str) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+def homes() -> list[Path]:
+    """The home, and the folder that the user chose for sessions if that is elsewhere."""
+    home = provider_home(*HOME)
+    folder = as_path(session_folder(home))
+    chosen = Path(os.path.realpath(folder or home))
+    return [home] if chosen.is_relative_to(home) else [home, chosen]
+
+
 SPEC = AgentSpec(
     "Pi",
     is_pi,
@@ -38,4 +72,6 @@ SPEC = AgentSpec(
         f"{top}sessions/{files}.jsonl" for top in ("", "agent/") for files in ("*", "*/*")
     ),
     login_names=("auth.json", "oauth.json", "mcp-auth.json", "mcp-oauth.json"),
+    homes=homes,
+    moves_sessions=True,
 )

@@ -9,8 +9,8 @@ from manifests.agents.kit.home import FoundSessions
 from manifests.agents.kit.json_values import as_dict, as_path, as_project
 from manifests.agents.kit.project_folders import TOP, ProjectFolders, folder_of
 from manifests.agents.kit.transcripts import parse_entry
-from manifests.agents.pi.detect import FILE_NAME, FOLDER, STORE
-from manifests.agents.pi.machine import check_home, session_folder
+from manifests.agents.pi.detect import FILE_NAME, FOLDER, STORE, session_folder
+from manifests.agents.pi.machine import check_home
 from manifests.agents.pi.provider import PI, first_line, header_id
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command
