@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from manifests.base.findings import Finding
+
 # added: it was not there. extended: it replaced a copy that it carries on. unchanged: it was
 # there already. older: the copy there carries it on. forked: both went on, so it has a new id.
 MergeOutcome = Literal["added", "extended", "unchanged", "older", "forked"]
@@ -30,6 +32,7 @@ class Merged(NamedTuple):
     resume_command: str  # enters the project, and overrides whatever `permissions` names
     permissions: tuple[str, ...] = ()  # what the session itself allows the agent to do
     notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()  # what it needs of the home's settings, and does not find
 
 
 class SessionTransfer(ABC):

@@ -40,4 +40,6 @@ SPEC = AgentSpec(
     is_codex,
     run_markers=("sessions/*/*/*/rollout-*", "*sessions/rollout-*"),
     login_names=("auth.json", ".env"),
+    homes=lambda: [provider_home(*HOME)],
+    moves_sessions=True,
 )

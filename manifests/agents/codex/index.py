@@ -7,13 +7,15 @@ from typing import NamedTuple
 from manifests.agents.codex.detect import INDEX
 from manifests.agents.codex.rollout import Name
 from manifests.agents.kit.json_values import as_count, as_path, as_text
+from manifests.agents.kit.transcripts import parse_entry
 from manifests.base.text import count
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.view import RunView
 from manifests.sqlite.health import column_names
 
+NAMES = "session_index.jsonl"
 _ANY_INDEX = f"(?:[^/]+/)?{INDEX}"
-_OPTIONAL_COLUMNS = ("cwd", "updated_at", "archived", "source", "model_provider")
+_OPTIONAL_COLUMNS = ("cwd", "updated_at", "archived", "source", "model_provider", "name", "preview")
 
 
 class Row(NamedTuple):
@@ -22,6 +24,8 @@ class Row(NamedTuple):
     updated: int  # seconds; 0 if not known
     is_set_aside: bool  # archived or a sub-agent's
     model_provider: str
+    name: str  # given by the user
+    preview: str  # the first prompt
 
 
 def is_index(path: str) -> bool:
@@ -66,13 +70,19 @@ def read_rows(view: RunView, index: str | None) -> dict[str, Row] | None:
             as_path(cwd),
             as_count(updated),
             bool(archived) or "subagent" in as_text(source),
-            as_text(provider),
+            *map(as_text, texts),
         )
-        for thread, path, cwd, updated, archived, source, provider in database.execute(
+        for thread, path, cwd, updated, archived, source, *texts in database.execute(
             f"SELECT id, rollout_path, {optional} FROM threads"
         )
         if as_text(thread)
     }
+
+
+def names_in(lines: Iterable[bytes]) -> dict[str, str]:
+    """The names that users gave to threads, from the lines of NAMES. The last one counts."""
+    entries = filter(None, map(parse_entry, lines))
+    return {as_text(entry.get("id")): as_text(entry.get("thread_name")) for entry in entries}
 
 
 def rollout_of(row: Row, paths: Iterable[str]) -> str | None:

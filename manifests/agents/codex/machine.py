@@ -76,6 +76,14 @@ def _load_settings(view: RunView, path: str) -> dict[str, Any] | None:
     return _parse_settings(head_of(file, _MAX_SETTINGS_SIZE)) if file.is_file() else None
 
 
+def settings_of(home: Path) -> dict[str, Any] | None:
+    """None if there are none, or if they are not valid."""
+    with suppress(ValueError):
+        if (file := home / CONFIG).is_file():
+            return _parse_settings(head_of(file, _MAX_SETTINGS_SIZE))
+    return None
+
+
 def _parse_settings(data: bytes) -> dict[str, Any]:
     import tomli  # Codex reads TOML 1.1, and tomllib only 1.0
 
@@ -125,10 +133,28 @@ def _check_providers(
     needed = [mark.split(":", 2)[1:] for mark in header.marks if matches("provider:.*:.*", mark)]
     if not needed:
         return
-    layers = [settings]
+    profiles = []
     for profile in view.files(r"[^/]+\.config\.toml"):
         with suppress(ValueError):
-            layers.append(_load_settings(view, profile))
+            profiles.append(_load_settings(view, profile))
+    yield from _missing_providers(needed, settings, profiles)
+
+
+def check_provider(home: Path, thread: str, provider: str) -> list[Finding]:
+    """For a thread that arrives in `home`."""
+    if not (provider and provider_mark(thread, provider)):
+        return []
+    profiles: list[dict[str, Any] | None] = []
+    for file in home.glob("*.config.toml"):
+        with suppress(ValueError):
+            profiles.append(_parse_settings(head_of(file, _MAX_SETTINGS_SIZE)))
+    return list(_missing_providers([[thread, provider]], settings_of(home), profiles))
+
+
+def _missing_providers(
+    needed: list[list[str]], settings: dict[str, Any] | None, profiles: list[dict[str, Any] | None]
+) -> Iterator[Finding]:
+    layers = [settings, *profiles]
     for file in _SYSTEM_SETTINGS.glob("*.toml"):
         with suppress(ValueError):
             layers.append(_parse_settings(head_of(file, _MAX_SETTINGS_SIZE)))

@@ -3,20 +3,26 @@
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from manifests.agents.codex.detect import FILE_NAME
 from manifests.agents.kit.json_values import as_dict, as_path, as_text
-from manifests.agents.kit.transcripts import TURNS, Transcript, parse_entry
+from manifests.agents.kit.transcripts import TURNS, Transcript, as_title, first_text, parse_entry
 from manifests.contract.view import MAX_DOCUMENT_SIZE, RunView, TooLargeError
 
+ARCHIVE = "archived_sessions"
+# For the parts of other threads that an imported session continues. Codex finds a base in this
+# folder, but does not list it, even among archived threads.
+SHELF = f"{ARCHIVE}/0"
+SETTINGS_EVENT = "thread_settings_applied"
 _KNOWN_TYPES = {
     *("session_meta", "response_item", "compacted", "turn_context", "event_msg", "world_state"),
     *("token_usage_record", "dynamic_tools_updated", "security_risk_score", "realtime_item"),
     *("inter_agent_communication", "inter_agent_communication_metadata"),
 }
+INJECTED = ("<", "# AGENTS.md")  # how the context starts that Codex adds as a user's message
 _KNOWN_MODES = ("", "legacy", "paginated")
 _ZSTD_STEP = 2048  # compressed bytes, which expand to at most 64 MiB
 
@@ -55,7 +61,7 @@ class Rollout(Transcript):
     base: Base | None = None
     model_provider: str = ""
     cwd: str = ""  # the last that was recorded
-    is_subagent: bool = False
+    parent: str | None = None  # of a sub-agent; "" if it names none
     unknown: str = ""  # describes the first thing that is newer than these rules
     size: int = 0  # uncompressed
     first_turn: int | None = None  # its offset
@@ -79,11 +85,13 @@ class Rollout(Transcript):
 
 
 def read_rollout(view: RunView, path: str) -> Rollout:
-    reader = _Reader(Rollout(path, id="", is_set_aside=path.startswith("archived_sessions/")))
+    reader = _Reader(Rollout(path, id="", is_set_aside=path.startswith(f"{ARCHIVE}/")))
+    is_compressed = path.endswith(".zst")
+    lines = decompressed_lines(view.blocks(path), path) if is_compressed else view.lines(path)
     try:
-        for line in _decompressed_lines(view, path) if path.endswith(".zst") else view.lines(path):
+        for line in lines:
             reader.add(line)
-    except _CompressionError:
+    except CompressionError:
         reader.rollout.faults.append(Fault(0, "history-damaged", "cannot be decompressed"))
     return reader.finish()
 
@@ -146,9 +154,10 @@ class _Reader:
 
     def _take(self, kind: str, payload: dict[str, Any]) -> None:
         rollout = self.rollout
+        rollout.title = rollout.title or as_title(prompt_in(kind, payload))
         if kind == "response_item":
             self._take_item(payload)
-        elif kind == "event_msg" and payload.get("type") == "thread_settings_applied":
+        elif kind == "event_msg" and payload.get("type") == SETTINGS_EVENT:
             settings = as_dict(payload.get("thread_settings"))
             rollout.cwd = as_path(settings.get("cwd")) or rollout.cwd
             provider = as_text(settings.get("model_provider_id"))
@@ -170,20 +179,15 @@ class _Reader:
         rollout.saw_cwd(rollout.cwd)
         rollout.version = as_text(header.get("cli_version"))
         rollout.model_provider = as_text(header.get("model_provider"))
-        rollout.is_subagent = "subagent" in as_dict(header.get("source"))
-        rollout.is_set_aside |= rollout.is_subagent
+        rollout.parent = parent_of(header)
+        rollout.is_set_aside |= rollout.parent is not None
         if as_text(header.get("history_mode")) not in _KNOWN_MODES:
             message = "keeps its history in a mode that runsync does not know"
             rollout.faults.append(Fault(0, "session-unchecked", message))
-        if header.get("history_base") is not None:
-            base = as_dict(header["history_base"])
-            ordinal = _as_number(base.get("end_ordinal_exclusive"))
-            offset = _as_number(base.get("end_byte_offset"))
-            if (key := as_text(base.get("thread_id"))) and None not in (ordinal, offset):
-                rollout.base = Base(key, ordinal or 0, offset or 0)
-            else:
-                message = "names its base in a way that runsync does not know"
-                rollout.faults.append(Fault(0, "session-unchecked", message))
+        rollout.base = base_of(header)
+        if rollout.base is None and header.get("history_base") is not None:
+            message = "names its base in a way that runsync does not know"
+            rollout.faults.append(Fault(0, "session-unchecked", message))
 
     def _take_item(self, item: dict[str, Any]) -> None:
         role, kind = as_text(item.get("role")), as_text(item.get("type"))
@@ -209,21 +213,51 @@ class _Reader:
         self._reasoning = None
 
 
+def base_of(header: dict[str, Any]) -> Base | None:
+    base = as_dict(header.get("history_base"))
+    key = as_text(base.get("thread_id"))
+    ordinal = _as_number(base.get("end_ordinal_exclusive"))
+    offset = _as_number(base.get("end_byte_offset"))
+    return None if not key or ordinal is None or offset is None else Base(key, ordinal, offset)
+
+
+def parents_in(header: dict[str, Any]) -> list[str]:
+    spawn = as_dict(as_dict(header.get("source")).get("subagent")).get("thread_spawn")
+    named = (as_text(each.get("parent_thread_id")) for each in (as_dict(spawn), header))
+    return list(filter(None, named))
+
+
+def parent_of(header: dict[str, Any]) -> str | None:
+    """None unless it is a sub-agent's header."""
+    is_subagent = "subagent" in as_dict(header.get("source"))
+    return next(iter(parents_in(header)), "" if is_subagent else None)
+
+
+def prompt_in(kind: str, payload: dict[str, Any]) -> str:
+    """What the user typed. Codex also sends context of its own in the user's name."""
+    if kind == "response_item" and payload.get("role") == "user":
+        text = first_text(payload.get("content"))
+        return "" if text.lstrip().startswith(INJECTED) else text
+    if kind == "event_msg" and as_dict(item := payload.get("item")).get("type") == "UserMessage":
+        return first_text(as_dict(item).get("content"))
+    return as_text(payload.get("message")) if payload.get("type") == "user_message" else ""
+
+
 def _as_number(value: object) -> int | None:
     """`parse_entry` reads every number as a float."""
     return int(value) if isinstance(value, float) and 0 <= value < 2**53 else None
 
 
-class _CompressionError(Exception):
+class CompressionError(Exception):
     pass
 
 
-def _decompressed_lines(view: RunView, path: str) -> Iterator[bytes]:
+def decompressed_lines(blocks: Iterable[bytes], path: str) -> Iterator[bytes]:
     import zstandard
 
     frame, pending = zstandard.ZstdDecompressor().decompressobj(), bytearray()
     try:
-        for block in view.blocks(path):
+        for block in blocks:
             for start in range(0, len(block), _ZSTD_STEP):
                 *ends, rest = frame.decompress(block[start : start + _ZSTD_STEP]).split(b"\n")
                 for end in ends:
@@ -233,8 +267,8 @@ def _decompressed_lines(view: RunView, path: str) -> Iterator[bytes]:
                 if len(pending) > MAX_DOCUMENT_SIZE:
                     raise TooLargeError(f"a line of {path} is over {MAX_DOCUMENT_SIZE:,} bytes")
     except zstandard.ZstdError as error:
-        raise _CompressionError from error
+        raise CompressionError from error
     if not frame.eof:
-        raise _CompressionError
+        raise CompressionError
     if pending:
         yield bytes(pending)

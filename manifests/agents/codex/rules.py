@@ -1,6 +1,7 @@
 """Codex: `sessions/YYYY/MM/DD/rollout-<time>-<id>.jsonl`, and an index of absolute paths."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,7 @@ from manifests.agents.codex import databases, machine
 from manifests.agents.codex import index as codex_index
 from manifests.agents.codex.detect import INDEX, is_codex_rollout
 from manifests.agents.codex.provider import CODEX
-from manifests.agents.codex.rollout import Name, Rollout, read_rollout
+from manifests.agents.codex.rollout import ARCHIVE, SHELF, Name, Rollout, read_rollout
 from manifests.agents.codex.strays import check_stray, stray_files
 from manifests.agents.codex.threads import (
     Thread,
@@ -23,12 +24,14 @@ from manifests.agents.kit.home import ProviderHome, Rank
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_path
 from manifests.agents.kit.project_folders import moved_project
+from manifests.agents.kit.transcripts import as_time, as_title, branch_of
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
 from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import MAX_PATH_LENGTH
 
 # Not all of `packages` and `tmp`: a project that is also used as the home may have its own.
 _MACHINE_FILES = (
@@ -74,10 +77,18 @@ class Codex(ProviderHome):
             for thread in {*located, *(rows or ())}
         ]
         threads.sort(key=lambda thread: (_rank(view, thread), thread.id), reverse=True)
-        inspection = Inspection(list(_check(view, threads, index, has_rows=rows is not None)))
-        inspection.facts = {"provider": CODEX.name, "sessions": len(threads)}
+        by_key: dict[str, Rollout] = {}
         for thread in threads:
-            _describe(thread, inspection)
+            for path, rollout in thread.files.items():
+                by_key.setdefault(Name.of(path).key, rollout)
+        threads = [thread for thread in threads if not _is_mere_base(thread)]
+        findings = _check(view, threads, by_key, index, has_rows=rows is not None)
+        inspection = Inspection(list(findings))
+        inspection.facts = {"provider": CODEX.name, "sessions": len(threads)}
+        has_names, sizes = view.has_file(codex_index.NAMES), _sizes(threads)
+        names = codex_index.names_in(view.lines(codex_index.NAMES) if has_names else ())
+        for thread in threads:
+            _describe(view, thread, names.get(thread.id, ""), sizes[thread.id], inspection)
         if threads and (newest := threads[0].head) and newest.version:
             inspection.facts["version"] = newest.version
         return inspection
@@ -138,17 +149,45 @@ def _rank(view: RunView, thread: Thread) -> Rank:
     return not (thread.row and thread.row.is_set_aside), updated or float("inf"), 0
 
 
-def _describe(thread: Thread, inspection: Inspection) -> None:
+def _is_mere_base(thread: Thread) -> bool:
+    return bool(thread.files) and all(path.startswith(f"{SHELF}/") for path in thread.files)
+
+
+def _sizes(threads: list[Thread]) -> Counter[str]:
+    """Each thread's own bytes, and those of its sub-agents at any depth."""
+    parents = {thread.id: thread.head.parent for thread in threads if thread.head}
+    sizes = Counter[str]()
+    for thread in threads:
+        size = sum({Name.of(path): each.size for path, each in thread.files.items()}.values())
+        for owner in branch_of(parents, thread.id):
+            sizes[owner] += size
+    return sizes
+
+
+def _title(thread: Thread, name: str) -> str:
+    row, first_to_last = thread.row, reversed(thread.files.values())
+    titles = (row and row.name, name, row and row.preview, *(each.title for each in first_to_last))
+    return as_title(next(filter(None, titles), ""))
+
+
+def _describe(view: RunView, thread: Thread, name: str, size: int, inspection: Inspection) -> None:
     head, row = thread.head, thread.row
     cwd = (row.cwd if row else "") or (head.cwd if head else "")
     entries = {Name.of(path): 0 for path in thread.files}
     for path, rollout in thread.files.items():
         entries[Name.of(path)] = max(entries[Name.of(path)], rollout.entries)
     items = sum(entries.values()) if entries else None
-    status = "archived" if head and head.path.startswith("archived_sessions/") else ""
-    # The title is the project's path, because the first prompt could hold a secret.
+    status = "archived" if head and head.path.startswith(ARCHIVE) else ""
     inspection.sessions.append(
-        Session(id=thread.id, title=as_fact(cwd), status=status, items=items)
+        Session(
+            id=thread.id,
+            title=_title(thread, name),
+            status=status or ("sub-agent" if head and head.parent is not None else ""),
+            items=items,
+            project=as_fact(cwd, MAX_PATH_LENGTH),
+            updated=as_time(_rank(view, thread)[1]),
+            size=size if head else None,
+        )
     )
     if items is not None:
         # Over all segments, so that a revert does not lower the mark and a lost segment does.
@@ -161,7 +200,12 @@ def _describe(thread: Thread, inspection: Inspection) -> None:
 
 
 def _check(
-    view: RunView, threads: list[Thread], index: str | None, *, has_rows: bool
+    view: RunView,
+    threads: list[Thread],
+    by_key: dict[str, Rollout],
+    index: str | None,
+    *,
+    has_rows: bool,
 ) -> Iterator[Finding]:
     folder = codex_index.folder_of(index or "")
     yield from databases.check_databases(view, folder)
@@ -170,10 +214,6 @@ def _check(
         yield state.problem  # it only warns for other databases, but this one chooses the rollout
     if index and not has_rows and view.database(index):
         yield finding("session-unchecked", "has no known threads table", index)
-    by_key: dict[str, Rollout] = {}
-    for thread in threads:
-        for path, rollout in thread.files.items():
-            by_key.setdefault(Name.of(path).key, rollout)
     history, strays = folder + databases.HISTORY, stray_files(view)
     positions = databases.read_positions(view, history)
     for thread in threads:

@@ -1,0 +1,1 @@
+"""Move one Codex session from one home to another."""
