@@ -16,10 +16,12 @@ _EXPORTS = {
     "manifests.model.manifest": "LeftOut",
     "manifests.model.report": "ErrorInfo Report Result",
     "manifests.sessions.git": "Checkout",
+    "manifests.sessions.selection": "SessionInfo SessionsResult Unread",
     "runsync._api.browse": "cat diff ls",
     "runsync._api.checkpointer": "Checkpoint",
     "runsync._api.local": "check manifest verify",
     "runsync._api.running": "Job RunResult run",
+    "runsync._api.sessions": "sessions",
     "runsync._api.sync": "log pull push status",
     "runsync._api.transfer": "export import_",
     "runsync._api.upkeep": "backup prune restore rm scrub",
@@ -58,6 +60,9 @@ if TYPE_CHECKING:
     from manifests.model.report import Report as Report
     from manifests.model.report import Result as Result
     from manifests.sessions.git import Checkout as Checkout
+    from manifests.sessions.selection import SessionInfo as SessionInfo
+    from manifests.sessions.selection import SessionsResult as SessionsResult
+    from manifests.sessions.selection import Unread as Unread
     from runsync._api.browse import cat as cat
     from runsync._api.browse import diff as diff
     from runsync._api.browse import ls as ls
@@ -68,6 +73,7 @@ if TYPE_CHECKING:
     from runsync._api.running import Job as Job
     from runsync._api.running import RunResult as RunResult
     from runsync._api.running import run as run
+    from runsync._api.sessions import sessions as sessions
     from runsync._api.sync import log as log
     from runsync._api.sync import pull as pull
     from runsync._api.sync import push as push

@@ -164,6 +164,10 @@ class ContentRules:
         """Report history that was lost since `before`, the last resumable manifest."""
         return []
 
+    def search(self, directory: Path, text: str) -> set[str]:
+        """For a run that moves whole: the sessions whose conversation has `text` in any case."""
+        return set()
+
     def inspect_origin(self, view: RunView) -> list[Finding]:
         """Report problems that only the capturing machine can see."""
         return []

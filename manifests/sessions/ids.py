@@ -1,5 +1,6 @@
 """Short forms of session ids. Time-ordered ids share their starts, so a short id is an end."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from itertools import pairwise, takewhile
 
@@ -22,13 +23,17 @@ def short_ids(shown: Iterable[str], among: Collection[str]) -> dict[str, str]:
         if one[:_SHORTEST] == other[:_SHORTEST]:
             length = len(list(takewhile(bool, map(str.__eq__, one, other))))
             shared[one], shared[other] = max(shared[one], length), length
-    starts = {each[:_SHORTEST] for each in among}
+    forwards = sorted(set(among))
+
+    def starts_another(text: str, whole: str) -> bool:
+        first = bisect_left(forwards, text)
+        return any(each != whole and each.startswith(text) for each in forwards[first : first + 2])
 
     def shorten(whole: str) -> str:
         for length in range(max(_SHORTEST, shared.get(whole[::-1], 0) + 1), len(whole)):
             end = whole[-length:]
             # A leading dash would be read as an option.
-            if end[0].isalnum() and end[:_SHORTEST] not in starts:
+            if end[0].isalnum() and not starts_another(end, whole):
                 return end
         return whole
 

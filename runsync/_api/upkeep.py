@@ -38,9 +38,10 @@ _SCRUBS_AT_ONCE = 2  # each scrub already makes several requests at once
 
 @isolated
 def backup(
-    root: StrPath,
-    url: StrPath,
+    root: StrPath | None = None,
+    url: StrPath | None = None,
     *,
+    agents: bool = False,
     glob: str | Sequence[str] = "*",
     agent: StrPath | None = None,
     exclude: Sequence[str] = (),
@@ -55,12 +56,24 @@ def backup(
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RunsResult[PushResult]:
-    """Push each folder of `root` that matches any `glob` to `url`/NAME, even if some fail."""
-    options = run_options(locals())
-    folder = open_run(root, options, None).directory
+    """Push each folder of `root` that matches any `glob` to `url`/NAME, even if some fail.
+
+    `backup(url, agents=True)` pushes every agent's home on this machine instead.
+    """
+    options, meter, patterns = run_options(locals()), Meter(progress), _patterns(glob)
     request = PushRequest(dry_run=dry_run, encrypt=encrypt)
-    prefix = open_remote(url, store)
-    return backup_all(folder, prefix, _patterns(glob), options, request, Meter(progress))
+    places = [place for place in (root, url) if place is not None]
+    if len(places) != (1 if agents else 2) or (agents and patterns != ["*"]):
+        raise UsageError(
+            "--agents takes one URL, and no ROOT or --glob" if agents else "ROOT or URL is missing",
+            "Use runsync backup ROOT URL, or runsync backup --agents URL",
+        )
+    if agents:
+        from syncer.sessions.stored_homes import backup_homes
+
+        return backup_homes(open_remote(places[0], store), options, request, meter)
+    folder = open_run(places[0], options, None).directory
+    return backup_all(folder, open_remote(places[1], store), patterns, options, request, meter)
 
 
 @isolated

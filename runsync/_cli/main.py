@@ -17,6 +17,7 @@ from manifests.base.errors import RunsyncError, UsageError, explained
 
 # Each command's module, in the order of --help. A module is imported only when it is used.
 _COMMANDS = {
+    "sessions": "sessions",
     "export": "transfer",
     "import": "transfer",
     "push": "sync",

@@ -13,7 +13,7 @@ from runsync._cli.values import size
 
 Outcome = TypeVar("Outcome", bound=Result)
 
-_VERDICTS: dict[Verdict, Styled] = {
+VERDICTS: dict[Verdict, Styled] = {
     "resumable": Styled("resumable", "green"),
     "not-resumable": Styled("NOT resumable", "red"),
     "unchecked": Styled("unchecked", "yellow"),
@@ -35,7 +35,7 @@ _BRIEF_FACTS = ("status", "iteration", "target", "sessions", "cost")
 
 def verdict(judged: "Report | runsync.SnapshotInfo") -> Styled:
     """Only an agent's rules can say "resumable". Without any, sound files are "intact"."""
-    return Styled("intact", "green") if _is_only_intact(judged) else _VERDICTS[judged.verdict]
+    return Styled("intact", "green") if _is_only_intact(judged) else VERDICTS[judged.verdict]
 
 
 def _is_only_intact(judged: "Report | runsync.SnapshotInfo") -> bool:
@@ -76,7 +76,7 @@ def show_report(console: Console, report: Report, headline: str) -> None:
     if report.sessions:
         shown = report.sessions if console.verbose else report.sessions[:_SESSIONS_SHOWN]
         rows = (
-            (s.id, _VERDICTS[s.verdict], s.status, "" if s.items is None else str(s.items), s.title)
+            (s.id, VERDICTS[s.verdict], s.status, "" if s.items is None else str(s.items), s.title)
             for s in shown
         )
         console.table(["session", "verdict", "status", "items", "title"], rows, "  ")

@@ -70,6 +70,18 @@ class Moment(_Text):
             return None
 
 
+class Since(_Text):
+    name, expected = "since", "an age such as 2d, or a time such as 2026-03-01"
+
+    def parse(self, text: str) -> object:
+        if (age := parse_duration(text.removesuffix(" ago"))) is not None:
+            return age
+        try:
+            return datetime.fromisoformat(text).astimezone()
+        except (ValueError, OverflowError, OSError):
+            return None
+
+
 class Pair(_Text):
     def __init__(self, shape: str) -> None:
         self.name, self.expected = shape, f"of the form {shape}"

@@ -1,11 +1,17 @@
 """Push every run under a folder, and pull every run under a prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from manifests.base.errors import NotFoundError, NotResumableError, UnavailableError, UsageError
+from manifests.base.errors import (
+    NotFoundError,
+    NotResumableError,
+    RunsyncError,
+    UnavailableError,
+    UsageError,
+)
 from manifests.base.progress import Meter
 from manifests.base.text import command
 from manifests.directory.run import Run, RunOptions
@@ -36,6 +42,26 @@ def backup(
     meter: Meter,
 ) -> RunsResult[PushResult]:
     names, unreadable, stores, top_files = local_runs(root, patterns, prefix.store.address, meter)
+    folders = {name: root / name for name in names}
+    refusals: dict[str, RunsyncError] = {name: store_refusal(root / name) for name in stores}
+    for name in unreadable:
+        refusals[name] = UnavailableError(
+            f"{root / name} cannot be read, and may hold a run",
+            "Fix its permissions, or narrow --glob.",
+        )
+    result = push_all(folders, refusals, prefix, options, request, meter)
+    return result.model_copy(update={"not_stored": top_files})
+
+
+def push_all(
+    folders: Mapping[str, Path],
+    refusals: Mapping[str, RunsyncError],
+    prefix: Remote,
+    options: RunOptions,
+    request: PushRequest,
+    meter: Meter,
+) -> RunsResult[PushResult]:
+    """Push each folder to its name below `prefix`, but report those in `refusals` as failed."""
     # This first request also makes an unreachable store fail once, rather than once per run.
     if is_run(prefix.store):
         raise UsageError(
@@ -49,27 +75,22 @@ def backup(
     request = request._replace(budget=Budget(options.threads))
 
     def push_one(remote: Remote) -> PushResult:
-        if (name := remote.name) in unreadable:
-            raise UnavailableError(
-                f"{root / name} cannot be read, and may hold a run",
-                "Fix its permissions, or narrow --glob.",
-            )
-        if name in stores:
-            raise store_refusal(root / name)
+        if (name := remote.name) in refusals:
+            raise refusals[name]
         if name.count("/") >= DEEPEST_NAME:
             raise UsageError(
                 f"{name} is over {DEEPEST_NAME} folders deep, where `restore` would not find it",
                 "Give a ROOT that is nearer to it.",
             )
-        run = Run.existing(root / name, options, meter.notices_only())
+        run = Run.existing(folders[name], options, meter.notices_only())
         run.remember_first_store(remote.store.settings())
         # Beside encrypted runs, a new run is encrypted even if --encrypt was forgotten.
         if prefix.keyring.is_given and not request.encrypt and not is_run(remote.store):
             return push(run, remote, request._replace(encrypt=_try_password(prefix)))
         return push(run, remote, request)
 
-    result = for_each(push_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
-    return result.model_copy(update={"not_stored": top_files})
+    at_once = min(options.jobs or _AT_ONCE, _AT_ONCE)
+    return for_each(push_one, prefix, sorted(folders), meter, at_once)
 
 
 def _try_password(prefix: Remote) -> bool:

@@ -20,6 +20,7 @@ from manifests.sessions.extracts import judge
 from manifests.sessions.homes import AgentHome, sessions_in
 from manifests.sessions.ids import matching
 from manifests.system.machine import host_name
+from manifests.system.scratch import Scratch
 
 if TYPE_CHECKING:
     from syncer.repository.history import At
@@ -86,7 +87,8 @@ def _ids(each: AgentHome) -> list[str]:
 
 @contextmanager
 def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> Iterator[Located]:
-    from syncer.sessions.stored import stored_sessions, unpacked
+    from syncer.sessions.stored import stored_sessions
+    from syncer.sessions.stored_files import Unpacker
 
     stored = stored_sessions(prefix, at, meter)
     ids = matching({each.session.id for each in stored.sessions}, wanted)
@@ -95,13 +97,13 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
         _refuse_missing(wanted, stored.errors, command("runsync", "sessions", prefix.url))
     if len(ids) > 1:
         _refuse_ambiguous(
-            wanted, [f"{e.session.id} ({e.agent}, {e.repository.url})" for e in found]
+            wanted, [f"{e.session.id} ({e.origin.agent}, {e.repository.url})" for e in found]
         )
     # A session that was moved is in the backups of several machines.
-    chosen = max(found, key=lambda each: each.session.updated or each.snapshot.created)
+    chosen = max(found, key=lambda each: each.row.time)
     session, url, snapshot = chosen.session.id, chosen.repository.url, chosen.snapshot
-    if not table.moves_sessions(chosen.agent):
-        _refuse_whole(session, chosen.agent, command("runsync", "pull", url, "DIR"))
+    if not table.moves_sessions(chosen.origin.agent):
+        _refuse_whole(session, chosen.origin.agent, command("runsync", "pull", url, "DIR"))
     if (sound := chosen.last_resumable) and sound is not snapshot:
         raise NotResumableError(
             f"Session {session} is not resumable in snapshot {snapshot.number} of {url}",
@@ -111,8 +113,11 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
         meter.tell(f"{place} may hold a later copy, and was not searched whole: {error.message}")
     if len(found) > 1:
         meter.tell(f"{len(found)} runs hold this session. The latest copy is in {url}")
-    with unpacked(chosen.repository, snapshot, meter) as (home, header):
-        yield Located(chosen.agent, home, session, header.home, header.host, url, snapshot.number)
+    with Scratch() as scratch:
+        home, origin = Unpacker(scratch, meter).unpack(chosen.repository, snapshot), chosen.origin
+        yield Located(
+            origin.agent, home, session, origin.user_home, origin.host, url, snapshot.number
+        )
 
 
 def _refuse_missing(wanted: str, errors: list[tuple[str, RunsyncError]], listing: str) -> NoReturn:

@@ -1,12 +1,14 @@
 """Detect an Archon home by its database or a captured workflow."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
-from manifests.agents.kit.detection import is_named_home, matches
+from manifests.agents.kit.detection import is_named_home, matches, provider_home
 from manifests.contract.agent import AgentSpec
 from manifests.model.paths import SIDECARS
 
+HOME = ("ARCHON_HOME", ".archon")
 DATABASE = "archon.db"
 DATABASE_FILES = tuple(DATABASE + end for end in ("", *SIDECARS))
 ARTIFACTS = r"workspaces/[^/]+/[^/]+/artifacts/runs/[^/]+"
@@ -27,9 +29,17 @@ def is_archon_source(path: str) -> bool:
     return f"/{SOURCE}/" in path and matches(f"{CAPTURE}/.*", path)
 
 
+def used_home() -> list[Path]:
+    """A home without a database holds only settings, or keeps its runs in PostgreSQL."""
+    home = provider_home(*HOME)
+    is_unused = os.access(home, os.X_OK) and not any((home / n).exists() for n in DATABASE_FILES)
+    return [] if is_unused else [home]
+
+
 SPEC = AgentSpec(
     "Archon",
     is_archon,
     run_markers=(f"workspaces/*/*/{SOURCE}/runs/*/*",),
     login_names=(".env", "credential-key", "auth.json"),
+    homes=used_home,
 )

@@ -6,11 +6,12 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from manifests.agents.archon.detect import CAPTURE, DATABASE
-from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text
+from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text, json_has_text
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView, parse_json
 from manifests.model.paths import parents_of
@@ -62,6 +63,14 @@ class WorkflowRun:
     @property
     def is_finished(self) -> bool:
         return self.status in FINISHED
+
+    @property
+    def updated(self) -> datetime | None:
+        """SQLite's own times are in UTC, and do not say so."""
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(self.active_at)
+            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return None
 
     @property
     def is_in_container(self) -> bool:
@@ -237,6 +246,16 @@ def _json_object(text: object) -> dict[str, Any] | None:
     with suppress(ValueError):
         return as_dict(parse_json(as_text(text)))
     return None
+
+
+def runs_with_text(database: sqlite3.Connection, text: str) -> set[str]:
+    """By a run's prompt and its nodes' output. The providers' transcripts are in their homes."""
+    events = database.execute(f"SELECT workflow_run_id, data FROM {PREFIX}workflow_events")
+    found = {run for run, data in events if json_has_text(data, text)}
+    if "user_message" in column_names(database, f"{PREFIX}workflow_runs"):
+        prompts = database.execute(f"SELECT id, user_message FROM {PREFIX}workflow_runs")
+        found |= {run for run, prompt in prompts if text.casefold() in as_text(prompt).casefold()}
+    return found
 
 
 def _run(row: tuple[str, ...]) -> WorkflowRun:

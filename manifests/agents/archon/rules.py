@@ -13,12 +13,20 @@ from manifests.agents.archon.detect import (
     CAPTURE,
     DATABASE,
     DATABASE_FILES,
+    HOME,
     SOURCE,
     is_archon_source,
 )
 from manifests.agents.archon.machine import branch_tips, check_machine
 from manifests.agents.archon.place import check_place, uses_postgres
-from manifests.agents.archon.rows import FINISHED, Rows, WorkflowRun, newer_schema, schema_problem
+from manifests.agents.archon.rows import (
+    FINISHED,
+    Rows,
+    WorkflowRun,
+    newer_schema,
+    runs_with_text,
+    schema_problem,
+)
 from manifests.agents.archon.sessions import ProviderSessions, workdir
 from manifests.agents.archon.source import Sources
 from manifests.agents.archon.stores import PROVIDERS, attachments_of
@@ -28,11 +36,12 @@ from manifests.agents.kit.json_values import as_path
 from manifests.agents.kit.project_folders import folder_renamer
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
-from manifests.base.text import command
+from manifests.base.text import as_fact, command
 from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import SIDECARS, split_root, under_root
+from manifests.sqlite.live import read_consistently
 
 _is_login = matches_any(
     [r"\.env", "credential-key", r".+/\.archon/\.env", r".+/(?:codex|pi)-home/auth\.json"]
@@ -101,7 +110,14 @@ class Archon(Agent):
             rows.with_parents(findings),
             facts=_facts(rows),
             sessions=[
-                Session(id=name, title=r.workflow, status=r.status, items=events.get(name, 0))
+                Session(
+                    id=name,
+                    title=r.workflow,
+                    status=r.status,
+                    items=events.get(name, 0),
+                    project=as_fact(rows.repositories.get(r.codebase, "")),
+                    updated=r.updated,
+                )
                 for name, r in rows.runs.items()
             ],
             marks={**sessions.marks, **{_key(name): events.get(name, 0) for name in rows.runs}},
@@ -144,6 +160,9 @@ class Archon(Agent):
     def commits(self, view: RunView, earlier: Mapping[str, str]) -> dict[str, str]:
         return branch_tips(rows, earlier) if (rows := Rows.of(view)) else {}
 
+    def search(self, directory: Path, text: str) -> set[str]:
+        return read_consistently(directory / DATABASE, lambda rows: runs_with_text(rows, text))
+
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         # A capture has already called `inspect_origin` on this machine, but a pull has not.
         findings = [] if view.on_disk else self.inspect_origin(view)
@@ -159,7 +178,7 @@ class Archon(Agent):
             return None
         if header.moved and header.directory == str(directory):
             return None  # the home was moved by hand, and needs a pull to rewrite its paths
-        is_default = provider_home("ARCHON_HOME", ".archon") == directory
+        is_default = provider_home(*HOME) == directory
         settings = "" if is_default else f"ARCHON_HOME={command(directory)} "
         for root in sorted(header.roots.keys() & PROVIDERS.keys()):
             settings += PROVIDERS[root].setting_for(Path(header.roots[root]))

@@ -1,5 +1,6 @@
 """Read values from an agent's JSON or rows. A value of the wrong type becomes an empty one."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -28,6 +29,19 @@ def load_json(view: RunView, path: str, shape: type, findings: list[Finding]) ->
 def refuse_constant(name: str) -> NoReturn:
     """For `parse_constant`: NaN and Infinity are JSON only to Python."""
     raise ValueError(name)
+
+
+def json_has_text(document: object, text: str) -> bool:
+    """Whether a string value of a JSON document has `text` in any case."""
+    pending, folded = [], text.casefold()
+    with suppress(ValueError, RecursionError):
+        pending.append(json.loads(as_text(document)))
+    while pending:
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif folded in as_text(value).casefold():
+            return True
+    return False
 
 
 def as_dict(value: object) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Detect a Strix run by its state, log or report."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
 from manifests.agents.kit.detection import head_of
 from manifests.contract.agent import AgentSpec
 
+RUNS_FOLDER = "strix_runs"
 RECORD = "run.json"
 GRAPH = ".state/agents.json"
 DATABASE = ".state/agents.db"
@@ -18,4 +20,13 @@ def is_strix(directory: Path, paths: Collection[str]) -> bool:
     return RECORD in paths and b'"targets_info"' in head_of(directory / RECORD)
 
 
-SPEC = AgentSpec("Strix", is_strix, nested_markers=(GRAPH,))
+def runs_here() -> list[Path]:
+    """Strix looks only below the current folder."""
+    return [
+        run
+        for run in sorted(Path(RUNS_FOLDER).glob("*/"))
+        if any(os.path.lexists(run / sign) for sign in (RECORD, *_FILES))
+    ]
+
+
+SPEC = AgentSpec("Strix", is_strix, nested_markers=(GRAPH,), homes=runs_here)

@@ -1,12 +1,20 @@
 """Strix: `strix_runs/<name>/`, an agent graph in JSON and each agent's history in SQLite."""
 
 import re
+import sqlite3
 from collections.abc import Iterator
 from math import inf
 from pathlib import Path
 from typing import Any
 
-from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in, load_json
+from manifests.agents.kit.json_values import (
+    as_count,
+    as_dict,
+    as_text,
+    dicts_in,
+    json_has_text,
+    load_json,
+)
 from manifests.agents.kit.sdk_history import (
     MESSAGES,
     ROWS_MARK,
@@ -16,7 +24,7 @@ from manifests.agents.kit.sdk_history import (
     read_histories,
 )
 from manifests.agents.strix import outside
-from manifests.agents.strix.detect import DATABASE, GRAPH, RECORD
+from manifests.agents.strix.detect import DATABASE, GRAPH, RECORD, RUNS_FOLDER
 from manifests.agents.strix.outside import read_record
 from manifests.agents.strix.stores import (
     COVERAGE,
@@ -33,10 +41,10 @@ from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.sqlite.health import table_names
+from manifests.sqlite.live import read_consistently
 
 FINDINGS = "vulnerabilities.json"
 SARIF = "findings.sarif"
-RUNS_FOLDER = "strix_runs"
 
 _REPORT = r"vulnerabilities/vuln-\d+\.md"
 _LOADED = (RECORD, GRAPH, FINDINGS, *STORES)
@@ -123,6 +131,14 @@ class Strix(Agent):
             message = f"agent {loss.span.session} has lost {count(loss.items, 'item')}"
             findings.append(finding("history-rolled-back", message, DATABASE))
         return findings
+
+    def search(self, directory: Path, text: str) -> set[str]:
+        def read(database: sqlite3.Connection) -> bool:
+            rows = database.execute(f"SELECT message_data FROM {MESSAGES}")
+            return any(json_has_text(message, text) for (message,) in rows)
+
+        file = directory / DATABASE
+        return {directory.name} if file.is_file() and read_consistently(file, read) else set()
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         return list(outside.missing_paths(view, read_record(view)))

@@ -25,8 +25,9 @@ def _keep(period: str, unit: str) -> options.Decorator:
 
 
 @click.command(short_help="Push every run under a folder.")
-@click.argument("root", type=options.PATH)
-@click.argument("url")
+@click.argument("root", required=False, type=options.PATH)
+@click.argument("url", required=False, metavar="URL")
+@options.flag("--agents", "Instead of ROOT, every agent's home on this machine.")
 @click.option(
     "--glob",
     default=["*"],
@@ -49,7 +50,10 @@ def backup(**flags: Any) -> int:
     Example:
       runsync backup strix_runs s3://bucket/runs -q
       runsync backup ~/src s3://bucket/crush --glob '*/.crush' --encrypt
+      runsync backup --agents s3://bucket/agents -q
     """
+    if flags["agents"] and flags["url"] is None:
+        flags["root"], flags["url"] = None, flags["root"]
     return invoke(runsync.backup, _show_backup, flags)
 
 
