@@ -8,10 +8,11 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from manifests.agents import table
 from tests.conformance import machine
 from tests.conformance.damage import SOUND
 from tests.conformance.driver import all_drivers
-from tests.conformance.harness import moves, replay, report, tree, verdicts
+from tests.conformance.harness import moves, replay, report, tree, trips, verdicts
 from tests.conformance.harness import recording as recordings
 from tests.conformance.harness.recording import RESULTS, Recording
 from tests.conformance.harness.score import Score
@@ -71,7 +72,25 @@ def _score(driver, *, resume_moves):
         for move in moves.move(recording, recording.sessions, resume=resume_moves):
             score.add_move(recording, move)
         score.counts["untried"] += len(recording.untried())
+    if resume_moves:
+        _add_trips(driver, score)
     return score
+
+
+def _add_trips(driver, score):
+    for recording in _recorded(driver) if table.moves_sessions(driver.agent) else ():
+        for leg in trips.trip(recording):
+            score.add_leg(recording, leg)
+
+
+def trip(drivers, options):
+    """Only the export and import of single sessions, which `judge --moves` includes."""
+    score = Score()
+    for driver in drivers:
+        with closing(driver):
+            _add_trips(driver, score)
+    print(f"{score.counts['legs']} resumes, {len(score.misses)} not whole{report.listing(score)}")
+    return int(bool(score.misses))
 
 
 def show(drivers, options):
@@ -133,9 +152,12 @@ def _parser():
     option("--again", action="store_true", help="make new sound runs, and forget the outcomes")
     option("--minutes", type=float, default=math.inf, help="stop each run's cases after so long")
     option = step(judge)
-    option("--moves", action="store_true", help="have the real agent resume the pulled copies")
+    option(
+        "--moves", action="store_true", help="have the real agent resume pulled and imported copies"
+    )
     option("--write", action="store_true", help="update the table in docs/agents.md")
     option("--lists", type=Path, default=RESULTS, help="the folder for the lists")
+    step(trip)
     option = step(show)
     option("--case", required=True, metavar="RUN/SESSION/DAMAGE")
     option("--manifest", action="store_true", help="with a manifest from before the damage")
@@ -148,7 +170,9 @@ def main():
     options = parser.parse_args()
     if unknown := [name for name in options.agents if name not in known]:
         parser.error(f"no driver for {', '.join(unknown)}; choose from {', '.join(known)}")
-    if options.step in (record, judge) and not machine.is_isolated():
+    if options.step is judge and options.write and not options.moves:
+        parser.error("--write needs --moves, whose results are in the table too")
+    if options.step in (record, judge, trip) and not machine.is_isolated():
         return subprocess.call(machine.isolated(_command(*sys.argv[1:])))
     return options.step([known[name] for name in options.agents or known], options)
 

@@ -78,6 +78,10 @@ class Driver:
         """
         raise NotImplementedError
 
+    def start(self, machine, model, run):
+        """Have the agent write one more session, and return its id. For `harness/trips.py`."""
+        raise NotImplementedError
+
     def resume(self, machine, model, run, session, command=None):
         """Resume the session with that id, and return its history as a list of strings.
 

@@ -51,6 +51,13 @@ class Codex(NpmDriver):
         programs.kill_in_tool_call(machine, stall, environment)
         return threads
 
+    def start(self, machine, model, run):
+        model.reset(_answer)
+        self.directory(machine, run).mkdir()
+        words = ["codex", *_settings(model), "exec", "--skip-git-repo-check", "job bystander"]
+        output = programs.succeed(machine, words, self.environment(machine))
+        return re.search(r"session id: (\S+)", output)[1]
+
     def resume(self, machine, model, run, session, command=None):
         execute = shlex.join(["codex", *_settings(model), "exec", "--skip-git-repo-check"])
         line = (command or f"codex resume {session}").replace("codex resume", f"{execute} resume")

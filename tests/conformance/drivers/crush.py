@@ -70,6 +70,15 @@ class Crush(Driver):
         labels = ("delegating", "compacted") if run == "closed" else ("earlier", "killed")
         return dict(zip(labels, titles, strict=True))
 
+    def start(self, machine, model, run):
+        model.reset(_answer)
+        with self._environment(machine, model) as environment:
+            programs.succeed(machine, ["crush", "run", "--quiet", "job bystander"], environment)
+        (self.directory(machine, run) / "init").touch()
+        note, own = machine.project / _TITLES, _titles(self.directory(machine, run))
+        note.write_text(json.dumps(json.loads(note.read_text()) | own))
+        return next(iter(own))
+
     def resume(self, machine, model, run, session, command=None):
         title = json.loads((machine.project / _TITLES).read_text())[session]
         model.reset(lambda request: Say("Resumed."))

@@ -69,6 +69,13 @@ class Gemini(NpmDriver):
             programs.kill_in_tool_call(machine, stall, environment)
         return sessions
 
+    def start(self, machine, model, run):
+        model.reset(_answer)
+        words = ["gemini", "--session-id", session := str(uuid.uuid4()), "-p", "job bystander"]
+        with self._environment(machine, model) as environment:
+            programs.succeed(machine, words, environment)
+        return session
+
     def resume(self, machine, model, run, session, command=None):
         line = command or f"gemini --resume {session}"
         with self._environment(machine, model) as environment:

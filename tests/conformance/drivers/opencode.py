@@ -145,6 +145,13 @@ class _Opencode(NpmDriver):
         made = {"reverted": reverted, "forked": forked, "compacted": compacted, "killed": killed}
         return sessions | made
 
+    def start(self, machine, model, run):
+        model.reset(_answer)
+        words = [*self.run_words.split(), "job bystander", "--format", "json"]
+        with self._environment(machine, model) as environment:
+            output = programs.succeed(machine, words, environment)
+        return re.search(r'"sessionID":"(\w+)', output)[1]
+
     def resume(self, machine, model, run, session, command=None):
         line = f"opencode --session {session}" if command is None else command
         line = re.sub(r"(^|\s)opencode( run)?(?=\s)", rf"\1{self.run_words}", line)

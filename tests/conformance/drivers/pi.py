@@ -71,6 +71,12 @@ class Pi(NpmDriver):
         (home / "models.json").unlink()
         return sessions
 
+    def start(self, machine, model, run):
+        model.reset(_answer)
+        words = ["pi", *_FLAGS, "--mode", "json", "job bystander"]
+        output = programs.succeed(machine, words, self._set_up(machine, model))
+        return json.loads(output.splitlines()[0])["id"]
+
     def resume(self, machine, model, run, session, command=None):
         environment = self._set_up(machine, model)
         transcripts = self.directory(machine, run).glob(f"sessions/*/*_{session}.jsonl")

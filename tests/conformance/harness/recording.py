@@ -22,6 +22,10 @@ class Outcome:
     state: str  # whole, forgets or fails
     note: str = ""
 
+    @classmethod
+    def of_failure(cls, failure, machine):
+        return cls("fails", machine.without_paths(" ".join(str(failure).split()))[-300:])
+
     @property
     def whole(self):
         return self.state == "whole"
@@ -101,27 +105,28 @@ class Recording:
         """Really resume what is on the machine now, and compare with the sound run."""
         machine, session = machine or self.machine, self.sessions[label]
         try:
-            history = _history(self.driver, machine, self.run, session, command)
+            history = history_of(self.driver, machine, self.run, session, command)
         except AgentFailed as failure:
-            return Outcome("fails", machine.without_paths(" ".join(str(failure).split()))[-300:])
+            return Outcome.of_failure(failure, machine)
         expected = self.about["histories"][label]
         if history == expected:
             return Outcome("whole")
-        return Outcome("forgets", _difference(expected, history))
+        return Outcome("forgets", difference(expected, history))
 
 
-def _history(driver, machine, run, session, command=None):
+def history_of(driver, machine, run, session, command=None):
     with Model(driver.wires) as model:
         try:
             history = driver.resume(machine, model, run, session, command)
         finally:
             if model.rejected:
                 raise AgentFailed(f"the model refused the request: {model.rejected[0]}")
-    first = Machine.first(driver.name)  # A moved history still speaks of the old paths.
-    return [first.without_paths(machine.without_paths(entry)) for entry in history]
+    # A moved history still speaks of the other machine's paths.
+    first, second = Machine.first(driver.name), Machine.second(driver.name)
+    return [first.without_paths(second.without_paths(entry)) for entry in history]
 
 
-def _difference(expected, history):
+def difference(expected, history):
     lines = list(difflib.unified_diff(expected, history, n=0, lineterm=""))[2:]
     changed = [ascii(line[:110]) for line in lines if not line.startswith("@@")]
     return f"{len(history)} entries for {len(expected)}: {' '.join(changed[:4])}"
@@ -141,13 +146,13 @@ def make(recording):
 
     def sound_history(session):
         tree.write(trees[-1], machine.root)
-        return _history(driver, machine, recording.run, session)
+        return history_of(driver, machine, recording.run, session)
 
     histories = {label: sound_history(session) for label, session in sessions.items()}
     for label, session in sessions.items():
         if (again := sound_history(session)) != histories[label]:
-            difference = _difference(histories[label], again)
-            raise AgentFailed(f"two resumes of the sound session {label} differ: {difference}")
+            changed = difference(histories[label], again)
+            raise AgentFailed(f"two resumes of the sound session {label} differ: {changed}")
     shutil.rmtree(recording.folder, ignore_errors=True)
     recording.folder.mkdir(parents=True)
     tree.save(trees, recording.folder / "files.tar.xz")

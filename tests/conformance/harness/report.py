@@ -3,7 +3,7 @@
 import re
 
 from docs import blocks
-from tests.conformance.harness.score import FALSE_ALARM, TARGETS, TRACELESS
+from tests.conformance.harness.score import FALSE_ALARM, TARGETS, TRACELESS, TRIP
 from tests.support.tools import PROJECT
 
 PAGE = PROJECT / "docs/agents.md"
@@ -16,6 +16,7 @@ _COLUMNS = (
     "Of those, broken",
     "Broken without a trace",
     "Harmless but blocked",
+    "Whole after an import",
     "Outcome",
 )
 
@@ -47,6 +48,7 @@ def row(driver, score):
         counts["broken"],
         len(score.under(TRACELESS)),
         f"{len(score.under(FALSE_ALARM))} of {counts['harmless']}",
+        f"{counts['legs'] - len(score.under(TRIP))} of {counts['legs']}" if counts["legs"] else "-",
         "; ".join([*(missed or ["All targets met"]), *untried]),
     )
     return list(map(str, cells))

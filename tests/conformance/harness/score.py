@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from tests.conformance.damage import SOUND
 
 MOVE = "not whole after a move"
+TRIP = "not whole after an export and import"
 WITH_MANIFEST = "resumable but broken, with a manifest"
 BARE = "resumable but broken, with no manifest"
 SOUND_BLOCKED = "sound but blocked"
-TARGETS = (MOVE, WITH_MANIFEST, BARE, SOUND_BLOCKED)
+TARGETS = (MOVE, TRIP, WITH_MANIFEST, BARE, SOUND_BLOCKED)
 TRACELESS = "lost without a trace"
 FALSE_ALARM = "harmless damage, blocked"
 
@@ -23,7 +24,8 @@ class Remark:
 
 @dataclass
 class Score:
-    counts: Counter = field(default_factory=Counter)  # sound, moved, broken, harmless, untried
+    # sound, moved, legs, broken, harmless and untried
+    counts: Counter = field(default_factory=Counter)
     remarks: list[Remark] = field(default_factory=list)
 
     def under(self, *headings):
@@ -62,6 +64,15 @@ class Score:
             f"command: {move.pulled.resume_command}",
         )
         self.remarks.append(Remark(MOVE, f"{recording.run}/{move.label}/moved", lines))
+
+    def add_leg(self, recording, leg):
+        self.counts["legs"] += 1
+        if leg.outcome.whole:
+            return
+        lines = [f"agent: {leg.outcome.state} {leg.outcome.note}"]
+        if leg.said:
+            lines += [f"export and import: {leg.said}", f"command: {leg.said.resume_command}"]
+        self.remarks.append(Remark(TRIP, f"{recording.run}/{leg.label}/{leg.name}", tuple(lines)))
 
 
 def _passes(recording, said):

@@ -37,7 +37,10 @@ class Case:
 
 def ask(machine, function, *arguments, **options):
     """Call runsync as the machine's user."""
-    with mock.patch.dict(os.environ, machine.environment(), clear=True):
+    with (
+        mock.patch.dict(os.environ, machine.environment(), clear=True),
+        mock.patch("tempfile.tempdir", None),  # Or this machine's TMPDIR would be remembered.
+    ):
         try:
             result = function(*arguments, **options)
         except runsync.RunsyncError as error:
