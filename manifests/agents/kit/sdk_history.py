@@ -97,10 +97,10 @@ class History:
     def end_at_gap(self) -> None:
         self.lacks_ending = bool(self._of_this_turn)
 
-    def damage(self) -> str | None:
+    def damage(self, reader: str = "the SDK") -> str | None:
         """What makes a resume fail or forget, worded to follow the session's name."""
         if self.unreadable:
-            return f"has {count(self.unreadable, 'item')} that the SDK would skip as not JSON"
+            return f"has {count(self.unreadable, 'item')} that {reader} would skip as not JSON"
         if self.stray_outputs:
             outputs = count(self.stray_outputs, "tool output")
             return f"has {outputs} with no call, which the model's API refuses"

@@ -117,7 +117,7 @@ def _check_latest(
     if damaged := [what for what, found in states.items() if "damaged" in found]:
         yield finding("history-damaged", f"the thread's {damaged[0]} cannot be decoded", path)
     elif any("foreign" in found for found in states.values()):
-        message = "the thread is encrypted, pickled, or in an encoding that runsync does not know"
+        message = "the thread is encrypted, pickled, or written by the application's own serializer"
         yield finding("session-unchecked", message, path)
     elif latest and (version := as_count(as_dict(latest.state.data).get("v"))) > _CHECKPOINT_FORMAT:
         message = (

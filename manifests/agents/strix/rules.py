@@ -233,7 +233,7 @@ def _check_histories(
             yield finding("history-missing", message, DATABASE)
         elif agent not in histories:
             yield finding("history-not-started", f"has no history yet for {label}", DATABASE)
-        elif damage := histories[agent].damage():
+        elif damage := histories[agent].damage("Strix"):
             yield finding("history-damaged", f"{label} {damage}", DATABASE)
         elif histories[agent].lacks_opening:
             yield finding("history-damaged", f"{label} has lost the item with its task", DATABASE)
