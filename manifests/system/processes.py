@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -123,6 +124,16 @@ def arguments_of(pid: int) -> list[str]:
             return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
         return []
     return os.fsdecode(_output_of("ps", "-ww", f"-p{pid}", "-oargs=")).split()
+
+
+def started_at(pid: int) -> float | None:
+    """The Unix time at which a process started. None without /proc."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            ticks = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+            booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+            return booted + ticks / os.sysconf("SC_CLK_TCK")
+    return None
 
 
 def variables_of(pid: int, *names: str) -> dict[str, str]:

@@ -1,8 +1,12 @@
 """Detect Crush's data folder, or a project that holds one."""
 
+import json
+import os
 from collections.abc import Collection, Container
+from contextlib import suppress
 from pathlib import Path
 
+from manifests.agents.kit.json_values import as_dict, as_path, as_text, dicts_in
 from manifests.contract.agent import AgentSpec
 
 FOLDER = ".crush"
@@ -20,9 +24,43 @@ def is_crush_folder(directory: Path, paths: Container[str]) -> bool:
     return directory.name == FOLDER or any(sign in paths for sign in _FILES)
 
 
+def listed_projects() -> dict[Path, Path]:
+    """The data folder of each project that Crush has been started in."""
+    shared = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    file = Path(os.environ.get("CRUSH_GLOBAL_DATA") or f"{shared}/crush", "projects.json")
+    with suppress(OSError, ValueError, RecursionError):
+        listed = dicts_in(as_dict(json.loads(file.read_bytes())).get("projects"))
+        places = ((as_path(each.get("path")), as_text(each.get("data_dir"))) for each in listed)
+        return {Path(p): Path(p, data or FOLDER) for p, data in places if p and "\0" not in data}
+    return {}
+
+
+def project_of(folder: Path) -> Path | None:
+    if folder.name == FOLDER:
+        return folder.parent
+    return next((project for project, data in listed_projects().items() if data == folder), None)
+
+
+def nearest_folder(project: Path) -> Path:
+    """Crush looks upwards for its folder, as far as the top of the repository."""
+    places = [project, *project.parents]
+    top = next((n for n, place in enumerate(places) if os.path.exists(place / ".git")), 0)
+    folders = [place / FOLDER for place in places[: top + 1]]
+    return next(filter(os.path.isdir, folders), folders[0])
+
+
+def homes() -> list[Path]:
+    folders = list(listed_projects().values())
+    with suppress(FileNotFoundError):  # the current folder was deleted
+        folders.append(nearest_folder(Path.cwd()))
+    return folders
+
+
 SPEC = AgentSpec(
     "Crush",
     is_crush,
     nested_markers=(LOCK, "logs/crush.log"),
+    homes=homes,
+    moves_sessions=True,
     login_names=("crush.json", ".crush.json", "crushrc", ".crushrc"),
 )

@@ -3,11 +3,12 @@
 import os
 import re
 import sqlite3
+from collections import Counter
 from collections.abc import Container, Iterator
 from pathlib import Path
 
 from manifests.agents.crush import machine, schema
-from manifests.agents.crush.detect import DATABASE, FOLDER, LOCK, is_crush_folder
+from manifests.agents.crush.detect import DATABASE, FOLDER, LOCK, is_crush_folder, project_of
 from manifests.agents.crush.sessions import (
     Conversation,
     check_session,
@@ -16,7 +17,7 @@ from manifests.agents.crush.sessions import (
     read_conversations,
 )
 from manifests.agents.kit.json_values import as_dict, as_text, load_json
-from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
+from manifests.agents.kit.sessions import gone_sessions, lost_history, moment, progress_mark
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command, count
 from manifests.contract.agent import Agent, Inspection
@@ -59,7 +60,9 @@ class Crush(Agent):
             by_id = read_conversations(database, columns)
         elif findings:
             return Inspection(findings)
-        inspection = _inspect_sessions(by_id, path, schema.is_newer(applied))
+        inspection = _inspect_sessions(
+            by_id, path, schema.is_newer(applied), _worked_in(view, path)
+        )
         inspection.findings[:0] = findings
         known = {"schema": str(max(applied, default="")), "version": _server_version(view, path)}
         inspection.facts |= {name: value for name, value in known.items() if value}
@@ -112,6 +115,12 @@ def _project(directory: Path, path: str) -> Path | None:
     return directory.parent if directory.name == FOLDER else None
 
 
+def _worked_in(view: RunView, path: str) -> str:
+    """No row records the project, so it follows from where the folder is, or was copied from."""
+    origins = (Path(old) for old, new in view.path_map.pairs if Path(new) == view.directory)
+    return str(project_of((next(origins, view.directory) / path).parent) or "")
+
+
 def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Finding]:
     # Crush finds a session's messages through an index, and quick_check does not verify indexes.
     (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
@@ -125,7 +134,9 @@ def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Findin
         yield finding("history-missing", message, path)
 
 
-def _inspect_sessions(by_id: dict[str, Conversation], path: str, newer: bool) -> Inspection:
+def _inspect_sessions(
+    by_id: dict[str, Conversation], path: str, newer: bool, project: str
+) -> Inspection:
     listed = [each for each in by_id.values() if each.parent is None]
     # Times are whole seconds, so ties are common. The stable sort keeps the newer session first.
     listed.sort(key=lambda each: each.updated_at, reverse=True)
@@ -133,10 +144,12 @@ def _inspect_sessions(by_id: dict[str, Conversation], path: str, newer: bool) ->
         return Inspection([finding("no-session", "holds no session to resume", path)])
     findings: list[Finding] = []
     marks = {progress_mark(each.id): 0 for each in listed}
+    sizes = Counter[str]()
     for each in by_id.values():
         if (owner := owner_of(each, by_id)) is None:
             continue
         marks[progress_mark(owner.id)] += each.permanent
+        sizes[owner.id] += each.size
         if each is not owner:
             findings += check_sub_agent(each, owner, path)
         elif each.is_well_typed:
@@ -147,9 +160,12 @@ def _inspect_sessions(by_id: dict[str, Conversation], path: str, newer: bool) ->
     sessions = [
         Session(
             id=each.id,
-            title=as_fact(each.title, 100),
+            title=as_fact(each.display_title, 100),
             status="in a tool call" if each.unanswered else "",
             items=each.messages,
+            project=project,
+            updated=moment(each.updated_at),
+            size=sizes[each.id],
         )
         for each in listed
     ]

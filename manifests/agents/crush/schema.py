@@ -7,7 +7,7 @@ from manifests.base.codes import Severity
 from manifests.base.findings import Finding, finding
 from manifests.sqlite.health import column_names
 
-_VERSION_TABLE = "goose_db_version"
+VERSION_TABLE = "goose_db_version"
 _FIRST_COLUMNS = {
     "sessions": "id parent_session_id title message_count prompt_tokens completion_tokens cost "
     "updated_at created_at",
@@ -26,13 +26,61 @@ _MIGRATIONS = {
 }
 
 
+def new_schema() -> list[str]:
+    """The database after all of `_MIGRATIONS`. A later Crush migrates it further."""
+    times = "created_at INTEGER NOT NULL, updated_at INTEGER NOT NULL"
+    owner = "session_id TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE"
+    counts = (
+        f"{name} INTEGER NOT NULL DEFAULT 0 CHECK ({name} >= 0)"
+        for name in ("message_count", "prompt_tokens", "completion_tokens")
+    )
+    tables = {
+        VERSION_TABLE: "id INTEGER PRIMARY KEY AUTOINCREMENT, version_id INTEGER NOT NULL, "
+        "is_applied INTEGER NOT NULL, tstamp TIMESTAMP DEFAULT (datetime('now'))",
+        "sessions": "id TEXT PRIMARY KEY, parent_session_id TEXT, title TEXT NOT NULL, "
+        f"{', '.join(counts)}, cost REAL NOT NULL DEFAULT 0.0 CHECK (cost >= 0.0), "
+        "updated_at INTEGER NOT NULL, created_at INTEGER NOT NULL, summary_message_id TEXT, "
+        "todos TEXT",
+        "files": f"id TEXT PRIMARY KEY, {owner}, path TEXT NOT NULL, content TEXT NOT NULL, "
+        f"version INTEGER NOT NULL DEFAULT 0, {times}, UNIQUE (path, session_id, version)",
+        "messages": f"id TEXT PRIMARY KEY, {owner}, role TEXT NOT NULL, "
+        f"parts TEXT NOT NULL DEFAULT '[]', model TEXT, {times}, finished_at INTEGER, "
+        "provider TEXT, is_summary_message INTEGER NOT NULL DEFAULT 0",
+        "read_files": f"{owner} CHECK (session_id != ''), path TEXT NOT NULL CHECK (path != ''), "
+        "read_at INTEGER NOT NULL, PRIMARY KEY (path, session_id)",
+    }
+    indexed = {
+        "sessions": ("created_at",),
+        "files": ("session_id", "path", "created_at"),
+        "messages": ("session_id", "created_at"),
+        "read_files": ("session_id", "path"),
+    }
+    return [
+        *(f"CREATE TABLE {name} ({columns})" for name, columns in tables.items()),
+        *(f"CREATE INDEX idx_{t}_{c} ON {t} ({c})" for t, names in indexed.items() for c in names),
+        *(
+            f"CREATE TRIGGER update_{table}_updated_at AFTER UPDATE ON {table} BEGIN "
+            f"UPDATE {table} SET updated_at = strftime('%s', 'now') WHERE id = new.id; END"
+            for table in _FIRST_COLUMNS
+        ),
+        *(
+            f"CREATE TRIGGER update_session_message_count_on_{event} AFTER {event} ON messages "
+            f"BEGIN UPDATE sessions SET message_count = message_count {change} "
+            f"WHERE id = {row}.session_id; END"
+            for event, change, row in (("insert", "+ 1", "new"), ("delete", "- 1", "old"))
+        ),
+        *(
+            f"INSERT INTO {VERSION_TABLE} (version_id, is_applied) VALUES ({version}, 1)"
+            for version in (0, *_MIGRATIONS)
+        ),
+    ]
+
+
 def applied_migrations(database: sqlite3.Connection) -> set[int]:
-    if not column_names(database, _VERSION_TABLE) >= {"id", "version_id", "is_applied"}:
+    if not column_names(database, VERSION_TABLE) >= {"id", "version_id", "is_applied"}:
         return set()
     # A migration that was rolled back can have two rows, and the last one gives its state.
-    rows = dict(
-        database.execute(f"SELECT version_id, is_applied FROM {_VERSION_TABLE} ORDER BY id")
-    )
+    rows = dict(database.execute(f"SELECT version_id, is_applied FROM {VERSION_TABLE} ORDER BY id"))
     return {version for version, applied in rows.items() if applied and isinstance(version, int)}
 
 

@@ -46,6 +46,8 @@ class Conversation:
     has_usage: bool
     messages: int = 0
     permanent: int = 0  # excludes unfinished replies and unused summaries, which Crush may delete
+    size: int = 0
+    first_prompt: str = ""
     has_summary: bool = False
     provider: str = ""
     model: str = ""
@@ -58,6 +60,11 @@ class Conversation:
     lost: str = ""
     unreadable: str = ""
     unknown_part: str = ""
+
+    @property
+    def display_title(self) -> str:
+        is_named = self.title not in ("", "New Session", "Untitled Session")
+        return self.title if is_named else self.first_prompt or self.title
 
     @property
     def unanswered(self) -> int:
@@ -91,6 +98,7 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
     messages.row_factory = sqlite3.Row
     messages.execute(
         "SELECT rowid, id, session_id, role, parts, model, finished_at, "
+        "length(CAST(parts AS BLOB)) AS size, "
         f"{optional('messages.provider')} AS provider, "
         f"{optional('messages.is_summary_message')} AS is_summary, "
         f"{numbers('created_at updated_at coalesce(finished_at,0)')} AS is_well_typed "
@@ -109,6 +117,7 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
 def _add_message(conversation: Conversation, message: sqlite3.Row) -> list[Part]:
     is_reply = message["role"] == "assistant"
     conversation.messages += 1
+    conversation.size += message["size"] or 0
     is_unused = message["is_summary"] and message["id"] != conversation.summary
     if not is_unused and not (is_reply and message["finished_at"] is None):
         conversation.permanent += 1
@@ -130,7 +139,9 @@ def _add_message(conversation: Conversation, message: sqlite3.Row) -> list[Part]
         conversation.unreadable = conversation.unreadable or f"{label} {error}"
     else:
         for kind, data in parts:
-            if kind == "tool_call" and not data.get("provider_executed"):
+            if kind == "text" and not conversation.first_prompt:
+                conversation.first_prompt = as_text(data.get("text"))[:200]
+            elif kind == "tool_call" and not data.get("provider_executed"):
                 conversation.open_calls.add(as_text(data.get("id")))
             elif kind == "tool_result":
                 conversation.answered.add(as_text(data.get("tool_call_id")))

@@ -3,39 +3,45 @@
 import os
 import re
 import sqlite3
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from blake3 import blake3
 
+from manifests.agents.kit.json_values import as_count
+from manifests.agents.kit.sessions import top_sessions
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError
+from manifests.base.text import as_fact
 from manifests.contract.transfer import MergeOutcome
 from manifests.sqlite.health import (
     column_names,
-    has_deleted_rows,
-    quoted,
     raise_if_disk_error,
-    table_names,
     uri,
 )
 from manifests.sqlite.live import read_consistently
-from manifests.system.disk import flush_path, make_folders, write_new
+from manifests.sqlite.locks import lock_holder
+from manifests.sqlite.rows import (
+    Database,
+    Row,
+    Table,
+    insert,
+    new_database,
+    rowids_of,
+    rows_at,
+    rows_of,
+)
+from manifests.system.disk import flush_path, make_folders
+from manifests.system.processes import Writer, arguments_of, started_at, writers_under
 from manifests.system.scratch import Scratch
 
-Row = dict[str, Any]
-Database = sqlite3.Connection
+Answer = TypeVar("Answer")
 _LOCK_WAIT_SECONDS = 10
-_MAKES_LARGE_VALUES = ("zeroblob", "randomblob", "printf", "format", "replace")
-
-
-class Table(NamedTuple):
-    name: str
-    owner: str = "session_id"  # the column that names the session
-    key: tuple[str, ...] = ("id",)
+_CLOCK_SLACK_SECONDS = 2
 
 
 class Layout(NamedTuple):
@@ -43,49 +49,11 @@ class Layout(NamedTuple):
     parent: str  # the column in which a sub-agent names its session
     history: tuple[Table, ...]  # compared, to tell which copy of a session went on
     state: tuple[Table, ...]  # replaced together with the history
+    created: tuple[str, int]  # the column with a session's first time, and its units per second
 
     @property
     def tables(self) -> tuple[Table, ...]:
         return (self.sessions, *self.history, *self.state)
-
-
-class _RawText(bytes):
-    """Text that is not UTF-8, such as a Latin-1 file's content. It is copied as it is."""
-
-
-def _decode(raw: bytes) -> str | _RawText:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return _RawText(raw)
-
-
-def _rowids(database: Database, table: Table, owners: Iterable[str]) -> list[int]:
-    if table.name not in table_names(database):  # a view could run any query
-        return []
-    query = f"SELECT rowid FROM {quoted(table.name)} WHERE {table.owner} = ? COLLATE BINARY"
-    return sorted(rowid for owner in owners for (rowid,) in database.execute(query, [owner]))
-
-
-def _read(database: Database, table: str, rowids: Iterable[int]) -> Iterator[tuple[int, Row]]:
-    names = sorted(column_names(database, table))
-    query = f"SELECT {', '.join(map(quoted, names))} FROM {quoted(table)} WHERE rowid = ?"
-    for rowid in rowids:
-        usual, database.text_factory = database.text_factory, _decode
-        values = database.execute(query, [rowid]).fetchone()
-        database.text_factory = usual
-        yield rowid, dict(zip(names, values, strict=True))
-
-
-def rows_of(database: Database, table: Table, owners: Iterable[str]) -> Iterator[Row]:
-    """In the order in which they were written, and none if there is no such table."""
-    return (row for _, row in _read(database, table.name, _rowids(database, table, owners)))
-
-
-def insert(database: Database, table: str, row: Row, verb: str = "INSERT") -> None:
-    marks = ", ".join("CAST(? AS TEXT)" if isinstance(v, _RawText) else "?" for v in row.values())
-    names = ", ".join(map(quoted, row))
-    database.execute(f"{verb} INTO {quoted(table)} ({names}) VALUES ({marks})", list(row.values()))
 
 
 def family_of(database: Database, layout: Layout, session: str) -> list[str]:
@@ -106,28 +74,6 @@ def top_row(database: Database, layout: Layout, session: str) -> Row | None:
     return rows[0] if len(rows) == 1 and rows[0].get(layout.parent) is None else None
 
 
-def top_sessions(parents: Mapping[str, str | None]) -> dict[str, str]:
-    """Map each session and sub-agent to the session that a user resumes, if that still exists."""
-    tops = {name: name for name, parent in parents.items() if parent is None}
-    while found := {n: tops[p] for n, p in parents.items() if n not in tops and p in tops and p}:
-        tops |= found
-    return tops
-
-
-def rows_with(
-    database: Database, table: str, column: str, text: str, wanted: str = "session_id"
-) -> Iterator[tuple[Any, ...]]:
-    """`wanted` and `column` of the rows whose JSON may hold `text`, so that few need parsing."""
-    # LIKE ignores the case only of ASCII letters, and JSON writers may escape what is left out.
-    plain = max(re.findall(r"[ !#$(-.0-;=?-\[\]^`-~]*", text), key=len)[:200]
-    test, values = f"{column} LIKE ?", [f"%{plain}%"]
-    if len(plain) < 3 and not text.isascii():
-        test += (
-            f" AND (length({column}) < length(CAST({column} AS BLOB)) OR instr({column}, '\\u'))"
-        )
-    return database.execute(f"SELECT {wanted}, {column} FROM {table} WHERE {test}", values)
-
-
 @contextmanager
 def explained(file: Path) -> Iterator[None]:
     """Turn SQLite's errors about `file` into ones with a remedy."""
@@ -141,78 +87,47 @@ def explained(file: Path) -> Iterator[None]:
             raise ConflictError(f"{file} stayed locked", remedy) from error
         if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN):
             raise PermissionError(0, str(error), str(file)) from error
-        remedy = "Use the same release of the agent on both machines, and `runsync check` the home."
-        if code != sqlite3.SQLITE_CONSTRAINT:
-            remedy = "Run `runsync check` on its folder."
-        raise NotResumableError(f"{file} does not fit the session: {error}", remedy) from error
+        message, remedy = f"{file} cannot be used: {error}", "Run `runsync check` on its folder."
+        if code == sqlite3.SQLITE_CONSTRAINT:
+            message = f"the session's rows do not fit {file}: {error}"
+            remedy = "Start the same release of the agent on both machines, and export it again."
+        raise NotResumableError(message, remedy) from error
+
+
+def read_if_there(file: Path, read: Callable[[Database], Answer]) -> Answer | None:
+    with explained(file):
+        return read_consistently(file, read) if os.path.lexists(file) else None
+
+
+def versions_of(rows: Iterable[tuple[Any, ...]]) -> dict[str, str]:
+    """Each row has an id, a parent, a time, and then whatever else changes with the session."""
+    listed = [row for row in rows if isinstance(row[0], str)]
+    tops = top_sessions({row[0]: row[1] for row in listed})
+    listed.sort(key=lambda row: as_count(row[2]), reverse=True)
+    tokens = {row[0]: 0 for row in listed if row[1] is None}
+    for row in (row for row in listed if row[0] in tops):
+        tokens[tops[row[0]]] = zlib.crc32(ascii(row).encode(), tokens[tops[row[0]]])
+    return {name: f"{token:x}" for name, token in tokens.items()}
 
 
 def no_such_session(file: Path, session: str) -> NotFoundError:
     return NotFoundError(f"{file} has no session {session}", "List them with `runsync sessions`.")
 
 
-def plain_schema(database: Database) -> list[str]:
-    """The statements for tables and then indexes. Triggers and views are code, and are left out."""
-    query = (
-        "SELECT sql FROM sqlite_master WHERE type IN ('table', 'index') AND rootpage > 0 "
-        "AND sql NOT NULL AND name NOT LIKE 'sqlite!_%' ESCAPE '!' ORDER BY type DESC, rowid"
-    )
-    return [statement for (statement,) in database.execute(query)]
-
-
-@contextmanager
-def new_database(file: Path, schema: Iterable[str]) -> Iterator[Database]:
-    """A private file in which no other row ever was, so its free pages hold nothing."""
-
-    def only_declare(action: int, _: str | None, name: str | None, *__: str | None) -> int:
-        is_large = action == sqlite3.SQLITE_FUNCTION and name in _MAKES_LARGE_VALUES
-        return sqlite3.SQLITE_DENY if is_large or action == sqlite3.SQLITE_SELECT else 0
-
-    make_folders(file.parent)
-    file.unlink(missing_ok=True)
-    write_new(file, [], durable=False)
-    with closing(sqlite3.connect(uri(file, "mode=rw"), uri=True, isolation_level=None)) as database:
-        database.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; BEGIN")
-        database.set_authorizer(only_declare)
-        for statement in schema:
-            database.execute(statement)
-        database.set_authorizer(None)
-        yield database
-        database.execute("COMMIT")
-
-
-def copy_rows(
-    source: Database, target: Database, table: Table, owners: Iterable[str], *, gaps: bool = False
-) -> None:
-    """`gaps` skips a rowid just where the source lost a row, which is how the rules see a loss."""
-    before, number = None, 0
-    for rowid, row in _read(source, table.name, _rowids(source, table, owners)):
-        is_gap = gaps and before is not None and has_deleted_rows(source, table.name, before, rowid)
-        before, number = rowid, number + 1 + is_gap
-        insert(target, table.name, row | {"rowid": number} if gaps else row)
-
-
-def copy_table(source: Database, target: Database, table: str) -> None:
-    if table in table_names(source):
-        rowids = [rowid for (rowid,) in source.execute(f"SELECT rowid FROM {quoted(table)}")]
-        for _, row in _read(source, table, sorted(rowids)):
-            insert(target, table, row)
-
-
 class Step(NamedTuple):
     """A row of history, as far as two copies of it are compared."""
 
     content: bytes
-    unfinished_at: int | None  # when it last changed, if the agent was still writing it
+    progress: int | None  # set while the agent is still writing the row, and rises as it does
 
     @classmethod
-    def of(cls, content: object, unfinished_at: int | None = None) -> "Step":
-        return cls(blake3(ascii(content).encode()).digest(16), unfinished_at)
+    def of(cls, content: object, progress: int | None = None) -> "Step":
+        return cls(blake3(ascii(content).encode()).digest(16), progress)
 
     def is_in(self, other: "Step | None") -> bool:
-        if other is None or other == self or self.unfinished_at is None:
+        if other is None or other == self or self.progress is None:
             return other is not None and other.content == self.content
-        is_later = other.unfinished_at is None or other.unfinished_at > self.unfinished_at
+        is_later = other.progress is None or other.progress > self.progress
         return is_later or other.content == self.content
 
 
@@ -231,6 +146,7 @@ class Plan(NamedTuple):
     session: str
     names: dict[str, str]  # the new id of each row, if the session is a fork here
     here: Row | None  # the session's row in the home
+    notes: tuple[str, ...] = ()
 
     @property
     def writes(self) -> bool:
@@ -256,8 +172,8 @@ class RowMerge(ABC):
     def renamed(self, row: Row, names: Mapping[str, str]) -> Row: ...
 
     @abstractmethod
-    def arriving(self, table: Table, row: Row, here: Row | None) -> Row:
-        """The row to write. `here` is the row with its key that it replaces."""
+    def arriving(self, table: Table, row: Row, here: Row | None, plan: Plan) -> Row | None:
+        """The row to write; None leaves out one of `state`. `here` is the row that it replaces."""
 
     @abstractmethod
     def schema(self) -> list[str]:
@@ -281,13 +197,16 @@ class RowMerge(ABC):
             else:
                 with Scratch() as scratch, new_database(scratch.new_file(), self.schema()) as empty:
                     plan = self._plan(empty)
+            # Probing drops this process's own locks, so it cannot wait for the transaction.
+            users = _users_of(file.resolve())
+            self._refuse_if_open(plan, users)
             if dry_run:
                 return plan
             make_folders(file.parent)
             with Scratch(file.parent) as scratch:  # entering removes what a killed import left
                 if not plan.writes or (not exists and self._create(file, plan, scratch)):
                     return plan
-                return self._update(file, scratch)
+                return self._update(file, scratch, users)
 
     def _create(self, file: Path, plan: Plan, scratch: Scratch) -> bool:
         """False if the agent created its database meanwhile."""
@@ -302,7 +221,7 @@ class RowMerge(ABC):
         flush_path(file.parent)
         return True
 
-    def _update(self, file: Path, scratch: Scratch) -> Plan:
+    def _update(self, file: Path, scratch: Scratch, users: list[Writer]) -> Plan:
         address, wait = uri(file, "mode=rw"), _LOCK_WAIT_SECONDS
         with closing(sqlite3.connect(address, wait, uri=True, isolation_level=None)) as database:
             # With foreign keys on, replacing a session's row would delete all that refers to it.
@@ -311,10 +230,21 @@ class RowMerge(ABC):
                 "BEGIN IMMEDIATE"
             )
             if (plan := self._plan(database)).writes:  # the agent may have written meanwhile
+                self._refuse_if_open(plan, users)
                 self.prepare(database, scratch, is_new=False)
                 self._write(database, plan)
                 database.execute("COMMIT")
             return plan
+
+    def _refuse_if_open(self, plan: Plan, users: list[Writer]) -> None:
+        if plan.outcome != "extended" or plan.here is None:
+            return
+        column, per_second = self.layout.created
+        ours = [plan.names.get(each, each) for each in self.family]
+        for user in users:
+            if not _is_in_another_session(user.pid, ours, as_count(plan.here[column]) / per_second):
+                message = f"the session {plan.session} may be open in {user}, which has {user.path}"
+                raise ConflictError(message, "Stop that program, then import the session again.")
 
     def _incoming(self, table: Table, names: Mapping[str, str]) -> Iterator[Row]:
         rows = rows_of(self.source, table, self.family)
@@ -335,14 +265,24 @@ class RowMerge(ABC):
         forks = ({old: self.new_id(old, n) for old in ids} if n else {} for n in count())
         plan = next(filter(None, (self._plan_as(database, names) for names in forks)))
         self.admit(database, plan)
-        return plan
+        return plan._replace(notes=self._unplaced(database)) if plan.writes else plan
+
+    def _unplaced(self, database: Database) -> tuple[str, ...]:
+        """Name the values that an older release's database has no column for."""
+        lost: set[str] = set()
+        for table in self.layout.tables:
+            if absent := column_names(self.source, table.name) - column_names(database, table.name):
+                rows = self._incoming(table, {})
+                lost.update(f"{table.name}.{name}" for row in rows for name in absent if row[name])
+        names = as_fact(", ".join(sorted(lost)))
+        return (f"The database here is older and has no place for {names}.",) if lost else ()
 
     def _plan_as(self, database: Database, names: dict[str, str]) -> Plan | None:
         """None if these ids are taken, by other sessions or by a copy that went another way."""
         session = names.get(self.session, self.session)
         family = family_of(database, self.layout, session)
         here = top_row(database, self.layout, session)
-        if here is None and _rowids(database, self.layout.sessions, [session]):
+        if here is None and rowids_of(database, self.layout.sessions, [session]):
             return None
         if any(self._is_taken(database, table, names, set(family)) for table in self.layout.tables):
             return None
@@ -353,10 +293,13 @@ class RowMerge(ABC):
         return Plan(outcome, session, names, here) if here and outcome != "forked" else None
 
     def _is_taken(
-        self, database: Database, table: Table, names: Mapping[str, str], ours: Collection[str]
+        self, database: Database, table: Table, names: Mapping[str, str], ours: set[str]
     ) -> bool:
-        if _rowids(database, table, {names.get(each, each) for each in self.family} - set(ours)):
+        new = {names.get(each, each) for each in self.family} - ours
+        # State without a session, such as a counter, was left by one that the user deleted.
+        if table not in self.layout.state and rowids_of(database, table, new):
             return True
+        ours = ours | new
         if "id" not in column_names(database, table.name):
             return False
         query = f"SELECT {table.owner} FROM {table.name} WHERE id = ?"
@@ -379,12 +322,12 @@ class RowMerge(ABC):
             )
             columns = column_names(database, table.name)
             for row in self._incoming(table, plan.names) if columns else ():
-                arriving = self.arriving(table, row, old.get(_key(table, row)))
-                insert(database, table.name, {n: v for n, v in arriving.items() if n in columns})
+                if arriving := self.arriving(table, row, old.get(_key(table, row)), plan):
+                    insert(database, table.name, _only(columns, arriving))
 
     def _take_out(self, database: Database, table: Table, family: list[str]) -> dict[Any, Row]:
         old = {_key(table, row): row for row in rows_of(database, table, family)}
-        for rowid in _rowids(database, table, family):
+        for rowid in rowids_of(database, table, family):
             database.execute(f"DELETE FROM {table.name} WHERE rowid = ?", [rowid])
         return old
 
@@ -393,18 +336,42 @@ class RowMerge(ABC):
     ) -> None:
         """Rows keep their rowids, as the rules would take a gap among them for a lost message."""
         columns, appended = column_names(database, table.name), set()
-        rows = _read(database, table.name, _rowids(database, table, family))
+        rows = rows_at(database, table.name, rowids_of(database, table, family))
         old = {_key(table, row): (rowid, self.step(table, row)) for rowid, row in rows}
         for row in self._incoming(table, plan.names):
             rowid, step = old.get(_key(table, row), (None, None))
             is_in_order = row[table.owner] not in appended
             if is_in_order and step == self.step(table, row):
                 continue
-            values = {n: v for n, v in self.arriving(table, row, None).items() if n in columns}
+            values = _only(columns, self.arriving(table, row, None, plan) or {})
             database.execute(f"DELETE FROM {table.name} WHERE rowid = ?", [rowid])
             if rowid is None:
                 appended.add(row[table.owner])
             insert(database, table.name, values | {"rowid": rowid if is_in_order else None})
+
+
+def _users_of(file: Path) -> list[Writer]:
+    if (holder := lock_holder(file)) is None:
+        return []
+    pids = {holder, *(writer.pid for writer in writers_under(file))}
+    return [Writer(pid, str(file)) for pid in sorted(pids)]
+
+
+def _is_in_another_session(pid: int, family: list[str], created: float) -> bool:
+    """Only the `run` command keeps to one session. A terminal or a server can open any."""
+    words = arguments_of(pid)[1:] if pid > 0 else []
+    line = " ".join(words)
+    if words[:1] != ["run"] or any(each in line for each in family):
+        return False
+    if re.search(r" (?:--session|-s)[ =](?:ses_\w{26}|[0-9a-f-]{36})(?: |$)", line):
+        return True
+    started = started_at(pid)
+    is_new = not re.search(r" (?:--session|--continue|-[a-zA-Z]*[scC])", line)
+    return is_new and started is not None and created < started - _CLOCK_SLACK_SECONDS
+
+
+def _only(columns: Collection[str], row: Row) -> Row:
+    return {name: value for name, value in row.items() if name in columns}
 
 
 def _key(table: Table, row: Row) -> tuple[Any, ...]:

@@ -1,10 +1,24 @@
-"""Compare a run's sessions with those in its last resumable manifest."""
+"""Describe a run's sessions, and compare them with those in its last resumable manifest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Inspection
 from manifests.model.manifest import Header
+
+
+def moment(seconds: float) -> datetime | None:
+    """None for a time that is unset, or that only a damaged row could have."""
+    return datetime.fromtimestamp(seconds, UTC) if 0 < seconds < 2**37 else None
+
+
+def top_sessions(parents: Mapping[str, str | None]) -> dict[str, str]:
+    """Map each session and sub-agent to the session that a user resumes, if that still exists."""
+    tops = {name: name for name, parent in parents.items() if parent is None}
+    while found := {n: tops[p] for n, p in parents.items() if n not in tops and p in tops and p}:
+        tops |= found
+    return tops
 
 
 def progress_mark(session: str) -> str:

@@ -1,5 +1,6 @@
 """Detect opencode's data folder."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -34,10 +35,27 @@ def is_opencode(directory: Path, paths: Collection[str]) -> bool:
     return any(matches("|".join(_SIGNS), path) for path in likely) or directory == data_folder()
 
 
+def database_in(folder: Path) -> Path:
+    """The file that opencode uses in a data folder. It may not exist."""
+    if (named := os.environ.get("OPENCODE_DB")) and home() == folder.resolve():
+        return folder / os.path.basename(named)
+    others = (file for file in folder.glob("opencode-*.db") if matches(ANY_DATABASE, file.name))
+    usual = folder / DATABASE
+    return usual if os.path.lexists(usual) else min(others, default=usual)
+
+
+def home() -> Path:
+    """The data folder, unless OPENCODE_DB puts the database elsewhere."""
+    named = os.environ.get("OPENCODE_DB", "")
+    return Path(named).parent.resolve() if os.path.isabs(named) else data_folder()
+
+
 SPEC = AgentSpec(
     "Opencode",
     is_opencode,
     run_markers=("log/opencode.log", "snapshot/*/*/HEAD", "storage/session/*/*"),
     nested_markers=(f"{FOLDER}/",),
+    homes=lambda: [home()],
+    moves_sessions=True,
     login_names=("auth.json", "mcp-auth.json", "opencode"),
 )

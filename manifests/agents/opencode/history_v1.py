@@ -90,5 +90,7 @@ def _read_parts(
             if (data := session.parsed(stored, f"part {name}")) is not None:
                 session.note_type(data.get("type"), _PARTS, f"part {name}")
                 session.rows += as_text(data.get("type")) not in _NOT_SENT
+                if not (session.first_prompt or data.get("synthetic")):
+                    session.first_prompt = as_text(data.get("text"))[:200]
                 status = as_dict(data.get("state")).get("status")
                 session.in_tool_call |= status in ("pending", "running")

@@ -59,6 +59,8 @@ def _read_messages(database: sqlite3.Connection, session: Conversation) -> None:
         session.rows += kind != "idle"
         session.messages += kind in ("user", "assistant")
         content, events = dicts_in(data.get("content")), 1
+        if kind == "user" and not session.first_prompt:
+            session.first_prompt = as_text(data.get("text"))[:200]
         if kind == "assistant":
             model = as_dict(data.get("model"))
             session.provider = as_text(model.get("providerID"))

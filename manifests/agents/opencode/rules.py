@@ -1,18 +1,18 @@
 """opencode: the sessions of all projects in `opencode.db`, in its data folder."""
 
 import os
-import re
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from manifests.agents.kit.detection import matches, matches_any
 from manifests.agents.kit.home import needs_pull
 from manifests.agents.kit.installed import installed_version
-from manifests.agents.kit.sessions import gone_sessions
+from manifests.agents.kit.sessions import gone_sessions, moment, top_sessions
 from manifests.agents.opencode import history_v1, history_v2, paths, progress, schema
 from manifests.agents.opencode.detect import ANY_DATABASE, DATABASE, FOLDER, data_folder
-from manifests.agents.opencode.schema import ONE, TWO
+from manifests.agents.opencode.schema import ONE, TWO, release
 from manifests.agents.opencode.sessions import Conversation, read_conversations
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
@@ -94,7 +94,7 @@ class Opencode(Agent):
             elif folder and view.path_map(folder) != folder:
                 message = f"opencode still looks for the session's project in {folder}"
                 findings.append(needs_pull(message, session=session.id))
-        if installed := _release(self.installed_version() or ""):
+        if installed := release(self.installed_version() or ""):
             findings += _other_line(database, header, installed[0])
         return findings
 
@@ -104,16 +104,11 @@ class Opencode(Agent):
     def resume_command(self, directory: Path, header: Header, session: str | None) -> str | None:
         if (chosen := select_session(header.sessions, session)) is None:
             return None
-        path, setting, words = _database_path(header.databases), "", ["opencode"]
-        if path != DATABASE or (directory != data_folder() and directory.name != FOLDER):
-            setting = f"OPENCODE_DB={command(directory / path)} "
-        elif directory != data_folder():
-            setting = f"XDG_DATA_HOME={command(directory.parent)} "
-        if setting and progress.time_in(TWO, chosen.id, header.marks) is not None:
-            words.append("--standalone")  # a running service would use its own database
-        folder = header.workdirs.get(_workdir_key(chosen.id))
-        start = f"{command('cd', folder)} && " if folder else ""
-        return start + setting + command(*words, f"--session={chosen.id}")
+        is_two = progress.time_in(TWO, chosen.id, header.marks) is not None
+        folder = header.workdirs.get(_workdir_key(chosen.id), "")
+        return command_for(
+            directory / _database_path(header.databases), chosen.id, folder, is_two=is_two
+        )
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         return paths.moved(cwd, header, to)
@@ -125,6 +120,18 @@ class Opencode(Agent):
         paths.repoint(adaptation, _database_path(adaptation.view.entries))
 
 
+def command_for(file: Path, session: str, folder: str, *, is_two: bool) -> str:
+    directory, setting, words = file.parent, "", ["opencode"]
+    if file.name != DATABASE or (directory != data_folder() and directory.name != FOLDER):
+        setting = f"OPENCODE_DB={command(file)} "
+    elif directory != data_folder():
+        setting = f"XDG_DATA_HOME={command(directory.parent)} "
+    if setting and is_two:
+        words.append("--standalone")  # a running service would use its own database
+    start = f"{command('cd', folder)} && " if folder else ""
+    return start + setting + command(*words, f"--session={session}")
+
+
 def _database_path(known: Collection[str]) -> str:
     others = (path for path in known if path.startswith(FOLDER) and matches(ANY_DATABASE, path))
     return DATABASE if DATABASE in known else min(others, default=DATABASE)
@@ -132,12 +139,6 @@ def _database_path(known: Collection[str]) -> str:
 
 def _workdir_key(session: str) -> str:
     return f"session:{session}"
-
-
-def _release(version: str) -> list[int]:
-    """Empty for a build from source or a preview, which reports 0.0.0 or no number."""
-    numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
-    return numbers if any(numbers) else []
 
 
 def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
@@ -177,16 +178,26 @@ def _inspect_sessions(found: list[Conversation], path: str) -> Inspection:
         inspection.findings += _findings_of(each, current, path)
     for each in (each for each in found if not each.parent):
         inspection.marks |= progress.marks_of(each)
+    sizes = Counter[str]()
+    for name, top in top_sessions({n: each.parent or None for n, each in current.items()}).items():
+        sizes[top] += current[name].size
     for each in listed:
         status = "in a tool call" if each.in_tool_call else "suspended" * each.is_suspended
-        title = as_fact(each.title, 100)
         inspection.sessions += [
-            Session(id=each.id, title=title, status=status, items=each.messages)
+            Session(
+                id=each.id,
+                title=as_fact(each.display_title, 100),
+                status=status,
+                items=each.messages,
+                project=each.directory,
+                updated=moment(each.updated / 1000),
+                size=sizes[each.id],
+            )
         ]
         if each.directory:
             inspection.workdirs[_workdir_key(each.id)] = each.directory
-    wrote = _release(version := str(inspection.facts.get("version", "")))[:2]
-    if _release(ONE.tested)[:2] < wrote < [TWO.major]:  # `tested_version` covers only 2.x
+    wrote = release(version := str(inspection.facts.get("version", "")))[:2]
+    if release(ONE.tested)[:2] < wrote < [TWO.major]:  # `tested_version` covers only 2.x
         message = f"opencode {version} wrote this run, and the rules were tested up to {ONE.tested}"
         inspection.findings.append(finding("version-newer", message))
     return inspection
@@ -222,7 +233,7 @@ def _facts(listed: list[Conversation]) -> dict[str, Fact]:
         "provider": next((each.provider for each in listed if each.model), ""),
         "model": next((each.model for each in listed if each.model), ""),
         # A session records the release that created it.
-        "version": max((each.version for each in listed), key=_release),
+        "version": max((each.version for each in listed), key=release),
     }
     return {name: value for name, value in facts.items() if value != ""}
 
@@ -230,7 +241,7 @@ def _facts(listed: list[Conversation]) -> dict[str, Fact]:
 def _other_line(database: sqlite3.Connection, header: Header, installed: int) -> Iterable[Finding]:
     """Sessions whose latest turns are in tables that the installed line does not read."""
     ours, theirs = (ONE, TWO) if installed == ONE.major else (TWO, ONE)
-    if ours is TWO and not _is_converted(database):
+    if ours is TWO and not schema.is_converted(database):
         return
     for session in header.sessions:
         here, there = (progress.time_in(line, session.id, header.marks) for line in (ours, theirs))
@@ -239,8 +250,3 @@ def _other_line(database: sqlite3.Connection, header: Header, installed: int) ->
             message += " is installed here"
             remedy = f"Install opencode {theirs.major}.x."
             yield finding("agent-unfit", message, session=session.id, remedy=remedy)
-
-
-def _is_converted(database: sqlite3.Connection) -> bool:
-    query = "SELECT 1 FROM kv WHERE key = 'migration.v1-v2' AND instr(value, 'completed')"
-    return "kv" in table_names(database) and bool(database.execute(query).fetchone())

@@ -1,12 +1,13 @@
 """opencode's two release lines, and whether a database's migrations match its tables."""
 
+import re
 import sqlite3
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, count
-from manifests.sqlite.health import column_names
+from manifests.sqlite.health import column_names, table_names
 
 
 class Line(NamedTuple):
@@ -18,13 +19,40 @@ class Line(NamedTuple):
     history: tuple[str, ...]  # the other tables without which it cannot load a session
     last_migration: str
     migrations: int  # how many there are up to that one
+    schema_hash: str  # of the tables, indexes and migrations in a database that `tested` created
 
 
-ONE = Line(1, "1.19.5", "session", ("message", "part"), "20260622202450_simplify_session_input", 38)
-TWO = Line(
-    2, "2.2.5", "session_v2", ("session_message", "event_sequence"), "20261030054400_job", 59
+ONE = Line(
+    1,
+    "1.19.5",
+    "session",
+    ("message", "part"),
+    "20260622202450_simplify_session_input",
+    38,
+    "fb8d769ba8363867a7161f96af32134d4edcfcbea2f1252dfa97ead2f0948e01",
 )
+TWO = Line(
+    2,
+    "2.2.5",
+    "session_v2",
+    ("session_message", "event_sequence"),
+    "20261030054400_job",
+    59,
+    "c76b0d93919423aac3d77864b0f15cfd97b28eeaf69d0161cc87e9c43a6893a1",
+)
+CONVERSION = "migration.v1-v2"  # the key in `kv` that records how far it got
 _MADE_BY_LAST_MIGRATION = "job"
+
+
+def release(version: str) -> list[int]:
+    """Empty for a build from source or a preview, which reports 0.0.0 or no number."""
+    numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
+    return numbers if any(numbers) else []
+
+
+def is_converted(database: sqlite3.Connection) -> bool:
+    query = f"SELECT 1 FROM kv WHERE key = '{CONVERSION}' AND instr(value, 'completed')"
+    return "kv" in table_names(database) and bool(database.execute(query).fetchone())
 
 
 def lines_in(tables: Collection[str]) -> list[Line]:

@@ -29,16 +29,25 @@ class Conversation:
     counter: int | None  # the number of its last event
     messages: int = 0
     rows: int = 0  # the messages and parts that can reach the model
+    size: int = 0
+    first_prompt: str = ""
     provider: str = ""
     model: str = ""
     in_tool_call: bool = False
     problems: dict[str, str] = field(default_factory=dict)  # the first message for each code
+
+    @property
+    def display_title(self) -> str:
+        """1.x has a placeholder until a model has named the session."""
+        is_named = self.title and not self.title.startswith("New session - ")
+        return self.title if is_named else self.first_prompt or self.title
 
     def report(self, code: str, message: str) -> None:
         self.problems.setdefault(code, message)
 
     def parsed(self, stored: bytes | None, what: str) -> dict[str, Any] | None:
         """A row's JSON object. opencode fails on the whole session if one is unreadable."""
+        self.size += len(stored or b"")
         try:
             if isinstance(value := _decode((stored or b"").decode()), dict):
                 return value
