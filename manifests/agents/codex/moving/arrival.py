@@ -19,7 +19,7 @@ from manifests.agents.codex.moving.settings import Ending
 from manifests.agents.codex.moving.survey import Survey
 from manifests.agents.kit.json_values import as_count, as_text
 from manifests.agents.kit.session_files import add_files, blocks_of, listed
-from manifests.agents.kit.session_rows import Row, Table
+from manifests.sqlite.rows import Row, Table
 from manifests.system.disk import flush, flush_path, make_folders, open_private
 
 # Not a pin, section, project, account or parent, which would tie the thread to others here.

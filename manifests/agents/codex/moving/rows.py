@@ -8,9 +8,10 @@ from typing import Any
 
 from manifests.agents.codex.databases import Position
 from manifests.agents.kit.json_values import as_count
-from manifests.agents.kit.session_rows import Row, Table, explained, insert, new_database, rows_of
+from manifests.agents.kit.session_rows import explained
 from manifests.sqlite.health import column_names, quoted, table_names, uri
 from manifests.sqlite.live import read_consistently
+from manifests.sqlite.rows import Row, Table, insert, new_database, rows_of
 
 GOALS = "goals_1.sqlite"
 THREADS = Table("threads", "id")
