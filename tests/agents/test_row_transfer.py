@@ -189,6 +189,17 @@ def test_versions_and_search(pair):
         assert transfer.search(laptop.home, text) == set()
 
 
+@pytest.mark.parametrize("pair", ["crush"], indirect=True)
+def test_a_view_in_place_of_a_table_is_never_run(pair):
+    laptop, _ = pair
+    endless = "WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT m.* FROM n, m"
+    sql(laptop.database, f"ALTER TABLE sessions RENAME TO m; CREATE VIEW sessions AS {endless}")
+    with pytest.raises(NotResumableError, match="cannot be used"):
+        table.transfer("crush").versions(laptop.home)
+    with pytest.raises(NotFoundError):
+        laptop.extract()
+
+
 def test_a_home_without_a_database_gets_no_code_from_the_file(pair):
     laptop, server = pair
     shutil.rmtree(server.home.path)
@@ -337,7 +348,7 @@ def test_nothing_arrives_that_would_run_by_itself_or_reach_other_sessions(pair):
         UPDATE instruction_blob SET value = '"planted"'""",
     )
     sql(server.database, "DELETE FROM instruction_state; DELETE FROM instruction_blob")
-    assert "Left out 1 queued prompt" in server.merge(laptop.extract()).notes[0]
+    assert "left out 1 queued prompt" in server.merge(laptop.extract()).notes[0]
     assert server.judged()[session].status == ""
     assert query(server.database, "SELECT data FROM blob") == [(b"picture",)]
     assert not [row for row in dump(server.database) if "planted" in row or "msg_q" in row]

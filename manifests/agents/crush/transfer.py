@@ -115,7 +115,7 @@ class CrushTransfer(SessionTransfer):
         words, notes = ["crush"], list(plan.notes)
         if machine.is_older_than(machine.TAKES_SESSION_FLAG):
             title = as_text((plan.here or {}).get("title")) or _title(row, plan)
-            notes.append(f'In Crush, press ctrl+s and choose "{as_fact(title, 100)}".')
+            notes.append(f'in Crush, press ctrl+s and choose "{as_fact(title, 100)}"')
         else:
             words.append(f"--session={plan.session}")
         if file.parent != to.project / FOLDER:
@@ -146,7 +146,8 @@ class _Merge(RowMerge):
     def arriving(self, table: Table, row: Row, here: Row | None, plan: Plan) -> Row:
         if table is _SESSIONS and row["id"] == plan.session:
             return row | {"title": _title(row, plan)}
-        return row | {"path": self._move(as_text(row["path"]))} if table is _FILES else row
+        has_path = table is _FILES and isinstance(row["path"], str)
+        return row | {"path": self._move(row["path"])} if has_path else row
 
     def schema(self) -> list[str]:
         return schema.new_schema()

@@ -95,8 +95,14 @@ def explained(file: Path) -> Iterator[None]:
 
 
 def read_if_there(file: Path, read: Callable[[Database], Answer]) -> Answer | None:
+    """A view in place of a table is an error, because its query might never end."""
+
+    def read_tables(database: Database) -> Answer:
+        database.set_authorizer(lambda *about: sqlite3.SQLITE_DENY if about[4] else 0)
+        return read(database)
+
     with explained(file):
-        return read_consistently(file, read) if os.path.lexists(file) else None
+        return read_consistently(file, read_tables) if os.path.lexists(file) else None
 
 
 def versions_of(rows: Iterable[tuple[Any, ...]]) -> dict[str, str]:
@@ -275,7 +281,7 @@ class RowMerge(ABC):
                 rows = self._incoming(table, {})
                 lost.update(f"{table.name}.{name}" for row in rows for name in absent if row[name])
         names = as_fact(", ".join(sorted(lost)))
-        return (f"The database here is older and has no place for {names}.",) if lost else ()
+        return (f"the database here is older, and has no place for {names}",) if lost else ()
 
     def _plan_as(self, database: Database, names: dict[str, str]) -> Plan | None:
         """None if these ids are taken, by other sessions or by a copy that went another way."""

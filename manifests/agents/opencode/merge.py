@@ -67,7 +67,7 @@ class Merge(RowMerge):
         for table, noun in layouts.WAITING_WORK.items():
             rows = rows_of(self.source, table, self.family)
             if number := sum(row.get("promoted_seq") is None for row in rows):
-                yield f"Left out {count(number, noun)}, which opencode would run by itself."
+                yield f"left out {count(number, noun)}, which opencode would run by itself"
 
     def step(self, table: Table, row: Row) -> Step:
         text = OUTPUT_FILE.sub(r"\g<label>", as_text(row["data"]))

@@ -97,10 +97,10 @@ class OpencodeTransfer(SessionTransfer):
             notes += merge.left_out() if plan.writes else ()
         folder = str(to.project)
         if plan.writes and permissions:
-            notes.append("Those permissions were left out, so this machine's settings apply.")
+            notes.append("the session's permissions were left out, so this machine's apply")
         elif plan.here and not plan.writes and plan.here["directory"] != str(project.directory):
             folder = as_path(plan.here["directory"]) or folder
-            notes.append(f"The copy here stays in its project, {folder}.")
+            notes.append(f"the copy here stays in its project, {folder}")
         resume = command_for(file, plan.session, folder, is_two=line is TWO)
         return Merged(plan.outcome, plan.session, resume, tuple(permissions), tuple(notes))
 
