@@ -151,6 +151,40 @@ def test_backup_does_not_split_it_into_subfolders(agent, sample, user, store, mo
     assert not store.exists()
 
 
+def test_history_behind_a_link_is_never_resumable(agent, sample, user, tmp_path):
+    history = (
+        sample.history.relative_to(sample.run) if sample.run in sample.history.parents else None
+    )
+    for path in (history, *history.parents[:-1]) if history else ():
+        place = sample.run / path
+        place.symlink_to(place.rename(tmp_path / "disk"))
+        assert not runsync.push(sample.run, f"memory://{uuid.uuid4()}", agent=agent).resumable
+        place.unlink()
+        (tmp_path / "disk").rename(place)
+        shutil.rmtree(sample.run / ".runsync")
+    assert runsync.check(sample.run).resumable
+
+
+@pytest.mark.parametrize(
+    ("agent", "top", "own", "link"),
+    [
+        ("gemini", ".", "tmp/project", "tmp/other"),
+        ("gemini", ".", "tmp/project/chats", "tmp/other/chats"),
+        ("gemini", "tmp", "project", "other"),
+        ("adk", "..", "notes", "two"),
+        ("adk", "..", "notes/.adk", "two/.adk"),
+        ("codex", ".", "sessions", "archived_sessions"),
+        ("archon", ".", "workspaces/acme", "workspaces/other"),
+    ],
+)
+def test_more_sessions_behind_a_link_block(agent, sample, store, tmp_path, top, own, link):
+    run = (sample.run / top).resolve()
+    (run / link).parent.mkdir(exist_ok=True)
+    (run / link).symlink_to(copy_run(run / own, tmp_path / "disk"))
+    assert blocking(runsync.push(run, store)) == {"link-outside"}
+    assert runsync.push(run, store, exclude=[f"/{link}"]).resumable
+
+
 def test_lost_history_is_noticed(sample):
     assert runsync.manifest(sample.run).resumable
     sample.forget()

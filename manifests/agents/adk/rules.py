@@ -1,5 +1,6 @@
 """Google ADK: `AGENT/.adk/session.db` and its artifacts, or a database that the user named."""
 
+import os
 import posixpath
 import re
 from collections import Counter
@@ -11,8 +12,13 @@ from manifests.agents.adk import machine
 from manifests.agents.adk.artifacts import Artifacts, changed_versions, is_in_version
 from manifests.agents.adk.detect import DATABASE, FOLDER, has_adk_tables, is_dotenv
 from manifests.agents.adk.store import Key, Stored, read_store, uses_sqlalchemy
-from manifests.agents.kit.detection import matches_any
-from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
+from manifests.agents.kit.detection import matches, matches_any
+from manifests.agents.kit.sessions import (
+    gone_sessions,
+    links_to_sessions,
+    lost_history,
+    progress_mark,
+)
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact, count
 from manifests.contract.agent import Agent, Inspection
@@ -112,6 +118,15 @@ class Adk(Agent):
                 message = f"no longer holds sessions{self.without_database}"
                 findings.append(finding("database-missing", message, path))
         return findings
+
+    def inspect_origin(self, view: RunView) -> list[Finding]:
+        def can_hold_sessions(link: str) -> bool:
+            is_own = matches(
+                r"(?:.*/)?\.adk(?:/artifacts(?:/.*)?)?", f"{view.directory.name}/{link}"
+            )
+            return is_own or os.path.exists(view.location(f"{link}/{FOLDER}/{DATABASE}"))
+
+        return links_to_sessions(view, self, can_hold_sessions)
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         findings, keys = list[Finding](), _keys(header.marks)

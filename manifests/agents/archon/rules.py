@@ -34,6 +34,7 @@ from manifests.agents.kit.detection import GIT_FILES, matches_any, provider_home
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_path
 from manifests.agents.kit.project_folders import folder_renamer
+from manifests.agents.kit.sessions import links_to_sessions
 from manifests.base.errors import UsageError
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command
@@ -45,6 +46,12 @@ from manifests.sqlite.live import read_consistently
 
 _is_login = matches_any(
     [r"\.env", "credential-key", r".+/\.archon/\.env", r".+/(?:codex|pi)-home/auth\.json"]
+)
+_can_hold_runs = matches_any(
+    [
+        r"workspaces(?:/[^/]+){0,2}",
+        rf"workspaces/[^/]+/[^/]+/(?:artifacts|{SOURCE})(?:/runs(?:/[^/]+)?)?",
+    ]
 )
 _is_needed = matches_any(
     [
@@ -155,7 +162,8 @@ class Archon(Agent):
             return [finding("session-unchecked", message, remedy=remedy)]
         if DATABASE not in view.entries:
             return [finding("database-missing", "the session database is missing", DATABASE)]
-        return check_place(rows) if (rows := Rows.of(view)) else []
+        links = links_to_sessions(view, self, _can_hold_runs)
+        return links + (check_place(rows) if (rows := Rows.of(view)) else [])
 
     def commits(self, view: RunView, earlier: Mapping[str, str]) -> dict[str, str]:
         return branch_tips(rows, earlier) if (rows := Rows.of(view)) else {}

@@ -17,7 +17,13 @@ from manifests.agents.crush.sessions import (
     read_conversations,
 )
 from manifests.agents.kit.json_values import as_dict, as_text, load_json
-from manifests.agents.kit.sessions import gone_sessions, lost_history, moment, progress_mark
+from manifests.agents.kit.sessions import (
+    gone_sessions,
+    links_to_sessions,
+    lost_history,
+    moment,
+    progress_mark,
+)
 from manifests.base.findings import Fact, Finding, Session, finding, select_session
 from manifests.base.text import as_fact, command, count
 from manifests.contract.agent import Agent, Inspection
@@ -78,6 +84,9 @@ class Crush(Agent):
             *lost_history(now, before.header, path, describe),
             *gone_sessions(now, before.header, path, consequence),
         ]
+
+    def inspect_origin(self, view: RunView) -> list[Finding]:
+        return links_to_sessions(view, self, lambda link: link == FOLDER)
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         path = _database_path(view.directory, view.entries)

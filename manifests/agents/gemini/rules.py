@@ -21,7 +21,12 @@ from manifests.agents.gemini.sessions import (
 from manifests.agents.kit.detection import GIT_FILES, matches, matches_any
 from manifests.agents.kit.home import cut_short
 from manifests.agents.kit.project_folders import folder_renamer, moved_project
-from manifests.agents.kit.sessions import gone_sessions, lost_history, progress_mark
+from manifests.agents.kit.sessions import (
+    gone_sessions,
+    links_to_sessions,
+    lost_history,
+    progress_mark,
+)
 from manifests.agents.kit.transcripts import as_time
 from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import as_fact
@@ -45,6 +50,14 @@ _is_needed = matches_any(
     [TRANSCRIPT, SUB_AGENT, rf"{CHATS}(?<=chats/)", r"(?:\.gemini/)?tmp/(?:[^/]+/\.project_root)?"]
 )
 _MACHINE_FILES = r"(?:\.gemini/)?(?:installation_id|projects\.json\.lock|tmp/bin/rg[^/]*)"
+# As paths that begin with the name of the run's own folder.
+_can_hold_sessions = matches_any(
+    [
+        r"[^/]+/\.gemini",
+        r"(?:[^/]+/(?:\.gemini/)?)?tmp(?:/(?!bin$)[^/]+)?",
+        r"(?:(?:[^/]+/)?(?:(?:\.gemini/)?tmp/)?[^/]+/)?chats(?:/[^/]+)?",
+    ]
+)
 _is_index = matches_any([r"(?:\.gemini/)?projects\.json"])
 _is_marker_in_home = matches_any([r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.project_root"])
 
@@ -102,6 +115,10 @@ class Gemini(Agent):
             *_older_documents(now, before.header),
             *gone_sessions(now, before.header, None, "Gemini CLI deletes old sessions by itself"),
         ]
+
+    def inspect_origin(self, view: RunView) -> list[Finding]:
+        top = view.directory.name
+        return links_to_sessions(view, self, lambda link: _can_hold_sessions(f"{top}/{link}"))
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
         machine = Machine(view, header)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from manifests.agents.kit.detection import matches
 from manifests.agents.kit.provider import Provider
+from manifests.agents.kit.sessions import links_to_sessions
 from manifests.agents.kit.transcripts import Transcript, as_time
 from manifests.base.findings import Fact, Finding, Session, finding
 from manifests.base.text import as_fact, count
@@ -13,7 +14,7 @@ from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
 from manifests.model.paths import MAX_PATH_LENGTH
-from manifests.system.machine import is_read_only, relative_to
+from manifests.system.machine import is_read_only
 
 Rank = tuple[bool, float, int]  # whether a plain resume could pick it, its last time, its mtime
 
@@ -58,17 +59,7 @@ class ProviderHome(Agent):
         return matches(rf"(?:archived_)?{store}(?:/[^/]+){{0,{depth}}}", folder)
 
     def inspect_origin(self, view: RunView) -> list[Finding]:
-        """A link is stored as a link, so the sessions behind it would be in no snapshot."""
-        remedy = "Move the folder here; or push it as a run of its own, and --exclude the link."
-        message = "is a link to {}, so its sessions are neither checked nor stored"
-        return [
-            finding("link-outside", message.format(entry.target), path, remedy=remedy)
-            for path, entry in view.entries.items()
-            if entry.kind == "link"
-            and not self.needs(path)  # `judge_bytes` reports those
-            and self.can_hold_sessions(path)
-            and _hides_sessions(view, path)
-        ]
+        return links_to_sessions(view, self, self.can_hold_sessions)
 
     def inspect(self, view: RunView) -> Inspection:
         inspection, ranked = Inspection(), dict[str, tuple[Rank, Session]]()
@@ -158,17 +149,6 @@ def _copies_beside(session: str, longest: Transcript, copies: list[Transcript]) 
         for copy in copies
         if copy is not longest and os.path.dirname(copy.path) == os.path.dirname(longest.path)
     ]
-
-
-def _hides_sessions(view: RunView, link: str) -> bool:
-    """A link to nothing counts too, because its disk may only be unmounted."""
-    target = os.path.realpath(view.location(link))
-    if relative_to(target, str(view.directory)) is not None:
-        return False
-    return not os.path.exists(target) or (
-        os.path.isdir(target)
-        and (not os.access(target, os.R_OK) or any(names for _, _, names in os.walk(target)))
-    )
 
 
 def cut_short(reached: int, now: int) -> str:

@@ -1,11 +1,14 @@
-"""Describe a run's sessions, and compare them with those in its last resumable manifest."""
+"""Describe a run's sessions, and report those that it has lost or that a copy would lose."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 
 from manifests.base.findings import Finding, finding
-from manifests.contract.agent import Inspection
+from manifests.contract.agent import Agent, Inspection
+from manifests.contract.view import RunView
 from manifests.model.manifest import Header
+from manifests.system.machine import relative_to
 
 
 def moment(seconds: float) -> datetime | None:
@@ -57,3 +60,30 @@ def gone_sessions(
         if session.id not in present:
             message = f"the session is no longer here; {consequence}"
             yield finding("session-gone", message, path, session=session.id)
+
+
+def links_to_sessions(
+    view: RunView, agent: Agent, can_hold_sessions: Callable[[str], bool]
+) -> list[Finding]:
+    """A link is stored as a link, so the sessions behind it would be in no snapshot."""
+    remedy = "Move the folder here; or push it as a run of its own, and --exclude the link."
+    message = "is a link to {}, so its sessions are neither checked nor stored"
+    return [
+        finding("link-outside", message.format(entry.target), path, remedy=remedy)
+        for path, entry in view.entries.items()
+        if entry.kind == "link"
+        and not agent.needs(path)  # `judge_bytes` reports those
+        and can_hold_sessions(path)
+        and _hides_sessions(view, path)
+    ]
+
+
+def _hides_sessions(view: RunView, link: str) -> bool:
+    """A link to nothing counts too, because its disk may only be unmounted."""
+    target = os.path.realpath(view.location(link))
+    if relative_to(target, str(view.directory)) is not None:
+        return False
+    return not os.path.exists(target) or (
+        os.path.isdir(target)
+        and (not os.access(target, os.R_OK) or any(names for _, _, names in os.walk(target)))
+    )
