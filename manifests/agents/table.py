@@ -11,6 +11,7 @@ from manifests.base.findings import finding
 from manifests.contract.agent import Agent, AgentSpec, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import GENERIC
+from manifests.model.paths import original_name
 
 if TYPE_CHECKING:
     from manifests.contract.transfer import SessionTransfer
@@ -38,6 +39,9 @@ class Unavailable(Agent):
 
     def __init__(self, name: str, logins: Collection[str] = ()) -> None:
         self.name, self.logins = name, logins
+
+    def is_login(self, path: str) -> bool:
+        return self.is_own_login(path)  # the manifest has listed the copies too
 
     def inspect(self, view: RunView) -> Inspection:
         return Inspection([finding("rules-unavailable", f"the rules {self.name} are not here")])
@@ -93,7 +97,8 @@ def is_known_by_files(agent: Agent) -> bool:
 
 def may_be_login(path: str) -> bool:
     """Whether an agent that only its tables identify would leave this file out."""
-    return any(test(path) for test in _login_tests())
+    original = original_name(path.rpartition("/")[2])
+    return any(test(path) or test(original) for test in _login_tests())
 
 
 @cache

@@ -15,7 +15,7 @@ from manifests.contract.agent import Agent
 from manifests.contract.view import FileMovedError
 from manifests.model.manifest import DatabaseState, Header, LeftOut
 from manifests.model.paths import sidecar_owner
-from manifests.sqlite.blanking import copy_without
+from manifests.sqlite.blanking import copy_without, with_credential_tables
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import column_names, examine, quoted, table_names
 from manifests.sqlite.image import DatabaseImage
@@ -82,7 +82,8 @@ class WithoutLogins(DatabaseImage):
     def left_out(self) -> list[LeftOut]:
         path = self.original.path
         with closing(self.connect()) as database:
-            filled = [table for table in self._tables if _has_rows(database, table)]
+            tables = with_credential_tables(self._tables, database)
+            filled = [table for table in tables if _has_rows(database, table)]
         return [*(LeftOut(path=f"{path}#{t}", reason="login") for t in filled), _free_space(path)]
 
     def with_logins(self) -> DatabaseImage:
@@ -135,7 +136,7 @@ def write_without_logins(
     try:
         database.execute("PRAGMA writable_schema=ON")  # lets an old SQLite list a newer schema
         with target.open("wb") as file:
-            copy_without(tables, database, source, file)
+            copy_without(with_credential_tables(tables, database), database, source, file)
     except (sqlite3.Error, ValueError):
         return False
     return not _is_corrupt(examine(target, target.name))
@@ -156,7 +157,7 @@ Logins = dict[str, list[dict[str, object]]]  # each table's rows
 
 
 def read_logins(database: sqlite3.Connection, tables: Collection[str]) -> Logins:
-    logins = {}
+    logins, tables = {}, with_credential_tables(tables, database)
     for table in (table for table in tables if _has_rows(database, table)):
         rows = database.execute(f"SELECT * FROM {quoted(table)}")
         names = [column[0] for column in rows.description]
@@ -166,7 +167,7 @@ def read_logins(database: sqlite3.Connection, tables: Collection[str]) -> Logins
 
 def add_logins(database: sqlite3.Connection, logins: Logins) -> None:
     """Rows that are there already stay. Raises sqlite3.Error if the others do not fit."""
-    present = table_names(database)
+    present = [table.lower() for table in table_names(database)]
     for table, rows in logins.items():
         if table not in present:
             raise sqlite3.OperationalError(f"it has no table {table}")

@@ -19,7 +19,7 @@ from manifests.base.progress import Meter
 from manifests.contract.agent import Agent, AgentSpec, is_named_like_database
 from manifests.contract.view import RunView
 from manifests.directory.run import Run, RunOptions
-from manifests.model.paths import STATE_FOLDER
+from manifests.model.paths import STATE_FOLDER, original_name
 from manifests.sqlite.health import connect_immutable
 
 _MATCHES_OF_A_MARKER = 50
@@ -81,7 +81,7 @@ class WithOwners(Agent):
 
     def _owners_of(self, path: str) -> Iterator[tuple[Agent, str]]:
         """Each owner, and the path as its rules know it."""
-        file_name = path.rpartition("/")[2]
+        file_name = original_name(path.rpartition("/")[2])
         full = f"{self._directory}/{path}"
         for agent, folder in self._owners:
             if full.startswith(prefix := f"{folder}/"):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from manifests.base.findings import Fact, Finding, Session
 from manifests.contract.view import RunView
 from manifests.model.manifest import GENERIC, Header, Manifest
-from manifests.model.paths import DATABASE_SUFFIXES, is_near_top, parents_of
+from manifests.model.paths import DATABASE_SUFFIXES, is_near_top, original_name, parents_of
 from manifests.system.machine import PathMap
 from manifests.system.processes import Writer
 
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from manifests.contract.adaptation import Adaptation
 
 _LOGINS_ANYWHERE = (".credentials.json", ".claude.json")
+# Folders in which agents keep checkouts of code, where an `auth.json` is somebody's source file.
+_CODE_FOLDERS = frozenset(
+    {"worktree", "worktrees", "workspaces", "repos", "git", "node_modules"}
+    | {"extensions", "plugins", "skills"}
+)
 
 
 @dataclass
@@ -123,6 +128,18 @@ class FileRules:
         return False
 
     def is_login(self, path: str) -> bool:
+        """A login file, or a copy of one under a backup's name or in another folder of the run."""
+        if self.is_own_login(path):
+            return True
+        folder, slash, name = path.rpartition("/")
+        original = original_name(name)
+        is_copy = (original != name and self.is_own_login(folder + slash + original)) or (
+            self.is_own_login(original) and _CODE_FOLDERS.isdisjoint(folder.split("/"))
+        )
+        return is_copy and not self.needs(path)
+
+    def is_own_login(self, path: str) -> bool:
+        """A login file where the agent itself keeps it."""
         return path in self.logins or path.rpartition("/")[2].startswith(_LOGINS_ANYWHERE)
 
     def login_tables(self, path: str) -> Collection[str]:

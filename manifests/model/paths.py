@@ -18,6 +18,12 @@ Value = TypeVar("Value")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _ROOT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
 _LITTER = re.compile(r"/(?:\._|(?:\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini)/)")
+# What users, editors and file syncers add to the name of a copy, before or after its extension.
+_COPY_MARK = re.compile(
+    r"(?:\.?~\d*~?| ?\([^/]*\)|[._ -](?:sync-)?conflict[\w-]*|[._ -]\d[\dT_-]*"
+    r"|(?:[._ -]| - )(?:bak|backup|old|orig|copy|save)\d*)+(?=\.|\Z)",
+    re.IGNORECASE,
+)
 _FORBIDDEN_PARTS = ("\0", "//", "/./", "/../", f"/{STATE_FOLDER}/")
 
 
@@ -55,6 +61,11 @@ def without_litter(by_path: dict[str, Value]) -> dict[str, Value]:
     if not _LITTER.search("/".join(["", *by_path, ""])):
         return by_path
     return {path: value for path, value in by_path.items() if not _LITTER.search(f"/{path}/")}
+
+
+def original_name(name: str) -> str:
+    """The name of the file that a copy such as `auth.json.bak` or `auth (1).json` was made from."""
+    return _COPY_MARK.sub("", name)
 
 
 def sidecar_owner(path: str) -> str | None:

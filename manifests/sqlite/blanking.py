@@ -6,17 +6,45 @@ Here every page that is kept stays where it is, and the result depends on those 
 The offsets are from https://sqlite.org/fileformat2.html.
 """
 
+import re
 import sqlite3
 import struct
 from collections.abc import Collection, Iterator
 from typing import BinaryIO
 
 from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
+from manifests.sqlite.health import column_names, table_names
 
 _INDEX_INTERIOR, _TABLE_INTERIOR, _INDEX_LEAF, _TABLE_LEAF = 2, 5, 10, 13
 _LEAF_FLAG = 8
 _LOCK_BYTE = 2**30  # SQLite never uses the page that holds this offset
 _POINTER_TO_FREE_PAGE = b"\2\0\0\0\0"
+_CREDENTIAL = (
+    r"(?:\w+_)?(?:(?:access|refresh|auth|id|api|bearer)_?token|(?:api|private)_?key|secret|password)"
+    "|token"
+)
+_ABOUT_LOGINS = r"token(?!s?_usage)|credential|secret|auth|login|account|key|provider|integration"
+
+
+def credential_columns(database: sqlite3.Connection) -> dict[str, str]:
+    """For each table with a column that is named like a credential, the first such column."""
+    return {
+        table: column
+        for table in table_names(database)
+        for column in sorted(column_names(database, table), reverse=True)
+        if re.fullmatch(_CREDENTIAL, column, re.IGNORECASE)
+    }
+
+
+def with_credential_tables(tables: Collection[str], database: sqlite3.Connection) -> list[str]:
+    """`tables`, and those that a newer agent added and that plainly hold only logins."""
+    more = (
+        table.lower()
+        for table in credential_columns(database)
+        if re.search(_ABOUT_LOGINS, table, re.IGNORECASE)
+        and "session_id" not in column_names(database, table)
+    )
+    return list(dict.fromkeys([*tables, *more]))
 
 
 def copy_without(

@@ -108,6 +108,21 @@ def log_in(folder, logins):
         (folder / login).write_text(f'{{"key": "{SECRET}"}}')
 
 
+COPIES = ("{}.bak", "{}.old", "{}~", "{}.bak.20260301", "backup/{}", "a/b/{}.orig")
+REMARKS = (".sync-conflict-20260301-101500-ABCDEFG", " (ann's conflicted copy 2026-03-01)", " 2")
+
+
+@pytest.mark.parametrize("rules", [None, "generic"])
+def test_copies_of_logins_stay_behind(sample, store, rules):
+    logins = [Path(login).name for login in (*sample.logins, ".credentials.json")]
+    copies = {form.format(login) for login in logins for form in COPIES}
+    copies |= {f"{Path(x).stem}{remark}{Path(x).suffix}" for x in logins for remark in REMARKS}
+    code = {"worktrees/app/locales/auth.json", "auth.schema.json", ".env.example.bak"}
+    log_in(sample.run, copies | code)
+    assert runsync.push(sample.run, store, agent=rules).resumable
+    assert stored_paths(store) & (copies | code) == code
+
+
 def stored_paths(url):
     return {file.path for file in runsync.ls(url, files=True).runs[0].result.entries}
 

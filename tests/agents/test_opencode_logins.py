@@ -83,6 +83,35 @@ def test_a_running_agent_and_a_backup_of_its_database_give_no_key_either(ann, st
     assert keys(ann.database) == [KEY, KEY]
 
 
+@pytest.mark.parametrize("name", ["backup/opencode.db", "a/b/opencode-dev (1).db.bak"])
+def test_a_copy_of_the_database_in_a_subfolder_gives_no_key(ann, store, name):
+    execute(ann.database, log_in(KEY))
+    (ann.data / name).parent.mkdir(parents=True)
+    (ann.data / name).write_bytes(ann.database.read_bytes())
+    assert runsync.push(ann.data, store).resumable
+    assert KEY.encode() not in stored_bytes(store)
+
+
+def test_a_new_table_of_credentials_stays_behind_and_survives_a_pull(ann, store, tmp_path):
+    log_in_anew = "INSERT INTO provider_token VALUES (1, '{}');".format
+    execute(ann.database, "CREATE TABLE provider_token (id, access_token);" + log_in_anew(KEY))
+    assert "opencode.db#provider_token" in [x.path for x in runsync.push(ann.data, store).left_out]
+    runsync.pull(store, copy := tmp_path / "copy")
+    execute(copy / "opencode.db", log_in_anew(OTHER_KEY))
+    rename(ann, "later")
+    runsync.push(ann.data, store)
+    runsync.pull(store, copy)
+    assert query(copy / "opencode.db", "SELECT access_token FROM provider_token") == [(OTHER_KEY,)]
+    assert KEY.encode() not in stored_bytes(store)
+
+
+def test_a_credential_column_beside_other_data_warns_and_empties_nothing(ann, store, tmp_path):
+    execute(ann.database, "ALTER TABLE project ADD COLUMN api_key")
+    assert "schema-newer" in warning(runsync.push(ann.data, store))
+    runsync.pull(store, tmp_path / "copy")
+    assert query(tmp_path / "copy/opencode.db", "SELECT count(*) FROM project") == [(1,)]
+
+
 def test_a_share_secret_of_1_x_stays_behind(tmp_path, store):
     made = home(tmp_path, 1)
     execute(made.database, f"INSERT INTO session_share VALUES ('s', 'i', '{KEY}', 'u', 1, 1)")

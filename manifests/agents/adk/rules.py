@@ -45,8 +45,8 @@ class Adk(Agent):
     def is_index(self, path: str) -> bool:
         return False
 
-    def is_login(self, path: str) -> bool:
-        return (is_dotenv(path) and not is_in_version(path)) or super().is_login(path)
+    def is_own_login(self, path: str) -> bool:
+        return (is_dotenv(path) and not is_in_version(path)) or super().is_own_login(path)
 
     def is_session_database(self, path: str) -> bool:
         """By name. The agent's folder can also hold databases of the user's own."""

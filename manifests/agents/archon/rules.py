@@ -78,8 +78,8 @@ class Archon(Agent):
     def is_append_only(self, path: str) -> bool:
         return split_root(path)[0] in PROVIDERS and path.endswith(".jsonl")
 
-    def is_login(self, path: str) -> bool:
-        return (_is_login(path) or super().is_login(path)) and not is_archon_source(path)
+    def is_own_login(self, path: str) -> bool:
+        return (_is_login(path) or super().is_own_login(path)) and not is_archon_source(path)
 
     def needs(self, path: str) -> bool:
         return _is_needed(path)

@@ -44,8 +44,8 @@ class ClaudeCode(ProjectFolders):
     def is_transcript(self, path: str) -> bool:
         return super().is_transcript(path) and self.is_in_project_folder(path)
 
-    def is_login(self, path: str) -> bool:
-        return _is_login(path) or super().is_login(path)
+    def is_own_login(self, path: str) -> bool:
+        return _is_login(path) or super().is_own_login(path)
 
     def needs(self, path: str) -> bool:
         return super().needs(path) or _is_subagent_folder(path) or bool(_SUBAGENT.search(path))

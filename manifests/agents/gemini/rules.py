@@ -81,8 +81,8 @@ class Gemini(Agent):
     def is_append_only(self, path: str) -> bool:
         return path.endswith(".jsonl")
 
-    def is_login(self, path: str) -> bool:
-        return _is_login(path) or super().is_login(path)
+    def is_own_login(self, path: str) -> bool:
+        return _is_login(path) or super().is_own_login(path)
 
     def is_expendable(self, view: RunView, path: str) -> bool:
         """The registry is a cache, and `renaming` keeps other projects' markers out of the way."""

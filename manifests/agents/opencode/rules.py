@@ -20,6 +20,8 @@ from manifests.contract.adaptation import Adaptation
 from manifests.contract.agent import Agent, Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import original_name
+from manifests.sqlite.blanking import credential_columns, with_credential_tables
 from manifests.sqlite.health import table_names
 from manifests.system.machine import is_read_only
 
@@ -38,6 +40,8 @@ class Opencode(Agent):
     def login_tables(self, path: str) -> Collection[str]:
         # OPENCODE_DB can give it any name, and a user's backup of it has the same logins.
         is_copy = "/" not in path and matches(r".*\.(?:db|sqlite3?)(?:[._~-].*)?", path)
+        name = path.rpartition("/")[2]
+        is_copy |= name.startswith(FOLDER) and original_name(name).endswith(".db")
         return _LOGIN_TABLES if is_copy else ()
 
     def is_expendable(self, view: RunView, path: str) -> bool:
@@ -144,6 +148,7 @@ def _workdir_key(session: str) -> str:
 def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
     tables, applied = table_names(database), schema.applied_migrations(database)
     findings = list(schema.check_schema(applied, tables, path))
+    findings += _stored_credentials(database, path)
     lines = [line for line in schema.lines_in(tables) if set(line.history) <= set(tables)]
     # opencode finds a session's rows through indexes, which quick_check does not verify.
     (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
@@ -163,6 +168,16 @@ def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
     if applied:
         inspection.facts["schema"] = applied[-1].partition("_")[0]
     return inspection
+
+
+def _stored_credentials(database: sqlite3.Connection, path: str) -> Iterator[Finding]:
+    """A table that may also hold history cannot be emptied."""
+    emptied = with_credential_tables(_LOGIN_TABLES, database)
+    remedy = "Push with --encrypt, or upgrade runsync for rules that know this table."
+    for table, column in credential_columns(database).items():
+        if table.lower() not in emptied:
+            message = f"may hold logins in {as_fact(f'{table}.{column}', 60)}, which is stored"
+            yield finding("schema-newer", message, path, remedy=remedy)
 
 
 def _inspect_sessions(found: list[Conversation], path: str) -> Inspection:

@@ -41,8 +41,8 @@ class Pi(ProjectFolders):
             self.is_in_project_folder(path) or _is_in_flat_folder(path)
         )
 
-    def is_login(self, path: str) -> bool:
-        return _is_login(path) or super().is_login(path)
+    def is_own_login(self, path: str) -> bool:
+        return _is_login(path) or super().is_own_login(path)
 
     def can_hold_sessions(self, folder: str) -> bool:
         return folder == "agent" or super().can_hold_sessions(folder.removeprefix("agent/"))
