@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from manifests.base.documents import Model, Text
+from manifests.base.errors import UnavailableError
 from manifests.contract.agent import Destination
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header
-from manifests.sqlite.header import content_hash
+from manifests.sqlite.header import content_hash, keeping_newest_writer
 from manifests.sqlite.health import uri
-from manifests.sqlite.schema import load_schema
+from manifests.sqlite.schema import SchemaTooNewError, writable
 from manifests.system.files import hash_prefix
 
 
@@ -50,13 +51,21 @@ class Adaptation:
     def database(self, path: str) -> Iterator[sqlite3.Connection]:
         """A transaction on the staged database. It costs a copy and a hash, so open it to write."""
         self.view.close()
-        with (
-            self._editing(path) as file,
-            closing(sqlite3.connect(uri(file, "mode=rw"), uri=True)) as connection,
-            connection,
-        ):
-            load_schema(connection)
-            yield connection
+        try:
+            with (
+                self._editing(path) as file,
+                keeping_newest_writer(file),
+                closing(sqlite3.connect(uri(file, "mode=rw"), uri=True)) as connection,
+                writable(connection),
+                connection,
+            ):
+                yield connection
+        except SchemaTooNewError as error:
+            raise UnavailableError(
+                f"{path} must be edited for this machine, but SQLite {sqlite3.sqlite_version} "
+                f"cannot read its {error}",
+                "Use a Python with a newer SQLite, and run the command again.",
+            ) from None
 
     def relink(self, path: str, target: str) -> None:
         self.view.entries[path] = replace(self.view.entries[path], target=target)

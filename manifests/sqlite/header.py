@@ -1,7 +1,8 @@
 """The database header, and the content hash that ignores its counters."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -12,6 +13,7 @@ from manifests.model.manifest import CHUNK_SIZE
 MAGIC = b"SQLite format 3\0"
 _JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
 HEADER_SIZE = 100
+_VERSION_OFFSET = 96
 SCHEMA_COOKIE_OFFSET, VERSION_OFFSET = 40, 96
 
 # The change counter, schema cookie and version fields differ between copies of the same pages.
@@ -88,3 +90,14 @@ def content_hash(stream: BinaryIO) -> str:
     stream.seek(0)
     chunks = iter(lambda: stream.read(CHUNK_SIZE), b"")
     return join_content(content_piece(c, n * CHUNK_SIZE, length) for n, c in enumerate(chunks))
+
+
+@contextmanager
+def keeping_newest_writer(file: Path) -> Iterator[None]:
+    """Keep a newer SQLite's version in the header: only that explains its syntax in the schema."""
+    before = read_head(file, HEADER_SIZE)[_VERSION_OFFSET:]
+    yield
+    if before > read_head(file, HEADER_SIZE)[_VERSION_OFFSET:]:
+        with file.open("r+b") as database:
+            database.seek(_VERSION_OFFSET)
+            database.write(before)

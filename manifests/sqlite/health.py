@@ -141,6 +141,16 @@ def _check(
         has_all_tables = readable == _declared_tables(connection)
         gap = found.as_warning() if is_explained and has_all_tables else found
         return _check_tables(connection, path, pragma) or gap
+    return _check_whole(connection, path, pragma)
+
+
+def check_indexes(connection: sqlite3.Connection, path: str) -> Finding | None:
+    """Compare each index with its table, which `examine` does only with `deep`."""
+    problem = _check_whole(connection, path, "integrity_check")
+    return problem if problem and problem.severity != "warns" else None  # `examine` has warned
+
+
+def _check_whole(connection: sqlite3.Connection, path: str, pragma: str) -> Finding | None:
     try:
         return _answer(connection, path, f"PRAGMA {pragma}(1)")
     except sqlite3.OperationalError as error:

@@ -13,7 +13,7 @@ from manifests.agents.adk.events import History
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, count
 from manifests.contract.view import parse_json
-from manifests.sqlite.health import column_names, table_names
+from manifests.sqlite.health import check_indexes, column_names, table_names
 
 _KNOWN_VERSION = "1"
 _COLUMNS = {
@@ -71,10 +71,8 @@ def uses_sqlalchemy(database: Connection) -> bool:
 def read_store(database: Connection, path: str, findings: list[Finding]) -> list[Stored]:
     """Problems of the whole database are added to `findings`."""
     # ADK finds a session's events through an index, and quick_check does not verify indexes.
-    (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
-    if answer != "ok":
-        message = f"fails SQLite's check: {answer.splitlines()[-1]}"
-        findings.append(finding("database-corrupt", message, path))
+    if damage := check_indexes(database, path):
+        findings.append(damage)
         return []
     findings += (problems := list(_check_schema(database, path)))
     if any(problem.severity != "warns" for problem in problems):

@@ -29,6 +29,7 @@ from manifests.base.text import as_fact, command, count
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
+from manifests.sqlite.health import check_indexes
 
 IN_PROJECT = f"{FOLDER}/{DATABASE}"
 
@@ -132,9 +133,8 @@ def _worked_in(view: RunView, path: str) -> str:
 
 def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Finding]:
     # Crush finds a session's messages through an index, and quick_check does not verify indexes.
-    (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
-    if answer != "ok":
-        yield finding("database-corrupt", f"fails SQLite's check: {answer.splitlines()[-1]}", path)
+    if problem := check_indexes(database, path):
+        yield problem
     elif orphans := sum(1 for _ in database.execute("PRAGMA foreign_key_check")):
         message = (
             f"has {count(orphans, 'row')} whose session is lost; "

@@ -22,7 +22,7 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import original_name
 from manifests.sqlite.blanking import credential_columns, with_credential_tables
-from manifests.sqlite.health import table_names
+from manifests.sqlite.health import check_indexes, table_names
 from manifests.system.machine import is_read_only
 
 _LOGIN_TABLES = ("credential", "account", "account_state", "control_account", "session_share")
@@ -151,10 +151,8 @@ def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
     findings += _stored_credentials(database, path)
     lines = [line for line in schema.lines_in(tables) if set(line.history) <= set(tables)]
     # opencode finds a session's rows through indexes, which quick_check does not verify.
-    (answer,) = database.execute("PRAGMA integrity_check(1)").fetchone()
-    if answer != "ok":
-        message = f"fails SQLite's check: {answer.splitlines()[-1]}"
-        return Inspection([finding("database-corrupt", message, path)])
+    if problem := check_indexes(database, path):
+        return Inspection([problem])
     if not lines:
         return Inspection(findings)
     found: list[Conversation] = []
