@@ -114,10 +114,19 @@ def _check_schema(database: Connection, path: str) -> Iterator[Finding]:
     elif version != _KNOWN_VERSION:
         message = f"has schema version {version}, and runsync knows {_KNOWN_VERSION}"
         yield finding("session-unchecked" if lacking else "schema-newer", message, path)
+    elif lacking and (has_more or _has_other_tables(database)):
+        # The default schema records no version, so new names are the only sign of a newer one.
+        message = f"keeps {lacking[0]} under names that runsync does not know"
+        yield finding("session-unchecked", message, path)
     elif lacking:
         yield finding("schema-mismatch", f"lacks the table {lacking[0]}, or columns of it", path)
     elif has_more:
         yield finding("schema-newer", "has columns that runsync does not know", path)
+
+
+def _has_other_tables(database: Connection) -> bool:
+    others = (table for table in table_names(database) if table not in _COLUMNS)
+    return any("app_name" in column_names(database, table) for table in others)
 
 
 def _read_sessions(database: Connection, path: str) -> list[Stored]:

@@ -78,7 +78,8 @@ class ClaudeCode(ProjectFolders):
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
         findings = super().compare(view, now, before)
-        located, listed = self.locate(view), {session.id for session in now.sessions}
+        located = self.locate(view)
+        listed = {session.id for session in now.sessions} & located.keys()
         for mark, reached in before.header.marks.items():
             session, _, name = mark.partition("/")
             # A missing sub-agent keeps a mark of 0, so its loss is reported until it is restored.

@@ -10,8 +10,10 @@ from manifests.agents.gemini.detect import CHATS
 from manifests.agents.gemini.replay import NOT_PROMPTS, Replay, replay
 from manifests.agents.kit.json_values import as_text, dicts_in
 from manifests.agents.kit.session_files import STAGED
+from manifests.agents.kit.sessions import conflict_copies
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView
+from manifests.model.paths import original_name
 
 TOP = "."  # the folder, when the run is itself one project's folder
 SHORT_ID = 8  # a transcript's name ends in this many characters of its id
@@ -19,6 +21,7 @@ TRANSCRIPT = rf"{CHATS}session-[^/]*\.jsonl?"
 SUB_AGENT = rf"{CHATS}(?<=chats/)[^/]+/[^/]+\.jsonl?"
 # Gemini CLI's own leftovers end in `.unreadable-TIME` or `.tmp-PID`, and an editor's in `~`.
 _OTHER_FORMAT = rf"{CHATS}(?<=chats/)session-[^/.]*\.(?!jsonl?$|.*(?:-\d+|~|bak|orig)$)[^/]+"
+_IN_OTHER_FOLDER = r"(?:\.gemini/)?tmp/[^/]+/[^/]+/session-\d{4}-\d\d-\d\dT[^/]+"
 _PROMPT_LOG = r"(?:(?:(?:\.gemini/)?tmp/)?[^/]+/)?logs\.json"
 _LOG_SLACK_SECONDS = 1
 
@@ -70,9 +73,12 @@ def find_sessions(view: RunView, owned: Container[str]) -> list[Found]:
             found[key] = Found(key, read.path, _time_of(view, read), read)
             found[key].findings += _check(view, read, children.get(key, []))
             found[key].size = sum(view.entries[r.path].size for r in (read, *children.get(key, [])))
-    for path in view.files(_OTHER_FORMAT):
+    lengths = {read.path: (read.id, read.records) for read in reads if read.id in found}
+    for copy in conflict_copies(view, lengths, lambda path: replay(view, path).records):
+        found[copy.session or ""].findings.append(copy)
+    for path, message in _in_unknown_layouts(view):
         key = full_ids.get(short_id_in(path), short_id_in(path))
-        problem = finding("session-unchecked", "is in a format that runsync does not know", path)
+        problem = finding("session-unchecked", message, path)
         found.setdefault(key, Found(key, path, view.entries[path].mtime_ns / 1e9, None, [problem]))
     for key in children.keys() - found.keys() - {read.id for read in reads}:
         # Deleting a session in Gemini CLI removes its sub-agents too.
@@ -88,6 +94,14 @@ def find_sessions(view: RunView, owned: Container[str]) -> list[Found]:
             message = "has a prompt from after the transcript's end, which may have been cut off"
             found[key].findings.append(finding("session-inconsistent", message, log))
     return sorted(found.values(), key=lambda each: (each.time, each.id), reverse=True)
+
+
+def _in_unknown_layouts(view: RunView) -> Iterator[tuple[str, str]]:
+    for path in view.files(_OTHER_FORMAT):
+        yield path, "is in a format that runsync does not know"
+    for path in view.files(_IN_OTHER_FOLDER):
+        if original_name(path.split("/")[-2]) != "chats":  # nor a user's backup of that folder
+            yield path, "is in a folder that runsync does not know"
 
 
 def _last_prompts(view: RunView) -> dict[str, tuple[str, float]]:

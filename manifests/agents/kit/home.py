@@ -142,12 +142,13 @@ class ProviderHome(Agent):
 
 
 def _copies_beside(session: str, longest: Transcript, copies: list[Transcript]) -> list[Finding]:
-    """A file syncer's conflict copy may hold turns that the longest copy lacks."""
+    """A second copy may hold turns that the longest lacks. `conflict_copies` reports a syncer's."""
     message = "is a second copy of the session, and only the longest is resumed"
     return [
         finding("transcript-ignored", message, copy.path, session=session)
         for copy in copies
         if copy is not longest and os.path.dirname(copy.path) == os.path.dirname(longest.path)
+        if "conflict" not in (os.path.basename(copy.path) + os.path.basename(longest.path)).lower()
     ]
 
 

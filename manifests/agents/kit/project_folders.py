@@ -8,19 +8,21 @@ from pathlib import Path
 from manifests.agents.kit.detection import head_of, matches
 from manifests.agents.kit.home import FoundSessions, ProviderHome, check_writable, needs_pull
 from manifests.agents.kit.json_values import as_project
+from manifests.agents.kit.sessions import conflict_copies
 from manifests.agents.kit.transcripts import Transcript
-from manifests.base.findings import Finding, finding, select_session
+from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.text import command
 from manifests.contract.agent import Destination, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
-from manifests.model.paths import parents_of
+from manifests.model.paths import original_name, parents_of
 from manifests.system.machine import PathMap
 
 TOP = "."  # the key in `workdirs` when the run's directory is itself one project's folder
 
 LONG_PATH = "was moved to a path so long that Claude Code may look for it under another name"
 LONG_PATH_REMEDY = "Move the project to a path of at most 200 characters, and pull with --map."
+_UNKNOWN = "is in a format that runsync does not know"
 
 
 class ProjectFolders(ProviderHome):
@@ -47,7 +49,14 @@ class ProjectFolders(ProviderHome):
     def inspect_other_files(
         self, view: RunView, inspection: Inspection, found: FoundSessions
     ) -> None:
-        known = {transcript.path for copies in found.read.values() for transcript in copies}
+        read = {t.path: (name, t.entries) for name, copies in found.read.items() for t in copies}
+        unknown = dict(self._in_unknown_forms(view, found))
+        others = [
+            *conflict_copies(view, read, lambda path: self.provider.read(view, path).entries),
+            *(finding("session-unchecked", _UNKNOWN, p, session=s) for s, p in unknown.items()),
+        ]
+        inspection.findings += others
+        known = {*read, *(each.path for each in others)}
         message = f"is not a session that {self.provider.title} would find, so it was not checked"
         inspection.findings += [
             finding("transcript-ignored", message, path)
@@ -65,6 +74,20 @@ class ProjectFolders(ProviderHome):
                             "session-unchecked", LONG_PATH, path, session=session, remedy=remedy
                         )
                     )
+        for session, path in unknown.items():
+            mtime_ns = view.entries[path].mtime_ns
+            found.ranked[session] = (True, mtime_ns / 1e9, mtime_ns), Session(id=session)
+
+    def _in_unknown_forms(self, view: RunView, found: FoundSessions) -> Iterator[tuple[str, str]]:
+        """Sessions whose only file has a transcript's name and another extension, such as .zst."""
+        for path in view.files(r"(?:.*/)?[^/.]+\.(?!jsonl$|(?:.*\.)?(?:lock|tmp)$)[^/]+"):
+            folder, slash, name = path.rpartition("/")
+            usual = f"{folder}{slash}{name.partition('.')[0]}.jsonl"
+            session = self.provider.id_in_name(usual)
+            if session and session not in found.read and self.is_transcript(usual):
+                extension = name[name.index(".") :]
+                if view.entries[path].size and original_name(extension) == extension:
+                    yield session, path
 
     def _note_project(self, workdirs: dict[str, str], place: Path, transcript: Transcript) -> None:
         folder, cwds = folder_of(transcript.path), list(transcript.cwds)

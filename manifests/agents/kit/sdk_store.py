@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from sqlite3 import Connection
 
 from manifests.agents.kit.sessions import gone_sessions, progress_mark
 from manifests.base.findings import Finding, Session, finding
+from manifests.base.text import as_fact
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
+from manifests.sqlite.health import column_names, quoted, table_names
 
 _STORE_MARK = "store:"
 
@@ -79,3 +81,15 @@ class SessionStore(Agent, ABC):
                     message = f"no longer holds sessions; {self.if_lost}"
                     findings.append(finding("database-missing", message, path))
         return findings
+
+
+def unknown_tables(
+    database: Connection, path: str, known: Collection[str], owner: str, sessions: Collection[str]
+) -> Iterator[Finding]:
+    """Other tables whose column `owner` names a session. An application may have added them."""
+    for table in table_names(database):
+        if table not in known and owner in column_names(database, table):
+            owners = database.execute(f"SELECT DISTINCT {owner} FROM {quoted(table)}")
+            if any(str(name) in sessions for (name,) in owners):
+                message = "has a session's rows in a table that runsync does not know"
+                yield finding("schema-newer", f"{message}: {as_fact(table, 60)}", path)

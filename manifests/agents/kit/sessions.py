@@ -62,6 +62,22 @@ def gone_sessions(
             yield finding("session-gone", message, path, session=session.id)
 
 
+def conflict_copies(
+    view: RunView, transcripts: Mapping[str, tuple[str, int]], length_of: Callable[[str], int]
+) -> Iterator[Finding]:
+    """`transcripts` has each file's session and length. A longer copy has turns that it lacks."""
+    for path in view.files(".*(?i:conflict)[^/]*"):
+        # A file syncer adds its remark to the end of the name, or before the extension.
+        twins = (x for x in transcripts if x != path and path.startswith(x.rpartition(".")[0]))
+        twins = (x for x in twins if os.path.dirname(x) == os.path.dirname(path))
+        if twin := min(twins, key=len, default=None):
+            session, length = transcripts[twin]
+            message, is_longer = "is a file syncer's copy of a transcript", length_of(path) > length
+            message += ", with more entries than the transcript" * is_longer
+            found = finding("transcript-ignored", message, path, session=session, severity="blocks")
+            yield found if is_longer else found.as_warning()
+
+
 def links_to_sessions(
     view: RunView, agent: Agent, can_hold_sessions: Callable[[str], bool]
 ) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlite3 import Connection
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text
-from manifests.agents.kit.sdk_store import SessionStore, Thread
+from manifests.agents.kit.sdk_store import SessionStore, Thread, unknown_tables
 from manifests.agents.kit.sessions import lost_history
 from manifests.agents.langgraph.checkpoints import Checkpoint, Graph, replay
 from manifests.agents.langgraph.detect import LANGGRAPH_KEY, has_langgraph_tables
@@ -58,6 +58,7 @@ class LangGraph(SessionStore):
             if not thread.items:
                 message = f"the thread has no checkpoint of its graph; {self.if_lost}"
                 thread.findings.append(finding("history-missing", message, path))
+        findings += unknown_tables(database, path, _COLUMNS, "thread_id", threads)
         return list(threads.values())
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:

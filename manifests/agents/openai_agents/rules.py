@@ -12,7 +12,7 @@ from manifests.agents.kit.sdk_history import (
     read_branches,
     read_histories,
 )
-from manifests.agents.kit.sdk_store import SessionStore, Thread
+from manifests.agents.kit.sdk_store import SessionStore, Thread, unknown_tables
 from manifests.agents.openai_agents.branches import check_branches, indexed_table
 from manifests.agents.openai_agents.detect import (
     SDK_SESSION_COLUMNS,
@@ -26,6 +26,7 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
 from manifests.sqlite.health import column_names, quoted
 
+_ADVANCED_TABLES = (STRUCTURE, "turn_usage", "branch_reservations", "session_clear_generations")
 _KINDS = {"", "message", "reasoning", "compaction", "item_reference", "program", "additional_tools"}
 # Tools come and go with the API, but their items are all named in these ways.
 _TOOL_KINDS = ("_call", "_output", "_list_tools", "_approval_request", "_approval_response")
@@ -49,6 +50,8 @@ class OpenAIAgents(SessionStore):
         for name in sorted(_listed_sessions(database, tables) - threads.keys()):
             emptied = finding("history-missing", f"the session has no items; {self.if_lost}", path)
             threads[name] = Thread(name, findings=[emptied])
+        known = {*tables, *_session_tables(database, tables), *_ADVANCED_TABLES}
+        findings += unknown_tables(database, path, known, "session_id", threads)
         return list(threads.values())
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
@@ -108,15 +111,18 @@ def _check_history(history: History, branch: str | None, path: str) -> Iterator[
         yield finding("schema-newer", f"{message}: {as_fact(min(unknown), 40)}", path)
 
 
-def _listed_sessions(database: Connection, message_tables: list[str]) -> set[str]:
-    parents = {
+def _session_tables(database: Connection, message_tables: list[str]) -> set[str]:
+    return {
         key[2]
         for table in message_tables
         for key in database.execute(f"PRAGMA foreign_key_list({quoted(table)})")
     }
+
+
+def _listed_sessions(database: Connection, message_tables: list[str]) -> set[str]:
     return {
         str(name)
-        for table in parents
+        for table in _session_tables(database, message_tables)
         if column_names(database, table) >= SDK_SESSION_COLUMNS
         for (name,) in database.execute(f"SELECT session_id FROM {quoted(table)}")
     }

@@ -161,6 +161,12 @@ def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
         (history_v1 if line is ONE else history_v2).read_history(database, tables, sessions)
         found += sessions.values()
     inspection = _inspect_sessions(found, path)
+    if schema.is_newer(applied, tables) and (
+        new := next(schema.unknown_history(database, tables), "")
+    ):
+        message = f"has history in a table that runsync does not know: {as_fact(new, 60)}"
+        findings.append(finding("session-unchecked", message, path))
+        inspection.findings = [each for each in inspection.findings if each.code != "no-session"]
     inspection.findings[:0] = findings
     inspection.workdirs |= paths.project_folders(database)
     if applied:

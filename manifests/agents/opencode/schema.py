@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, count
-from manifests.sqlite.health import column_names, table_names
+from manifests.sqlite.health import column_names, quoted, table_names
 
 
 class Line(NamedTuple):
@@ -42,6 +42,10 @@ TWO = Line(
 )
 CONVERSION = "migration.v1-v2"  # the key in `kv` that records how far it got
 _MADE_BY_LAST_MIGRATION = "job"
+_HISTORY_NAME = r"(?:session_)?(?:message|part|turn|item|history)s?(?:_v?\d+)?|session_v\d+"
+_HISTORY_COLUMNS = {"data", "content", "parts", "role"}
+# The known tables that have such a name or such columns.
+_KNOWN = {"session_v2", "message", "part", "session_message", "session_part", "todo"}
 
 
 def release(version: str) -> list[int]:
@@ -84,6 +88,17 @@ def check_schema(applied: list[str], tables: Collection[str], path: str) -> Iter
     elif lost := _lost_migrations(applied, tables):
         message = f"has lost the record of {lost}, which opencode would run again and fail"
         yield finding("schema-mismatch", message, path)
+
+
+def unknown_history(database: sqlite3.Connection, tables: Collection[str]) -> Iterator[str]:
+    """The tables with rows that look like history, by their name or their columns."""
+    for table in sorted(set(tables) - _KNOWN):
+        columns = column_names(database, table)
+        has_messages = "session_id" in columns and columns & _HISTORY_COLUMNS
+        if (has_messages or re.fullmatch(_HISTORY_NAME, table)) and database.execute(
+            f"SELECT 1 FROM {quoted(table)}"
+        ).fetchone():
+            yield table
 
 
 def _lost_migrations(applied: list[str], tables: Collection[str]) -> str:
