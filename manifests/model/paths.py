@@ -20,7 +20,7 @@ _ROOT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
 _LITTER = re.compile(r"/(?:\._|(?:\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini)/)")
 # What users, editors and file syncers add to the name of a copy, before or after its extension.
 _COPY_MARK = re.compile(
-    r"(?:\.?~\d*~?| ?\([^/]*\)|[._ -](?:sync-)?conflict[\w-]*|[._ -]\d[\dT_-]*"
+    r"(?:\.?~\d*| ?\([^()]*\)|[._ -](?:sync-)?conflict[^.]*(?![^.])|[._ -]\d+(?:T\d+)?"
     r"|(?:[._ -]| - )(?:bak|backup|old|orig|copy|save)\d*)+(?=\.|\Z)",
     re.IGNORECASE,
 )

@@ -146,7 +146,9 @@ def _check(
 
 def check_indexes(connection: sqlite3.Connection, path: str) -> Finding | None:
     """Compare each index with its table, which `examine` does only with `deep`."""
-    problem = _check_whole(connection, path, "integrity_check")
+    # The pages of an index that SQLite has skipped would look lost to a check of the whole file.
+    (has_skipped,) = connection.execute("PRAGMA writable_schema").fetchone()
+    problem = (_check_tables if has_skipped else _check_whole)(connection, path, "integrity_check")
     return problem if problem and problem.severity != "warns" else None  # `examine` has warned
 
 

@@ -117,7 +117,7 @@ def test_copies_of_logins_stay_behind(sample, store, rules):
     logins = [Path(login).name for login in (*sample.logins, ".credentials.json")]
     copies = {form.format(login) for login in logins for form in COPIES}
     copies |= {f"{Path(x).stem}{remark}{Path(x).suffix}" for x in logins for remark in REMARKS}
-    code = {"worktrees/app/locales/auth.json", "auth.schema.json", ".env.example.bak"}
+    code = {"worktrees/app/locales/auth.json", "auth.schema.json", ".env.example"}
     log_in(sample.run, copies | code)
     assert runsync.push(sample.run, store, agent=rules).resumable
     assert stored_paths(store) & (copies | code) == code
