@@ -31,7 +31,7 @@ from manifests.system.scratch import Scratch
 from syncer.pull.clearance import Clearance
 from syncer.pull.guards import refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
-from syncer.pull.logins import keep_logins
+from syncer.pull.logins import LocalLogins, keep_logins
 from syncer.pull.placement import Placement, adapted_header, refuse_collisions
 from syncer.pull.plan import PullPlan, journal_states, plan_pull, possible_prefixes, to_write
 from syncer.pull.source import Source
@@ -195,9 +195,10 @@ def with_local_logins(job: Job, local: Captured, staged: Staged) -> Staged:
     with closing(_view(job, manifest, staged.locate)) as view, scratch:
         header, to = job.source.manifest.header, job.placement.to
         edits = Adaptation(view, header, to, lambda path: Path(staging.location(path)))
+        logins = LocalLogins(local.view, job.target.state.folder)
         for path in manifest.header.databases.keys() & staging.staged:
             if (tables := local.file_rules.login_tables(path)) and view.database(path):
-                keep_logins(edits, local.view, path, tables, scratch)
+                keep_logins(edits, logins, path, tables, scratch)
     return staged._replace(manifest=manifest, notes=[*staged.notes, *edits.notes])
 
 
@@ -232,7 +233,11 @@ def install(
     # A new directory has no local files that could have changed; only attached roots do.
     touched = (p for p in (*staging.staged, *plan.remove) if not target.is_new or split_root(p)[0])
     refuse_changes_since(local, placement, touched)
+    logins = LocalLogins(local.view, target.state.folder)
     if not target.is_new:
+        for path in manifest.header.databases.keys() & staging.staged:
+            if tables := local.file_rules.login_tables(path):
+                logins.save(path, tables)
         written = [e for e in entries.values() if e.path in staging.staged or e.kind == "directory"]
         states = journal_states(target.unfinished(), written, plan.remove, here, plan.aside)
         target.state.begin_pull(Journal(url=job.source.url, states=states, replaced=aside_in.name))
@@ -251,6 +256,7 @@ def install(
         publish(target, job.run.directory)
     notes = [*staged.notes, *(note for action in staged.after_install for note in action())]
     if not target.is_new:
+        logins.discard()
         target.state.end_pull()
     return Outcome(manifest, len(staging.staged), notes, _judge_installed(job, local, manifest))
 

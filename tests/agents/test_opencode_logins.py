@@ -1,5 +1,7 @@
 """Logins in database rows: they reach no store, and a pull leaves this machine's in place."""
 
+import os
+
 import pytest
 import zstandard
 
@@ -216,6 +218,33 @@ def test_sessions_that_were_never_pushed_are_a_conflict_and_force_keeps_the_logi
         runsync.pull(store, tmp_path / "bob" / DATA)
     assert "opencode.db" in runsync.pull(store, bob.data, force=True).set_aside
     assert keys(bob.database) == [OTHER_KEY]
+
+
+@pytest.mark.parametrize("force", [False, True], ids=["replaced", "set aside"])
+def test_a_pull_that_dies_with_no_database_in_place_keeps_the_login(
+    ann, store, tmp_path, monkeypatch, force
+):
+    runsync.push(ann.data, store)
+    runsync.pull(store, copy := tmp_path / "copy")
+    database, replace = copy / "opencode.db", os.replace
+    crash_after(database, log_in(OTHER_KEY) + "UPDATE session_v2 SET title = 'mine';" * force)
+    rename(ann, "later")
+    runsync.push(ann.data, store)
+
+    def die_at_database(source, target):
+        if target == database:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", die_at_database)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                runsync.pull(store, copy, force=force)
+            assert not database.exists()
+    assert runsync.pull(store, copy).resumable
+    assert keys(database) == [OTHER_KEY]
+    assert not (copy / ".runsync/logins").exists()
 
 
 def test_a_pull_that_would_log_the_machine_out_is_refused(ann, store, tmp_path):
