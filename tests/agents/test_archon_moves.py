@@ -9,6 +9,7 @@ import pytest
 
 import runsync
 from tests.support.archon import RUN, Home, real_home, write
+from tests.support.codex import CodexHome, id_of
 from tests.support.runs import blocking, copy_run, query, tree, warning
 from tests.support.transcripts import (
     INDEX,
@@ -100,6 +101,24 @@ def test_a_kept_codex_session_travels(home, store, move):
     user = move()
     assert runsync.pull(store, user / ".archon").resumable
     assert (user / rollout).is_file()
+
+
+def test_a_codex_thread_travels_with_its_segments_and_bases(home, store, move):
+    home.add_run()
+    codex = CodexHome(home.user)
+    base, unrelated = codex.thread("one"), codex.thread("other")
+    fork = codex.fork(base, "two")
+    segment = codex.revert(fork)
+    home.insert("workflow_node_sessions", "demo", "gate", RUN, "codex", id_of(fork), RUN)
+    whole = base.read_bytes()
+    base.unlink()
+    assert "transcript-missing" in warning(runsync.check(home.path))
+    base.write_bytes(whole)
+    files = [each.relative_to(home.user) for each in (base, fork, segment, unrelated)]
+    user = move()
+    pulled = runsync.pull(store, user / ".archon")
+    assert [found for found in pulled.findings if "codex" in found.message] == []
+    assert [(user / file).is_file() for file in files] == [True, True, True, False]
 
 
 def test_a_runs_own_codex_home_is_repointed(home, store, move):

@@ -26,7 +26,7 @@ class CodexHome:
         self.history = self.path / "thread_history_1.sqlite"
         self._ticks = itertools.count(1)
         self.path.mkdir(parents=True)
-        self.project.mkdir()
+        self.project.mkdir(exist_ok=True)
 
     def thread(self, *words, **header):
         return self._start(self._new_id(), words, **header)

@@ -13,10 +13,13 @@ from manifests.agents.archon.stores import (
     Handle,
     handles,
     project_folder,
+    rollouts_in,
     transcripts_in,
 )
 from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.claude_code.rules import read_subagents
+from manifests.agents.codex.rollout import Name, Rollout, read_rollout
+from manifests.agents.codex.threads import check_lineage
 from manifests.agents.kit.home import cut_short
 from manifests.agents.kit.project_folders import LONG_PATH, LONG_PATH_REMEDY
 from manifests.agents.kit.transcripts import Transcript
@@ -47,6 +50,11 @@ class ProviderSessions:
             h.session for h in self.handles if h.kind != "unused" and h.provider == CLAUDE.name
         }
         return list(read_subagents(self.rows.view, in_use))
+
+    @cached_property
+    def _rollouts(self) -> dict[str, Rollout]:
+        view = self.rows.view
+        return {Name.of(path).key: read_rollout(view, path) for path in rollouts_in(view)}
 
     def path_of(self, handle: Handle) -> str | None:
         return self._paths.get((handle.provider, handle.session))
@@ -103,6 +111,9 @@ class ProviderSessions:
             yield handle.finding("transcript-missing", problem, None, remedy=remedy)
             return
         transcript = provider.read(self.rows.view, path)
+        if isinstance(transcript, Rollout) and transcript.base:
+            yield from self._check_lineage(handle, transcript)
+            return
         self.marks[_mark(handle)] = transcript.entries
         for code, problem in transcript.damage():
             consequence = _consequence(handle, resumer) if transcript.id == "" else ""
@@ -119,6 +130,13 @@ class ProviderSessions:
                 self.marks[f"{_mark(handle)}/{name}"] = subagent.entries
                 for code, problem in subagent.damage():
                     yield handle.finding(code, f"has a sub-agent that {problem}", subagent.path)
+
+    def _check_lineage(self, handle: Handle, head: Rollout) -> Iterator[Finding]:
+        """A Codex thread that was reverted or forked has most of its turns in other files."""
+        own = [each for each in self._rollouts.values() if each.id == handle.session]
+        self.marks[_mark(handle)] = sum(each.entries for each in own)
+        for found in check_lineage(handle.session, head, self._rollouts):
+            yield handle.finding(found.code, found.message, found.path)
 
 
 def workdir(rows: Rows, recorded: str) -> str:

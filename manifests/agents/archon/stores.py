@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 from manifests.agents.archon.rows import Rows, WorkflowRun
 from manifests.agents.claude_code.provider import CLAUDE
 from manifests.agents.codex.provider import CODEX
+from manifests.agents.codex.rollout import Name, read_rollout
+from manifests.agents.codex.threads import newest_first
 from manifests.agents.kit.detection import head_of
 from manifests.agents.kit.json_values import as_dict, as_text
 from manifests.agents.kit.provider import Provider
@@ -18,6 +20,7 @@ from manifests.agents.pi.provider import PI
 from manifests.base.findings import Finding, finding
 from manifests.contract.agent import Attachment
 from manifests.contract.view import RunView
+from manifests.model.manifest import Entry
 from manifests.model.paths import is_plain_relative, split_root
 
 PROVIDERS = {provider.name: provider for provider in (PI, CLAUDE, CODEX)}
@@ -134,7 +137,8 @@ class _Store:
 
     def files_of(self, handle: Handle, rows: Rows) -> list[str]:
         """The copy that Archon would use, or else any copy, which is then reported as misplaced."""
-        provider = self.provider
+        if (provider := self.provider) is CODEX:
+            return self._with_bases(self._by_id.get(handle.session, []))
         cwds = [provider.seen_as(cwd) for cwd in (handle.cwd, rows.here(handle.cwd)) if handle.cwd]
         copies = self._by_id.get(handle.session) or self._renamed(handle.session, cwds)
         placed = (p for cwd in cwds for p in copies if provider.is_folder_for(p.split("/")[0], cwd))
@@ -142,6 +146,18 @@ class _Store:
             return []
         # Claude Code keeps sub-agents and tool output in a folder named like the transcript.
         return [path, *self._walk(path.removesuffix(".jsonl") + "/", 32)]
+
+    def _with_bases(self, segments: list[str]) -> list[str]:
+        """A revert adds a segment to a Codex thread, and a fork continues another's rollout."""
+        by_key = {Name.of(path).key: path for paths in self._by_id.values() for path in paths}
+        found = list(segments)
+        for path in found:  # also visits the bases that it appends
+            entry = Entry(path, "file", 0, 0, (self.place / path).stat().st_size)
+            view = RunView(self.place, {path: entry}, lambda each: self.place / each.path)
+            base = read_rollout(view, path).base
+            if base and (file := by_key.get(base.key)) and file not in found:
+                found.append(file)
+        return found
 
     def _renamed(self, session: str, cwds: list[str]) -> list[str]:
         """Find a transcript that was renamed. Pi would still load it, by the id in its header."""
@@ -174,10 +190,16 @@ def transcripts_in(view: RunView) -> dict[tuple[str, str], str]:
     found = {}
     for path, entry in view.entries.items():
         root, below = split_root(path)
-        provider = CODEX if not root and CODEX_HOME in path else PROVIDERS.get(root)
-        if provider and entry.has_bytes and (provider is CODEX or below.count("/") == 1):
+        provider = PROVIDERS.get(root)
+        if provider and provider is not CODEX and entry.has_bytes and below.count("/") == 1:
             found[provider.name, provider.id_of(path, view.head)] = path
+    for path in newest_first(rollouts_in(view)):
+        found.setdefault((CODEX.name, Name.of(path).thread), path)
     return found
+
+
+def rollouts_in(view: RunView) -> list[str]:
+    return [p for p in view.files(f"{CODEX.name}://.*|.*{CODEX_HOME}.*") if CODEX.id_in_name(p)]
 
 
 def project_folder(path: str) -> str | None:
