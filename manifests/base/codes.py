@@ -73,7 +73,7 @@ CODES = {
     ),
     "version-newer": Code(
         "warns",
-        "A newer agent wrote the run than any that runsync's rules were tested with.",
+        "A newer agent wrote the run than any that runsync's rules were written for.",
         "Upgrade runsync for rules that know this version.",
     ),
     "not-writable": Code(

@@ -170,7 +170,7 @@ class ContentRules:
 
     # Appended to the message about a missing session database: what the agent would then do.
     without_database = ""
-    # The newest release that `make conformance` has run. A newer `version` fact gets a warning.
+    # The newest release that the rules were written for. A newer `version` fact gets a warning.
     tested_version = ""
 
     def inspect(self, view: RunView) -> Inspection:

@@ -103,7 +103,9 @@ def unmet_expectations(header: Header, expect: Mapping[str, Sequence[str]]) -> I
 
 def _check_version(agent: Agent, wrote: str) -> Iterator[Finding]:
     if agent.tested_version and _release(wrote) > _release(agent.tested_version):
-        message = f"{agent.name} {as_fact(wrote, 40)} wrote this run, and the rules were tested"
+        message = (
+            f"{agent.name} {as_fact(wrote, 40)} wrote this run, and the rules are for versions"
+        )
         yield finding("version-newer", f"{message} up to {agent.tested_version}")
 
 

@@ -54,6 +54,8 @@ def codes(database, session="alice"):
         ([ASK, CALL], [], ["tool-call-unanswered"]),
         ([ASK, CALL, REPLY], [], ["tool-call-unanswered"]),
         ([ASK, CALL, GONE, GONE, ASK, GONE, REPLY], [], ["tool-call-unanswered"]),
+        ([ASK, REPLY, REPLY], [], []),
+        ([ASK, REPLY, GONE, REPLY], [], ["session-inconsistent"]),
         ([ASK, THINK], [], ["session-inconsistent"]),
         ([ASK, THINK, ASK, REPLY], [], ["session-inconsistent"]),
         ([ASK, {"type": "hologram"}], [], ["schema-newer"]),
@@ -67,7 +69,7 @@ def test_half_a_pair_blocks_if_the_resume_would_fail_or_forget(database, items, 
 @pytest.mark.parametrize(
     ("rows", "blocks", "warns"),
     [
-        ("103", ["history-rolled-back"], []),
+        ("103", ["history-rolled-back"], ["session-inconsistent"]),
         ("103, 104", [], []),
         ("101, 102", [], ["session-inconsistent"]),
     ],

@@ -52,7 +52,9 @@ class History:
     lacks_ending: bool = False  # it ends in a call with no output, and the next row is gone
     stray_outputs: int = 0  # tool outputs with no call
     stray_reasoning: int = 0  # reasoning that the user's next message follows directly
+    lacks_prompt: bool = False  # the model goes on after its own reply, and a row between is gone
     last_kind: str = ""
+    last_role: str = ""
     kinds: set[str] = field(default_factory=set)
     tools: dict[str, str] = field(default_factory=dict)  # every call's id -> its tool
     unanswered: set[str] = field(default_factory=set)
@@ -75,12 +77,16 @@ class History:
         elif follows_gap and self.items == 1:
             self.lacks_opening = bool(item.kind or item.role)
         elif follows_gap:
+            has_spoken = self.last_role == "assistant" or self.last_kind == "compaction"
+            self.lacks_prompt |= has_spoken and (
+                item.role == "assistant" or item.kind.endswith(("_call", "reasoning"))
+            )
             self.outputs_lost |= self._of_this_turn
             self._of_this_turn.clear()
         if item.kind in _CALLS and self.last_kind not in _CALLS:
             self.last_step = row
         self.is_encrypted |= item.is_encrypted
-        self.last_kind = item.kind
+        self.last_kind, self.last_role = item.kind, item.role
         self.kinds.add(item.kind)
         if item.call and item.kind.endswith("_call_output"):
             self.stray_outputs += item.call not in self.tools

@@ -106,6 +106,11 @@ def _check_history(history: History, branch: str | None, path: str) -> Iterator[
         message = f"{subject} has reasoning with no reply or call after it"
         remedy = "If the model's API refuses the session, remove that item."
         yield finding("session-inconsistent", message, path, remedy=remedy)
+    if history.lacks_prompt:
+        # Only a warning: an application can pop a prompt and run the agent with no new input.
+        message = f"{subject} has two replies in a row, and an item between them was deleted"
+        remedy = "Unless the application removed that prompt, restore the database."
+        yield finding("session-inconsistent", message, path, remedy=remedy)
     if unknown := [kind for kind in history.kinds - _KINDS if not kind.endswith(_TOOL_KINDS)]:
         message = f"{subject} has items of a type that runsync does not know"
         yield finding("schema-newer", f"{message}: {as_fact(min(unknown), 40)}", path)

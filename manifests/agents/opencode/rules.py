@@ -217,8 +217,8 @@ def _inspect_sessions(found: list[Conversation], path: str) -> Inspection:
             inspection.workdirs[_workdir_key(each.id)] = each.directory
     wrote = release(version := str(inspection.facts.get("version", "")))[:2]
     if release(ONE.tested)[:2] < wrote < [TWO.major]:  # `tested_version` covers only 2.x
-        message = f"opencode {version} wrote this run, and the rules were tested up to {ONE.tested}"
-        inspection.findings.append(finding("version-newer", message))
+        message = f"opencode {version} wrote this run, and the rules are for versions"
+        inspection.findings.append(finding("version-newer", f"{message} up to {ONE.tested}"))
     return inspection
 
 

@@ -24,14 +24,19 @@ def _answer(request):
     return script(request) if request.prompt.startswith("note") else Say("Done.")
 
 
-def _is_earlier_reply_or_summary(damage, session):
+def _lost_event(damage, session):
     # The loss of a session's last event does show, in the session's `update_time`.
-    if not any(f"\t{session}\t".encode() in row for row in damage.later):
-        return False
-    event = json.loads(damage.lost.rpartition(b"\t")[2])
-    content = event.get("content") or {}
-    is_reply = content.get("role") == "model" and all("text" in part for part in content["parts"])
-    return is_reply or bool(event["actions"].get("compaction"))
+    is_last = not any(f"\t{session}\t".encode() in row for row in damage.later)
+    return {} if is_last else json.loads(damage.lost.rpartition(b"\t")[2])
+
+
+def _is_earlier_reply(damage, session):
+    content = _lost_event(damage, session).get("content") or {}
+    return content.get("role") == "model" and all("text" in part for part in content["parts"])
+
+
+def _is_earlier_summary(damage, session):
+    return bool(_lost_event(damage, session).get("actions", {}).get("compaction"))
 
 
 class Adk(LibraryDriver):
@@ -43,11 +48,19 @@ class Adk(LibraryDriver):
     transcript_tables = ("events",)
     traceless = (
         Traceless(
-            "The reply that ends an earlier turn, or a summary",
-            "Events are not linked, and a kill before the event was saved leaves the same rows.",
+            "The reply that ends an earlier turn",
+            "ADK keeps a turn that was killed or failed before its reply, and takes the next "
+            "prompt after it. A deleted session leaves the same gap in the row numbers.",
             ("row-dropped",),
             "*.db",
-            _is_earlier_reply_or_summary,
+            _is_earlier_reply,
+        ),
+        Traceless(
+            "A summary that later turns follow",
+            "No event refers to it, and the application decides when to make one.",
+            ("row-dropped",),
+            "*.db",
+            _is_earlier_summary,
         ),
         Traceless(
             "The end of an artifact, or all of its content",

@@ -56,11 +56,25 @@ class OpenAIAgents(LibraryDriver):
             lambda damage, _: b"\t4\tfork\tassistant\t" in damage.lost,
         ),
         Traceless(
-            "A message or summary in a plain session",
-            "Items are not linked, and pops and other sessions leave gaps in their ids.",
+            "A reply in a plain session",
+            "Popping the reply and giving the next prompt leaves the same rows.",
             ("row-dropped",),
             "*/plain.db",
-            lambda damage, _: b'"call_id"' not in damage.lost,
+            lambda damage, _: _has_role(damage, "assistant"),
+        ),
+        Traceless(
+            "A later prompt in a plain session, which only warns",
+            "Popping a prompt and running the agent with no new input leaves the same rows.",
+            ("row-dropped",),
+            "*/plain.db",
+            lambda damage, _: _has_role(damage, "user"),
+        ),
+        Traceless(
+            "A summary in a plain session",
+            "No item refers to it, and `pop_item` leaves the same gap before the next prompt.",
+            ("row-dropped",),
+            "*/plain.db",
+            lambda damage, _: b'"compaction"' in damage.lost,
         ),
     )
 
@@ -83,6 +97,10 @@ class OpenAIAgents(LibraryDriver):
         branches = ["/branch", PROBE] if run == "advanced" else []
         self._turns(machine, model, run, session, PROBE, *branches)
         return [str(item) for request in model.requests for item in request.items]
+
+
+def _has_role(damage, role):
+    return f'"role": "{role}"'.encode() in damage.lost
 
 
 def _is_oldest(damage):

@@ -104,14 +104,6 @@ class _Opencode(NpmDriver):
     agent = "opencode"
     wires = (chat,)
     alike = ("*/snapshot/*/hooks/*", "*/snapshot/*/objects/*")
-    traceless = (
-        Traceless(
-            "The turns in a `-wal` that is lost together with its `-shm`",
-            "The database is as opencode left it at its last checkpoint.",
-            ("wal-dropped",),
-            "*/opencode.db",
-        ),
-    )
     server: type
     run_words: str
 
@@ -224,6 +216,14 @@ class Opencode1(_Opencode):
     server = _Server1
     run_words = "opencode run"
     transcript_tables = ("message", "part")
+    traceless = (
+        Traceless(
+            "The turns in a `-wal` that is lost together with its `-shm`",
+            "The database is as opencode left it at its last checkpoint.",
+            ("wal-dropped",),
+            "*/opencode.db",
+        ),
+    )
 
 
 class Opencode2(_Opencode):
