@@ -10,6 +10,7 @@ from contextlib import closing
 import runsync
 from benchmarks.busy_writer import busy_writer
 from benchmarks.rig import HERE, RUNSYNC, program, workloads
+from benchmarks.sessions import sessions
 from benchmarks.transfers import medians
 from tests.support.runs import add_history, small_run, strix_run
 
@@ -200,5 +201,6 @@ MEASUREMENTS = {
         fleet,
         many_files,
         large_database,
+        sessions,
     )
 }
