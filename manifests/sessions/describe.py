@@ -1,7 +1,6 @@
 """Describe and judge a home's sessions, reading only those that changed since the last listing."""
 
 from collections.abc import Collection, Iterable, Sequence
-from datetime import UTC, datetime
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -145,10 +144,8 @@ def _describe_run(each: AgentHome, cache: SessionCache) -> list[Session]:
     if (known := cache.read()) and all(was == token for was, _ in known.values()):
         return [session for _, session in known.values() if session]
     manifest = judge(each.agent, each.home)
-    files = [entry for entry in manifest.entries.values() if entry.has_bytes]
-    updated = datetime.fromtimestamp(max((e.mtime_ns for e in files), default=0) / 1e9, UTC)
     header = manifest.header
-    found = with_verdicts(sessions_in(header, updated, manifest.size), header.findings)
+    found = with_verdicts(sessions_in(header, lambda: manifest.entries), header.findings)
     if not found:
         _refuse_unreadable(each, header)
     # The token does not cover files outside the run, whose return could lift a bad verdict too.

@@ -95,7 +95,7 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
     found = [each for each in stored.sessions if each.session.id in ids]
     if not found:
         _refuse_missing(wanted, stored.errors, command("runsync", "sessions", prefix.url))
-    if len(ids) > 1:
+    if len({(each.session.id, each.origin.agent) for each in found}) > 1:
         _refuse_ambiguous(
             wanted, [f"{e.session.id} ({e.origin.agent}, {e.repository.url})" for e in found]
         )
@@ -136,7 +136,7 @@ def _refuse_ambiguous(wanted: str, candidates: list[str]) -> NoReturn:
     raise UsageError(
         f"{wanted} fits {len(candidates):,} sessions: "
         f"{', '.join(candidates[:_MOST_CANDIDATES])}{more}",
-        "Give more of the id, or name the home with --from.",
+        "Give more of the id, or name the home or the run with --from.",
     )
 
 

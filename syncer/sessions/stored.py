@@ -10,7 +10,7 @@ from manifests.model.manifest import Header
 from manifests.sessions.homes import sessions_in
 from manifests.sessions.selection import Origin, Row
 from syncer.format.records import Snapshot
-from syncer.format.stored_manifest import DamagedSnapshotError, read_root
+from syncer.format.stored_manifest import DamagedSnapshotError, read_entries, read_root
 from syncer.many.fleet import require_runs
 from syncer.repository.history import At, choose, history
 from syncer.repository.remote import Remote
@@ -63,25 +63,27 @@ def stored_sessions(prefix: Remote, at: At | None, meter: Meter) -> StoredSessio
 
 
 def _of_run(repository: Repository, at: At | None) -> StoredSessions:
-    def read(snapshot: Snapshot) -> tuple[Snapshot, Header | DamagedSnapshotError]:
+    def read(snapshot: Snapshot) -> tuple[Snapshot, Header | DamagedSnapshotError, list[Session]]:
+        fetch = repository.pack_reader(1).read
         try:
-            return snapshot, read_root(snapshot, repository.pack_reader(1).read).header
+            root = read_root(snapshot, fetch)
+            held = sessions_in(root.header, lambda: read_entries(snapshot, root, fetch).entries)
         except DamagedSnapshotError as error:
-            return snapshot, error
+            return snapshot, error, []
+        return snapshot, root.header, held
 
     newest_number = repository.require_newest().number
     unreadable = list(repository.head.unreadable) if at is None else []
     snapshots = history(repository, unreadable) if at is None else [choose(repository, at)]
     found: dict[str, StoredSession] = {}
     errors: list[RunsyncError] = []
-    for snapshot, header in in_order(read, snapshots, _ROOTS_AT_ONCE):
+    for snapshot, header, held in in_order(read, snapshots, _ROOTS_AT_ONCE):
         if isinstance(header, DamagedSnapshotError):
             errors += [] if repository.refreshed().has_pruned(snapshot) else [header]
             continue
         is_older = at is None and snapshot.number < newest_number
         where = header.agent, header.host, header.directory, header.home, repository.url
         origin = Origin(*where, snapshot.number, snapshot.created, is_older)
-        held = sessions_in(header, snapshot.created, snapshot.size)
         unsettled = (s for s in held if s.id not in found or not found[s.id].last_resumable)
         findings = [*header.findings, *repository.scrub_damage(snapshot)]
         for session in with_verdicts(unsettled, findings):

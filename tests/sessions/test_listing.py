@@ -13,6 +13,7 @@ import runsync
 from manifests.base.wrapping import columns_of
 from manifests.sessions import describe
 from manifests.sessions.ids import matching, short_ids
+from manifests.system.text_search import may_hold
 from tests.support import archon, cli, crush
 from tests.support.runs import strix_run, tree
 from tests.support.transcripts import NEWER, OLDER, Home, claude_session, edit_lines
@@ -166,3 +167,8 @@ def test_a_short_id_names_one_session(among):
     for whole, short in short_ids(among, among).items():
         assert whole.endswith(short)
         assert matching(among, short) == [whole]
+
+
+@given(st.lists(st.sampled_from([b"I", b"i", b"x", b"\0", b"\xc4\xb0"])).map(b"".join))
+def test_the_quick_search_misses_nothing(data):
+    assert may_hold(data, b"ix") or b"ix" not in data.lower()

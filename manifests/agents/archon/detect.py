@@ -30,9 +30,10 @@ def is_archon_source(path: str) -> bool:
 
 
 def used_home() -> list[Path]:
-    """A home without a database holds only settings, or keeps its runs in PostgreSQL."""
+    """A home with neither a database nor a captured workflow holds only settings."""
     home = provider_home(*HOME)
-    is_unused = os.access(home, os.X_OK) and not any((home / n).exists() for n in DATABASE_FILES)
+    signs = (*DATABASE_FILES, *SPEC.run_markers)
+    is_unused = os.access(home, os.X_OK) and not any(any(home.glob(sign)) for sign in signs)
     return [] if is_unused else [home]
 
 

@@ -16,6 +16,7 @@ from manifests.agents.kit.transcripts import parse_entry
 from manifests.contract.view import MAX_DOCUMENT_SIZE, TooLargeError
 from manifests.system.disk import TEMPORARY_SUFFIX, flush_path, make_folders, opened, write_new
 from manifests.system.files import OPEN_FLAGS, read_fully
+from manifests.system.text_search import may_hold
 
 Relation = Literal["unchanged", "extended", "older", "forked"]
 
@@ -117,6 +118,8 @@ class TextSearch:
         return any(self._text in said.casefold() for said in self._said_in(entry))
 
     def is_in_lines(self, block: bytes) -> bool:
+        if self._pattern is None and not may_hold(block, self._anchor):
+            return False
         lowered, end = block.lower(), 0
         while end < len(block) and (hit := self._find(lowered, end)) >= 0:
             start, end = block.rfind(b"\n", 0, hit) + 1, block.find(b"\n", hit) + 1 or len(block)
