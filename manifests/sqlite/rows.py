@@ -12,6 +12,9 @@ from manifests.system.disk import make_folders, write_new
 
 Row = dict[str, Any]
 Database = sqlite3.Connection
+_SHORTEST_PATTERN = 3
+_RARE_TO_COMMON = "zqjxkvbywgfpmuhcdlrsnioate "
+_ESCAPE = re.compile(rb"\\u").search
 _MAKES_LARGE_VALUES = ("zeroblob", "randomblob", "printf", "format", "replace")
 
 
@@ -61,18 +64,19 @@ def insert(database: Database, table: str, row: Row, verb: str = "INSERT") -> No
     database.execute(f"{verb} INTO {quoted(table)} ({names}) VALUES ({marks})", list(row.values()))
 
 
-def rows_with(
-    database: Database, table: str, column: str, text: str, wanted: str = "session_id"
-) -> Iterator[tuple[Any, ...]]:
-    """`wanted` and `column` of the rows whose JSON may hold `text`, so that few need parsing."""
+def rows_with(database: Database, table: str, column: str, text: str) -> Iterator[tuple[str, str]]:
+    """The session and the JSON of each row that may hold `text`, so that few need parsing."""
     # LIKE ignores the case only of ASCII letters, and JSON writers may escape what is left out.
-    plain = max(re.findall(r"[ !#$(-.0-;=?-\[\]^`-~]*", text), key=len)[:200]
-    test, values = f"{column} LIKE ?", [f"%{plain}%"]
-    if len(plain) < 3 and not text.isascii():
-        test += (
-            f" AND (length({column}) < length(CAST({column} AS BLOB)) OR instr({column}, '\\u'))"
-        )
-    return database.execute(f"SELECT {wanted}, {column} FROM {table} WHERE {test}", values)
+    plain = max(re.findall(r"[ !#$(-.0-;=?-\[\]^`-~]*", text), key=len)[:200].lower()
+    if len(plain) < _SHORTEST_PATTERN and not text.isascii():
+        rows = database.execute(f"SELECT session_id, CAST({column} AS BLOB) FROM {table}")
+        rows_beyond_ascii = (r for r in rows if r[1] and (not r[1].isascii() or _ESCAPE(r[1])))
+        return ((session, raw.decode(errors="replace")) for session, raw in rows_beyond_ascii)
+    # LIKE stops wherever the pattern's first letter occurs, so a rare one makes it much faster.
+    starts = range(max(len(plain) - _SHORTEST_PATTERN, 0) + 1)
+    rarest = min(starts, key=lambda at: _RARE_TO_COMMON.find(plain[at : at + 1]))
+    query = f"SELECT session_id, {column} FROM {table} WHERE {column} LIKE ? AND {column} LIKE ?"
+    return database.execute(query, [f"%{plain[rarest:]}%", f"%{plain}%"])
 
 
 def plain_schema(database: Database) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 import sqlite3
+import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -37,6 +38,7 @@ from manifests.sqlite.rows import (
 )
 from manifests.system.disk import flush_path, make_folders
 from manifests.system.processes import Writer, arguments_of, started_at, writers_under
+from manifests.system.scan import FINE_TICK_NS
 from manifests.system.scratch import Scratch
 
 Answer = TypeVar("Answer")
@@ -212,7 +214,10 @@ class RowMerge(ABC):
             with Scratch(file.parent) as scratch:  # entering removes what a killed import left
                 if not plan.writes or (not exists and self._create(file, plan, scratch)):
                     return plan
-                return self._update(file, scratch, users)
+                plan = self._update(file, scratch, users)
+        # A reader would copy the whole database if it came within the clock tick of our change.
+        time.sleep(FINE_TICK_NS / 1e9)
+        return plan
 
     def _create(self, file: Path, plan: Plan, scratch: Scratch) -> bool:
         """False if the agent created its database meanwhile."""
