@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from manifests.base.errors import (
 )
 from manifests.base.findings import Fact, Finding
 from manifests.base.progress import Meter
-from manifests.contract.agent import Agent
+from manifests.contract.agent import Agent, is_named_like_database
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position, State
 from manifests.model.manifest import GENERIC, Time
@@ -35,7 +35,7 @@ from manifests.system.processes import writers_under
 from manifests.system.scan import scan
 from syncer.inspect.status import status
 from syncer.pull.pull import PullRequest, PullResult, UnfitHereError, pull
-from syncer.pull.target import REPLACED, timestamp
+from syncer.pull.target import REPLACED, replaced_folder, timestamp
 from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.remote import Remote
@@ -206,14 +206,44 @@ def _resume(run: Run, repository: Repository, request: StartRequest) -> StartRes
     is_stored, is_here = repository.head.number > 0, _holds_a_run(run)
     if not (is_here or is_stored):
         return StartResult(directory=str(run.directory), url=repository.url, source="fresh")
-    now = status(run, repository.remote) if is_here else None
     # Any sound snapshot loses less than a fresh start would.
     fallback = request.fallback or request.or_fresh
-    if now is None or now.state in ("behind", "diverged", "unfinished-pull"):
+    if not is_here:
+        return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
+    lost = list(_drop_damaged_sessions(run, repository)) if fallback else []
+    result = _resume_here(run, repository, fallback=fallback)
+    if result.source == "store":
+        # A pull judges the snapshot. A home also keeps the sessions that were never pushed.
+        lost += _drop_damaged_sessions(run, repository) if fallback else []
+        _require_resumable(local.check(run), result.directory or "", is_broken=False)
+    return result.model_copy(update={"lost": [*lost, *result.lost]})
+
+
+def _drop_damaged_sessions(run: Run, repository: Repository) -> Iterator[str]:
+    """Set aside the sessions that block and were never pushed, since no pull would remove them."""
+    while repository.head.resumable and run.options.session is None:
+        blocking = [f for f in local.check(run).findings if f.session and f.severity == "blocks"]
+        changes = (
+            status(run, repository.remote).changes if blocking and _is_damage(blocking) else []
+        )
+        added = {each.path for each in changes if each.change == "added" and "://" not in each.path}
+        damaged = added.intersection(f.path for f in blocking if f.path)
+        if not damaged or any(map(is_named_like_database, damaged)):
+            return
+        kept = run.state.folder / replaced_folder(run.state, damaged)
+        for path in sorted(damaged):
+            disk.make_folders((kept / path).parent)
+            os.rename(run.directory / path, kept / path)
+            yield f"a damaged session that was never pushed, which is now {kept / path}"
+
+
+def _resume_here(run: Run, repository: Repository, *, fallback: bool) -> StartResult:
+    now, is_stored = status(run, repository.remote), repository.head.number > 0
+    if now.state in ("behind", "diverged", "unfinished-pull"):
         try:
             return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
         except NotResumableError as refusal:
-            if now is None or now.verdict == "not-resumable":
+            if now.verdict == "not-resumable":
                 raise
             raise UnfitHereError(refusal.message, refusal.remedy, refusal.findings) from None
     report = local.check(run)

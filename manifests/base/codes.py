@@ -334,6 +334,11 @@ CODES = {
         "A pull moved files to .runsync/replaced/, because the store's history lacks their work.",
         "Copy back what you still need, push, and delete that folder.",
     ),
+    "setting-not-stored": Code(
+        "warns",
+        "A pull kept this machine's own setting, and no push has stored it yet.",
+        "The next push of any change stores it. pull --take NAME installs the stored one.",
+    ),
     "local-change": Code(
         "blocks",
         "A pull would overwrite or mix with a change made here.",

@@ -48,6 +48,8 @@ class Position(Model):
     id: str
     manifest: ManifestId
     skipped: str = ""  # the unusable record that --fallback passed over; a push may follow it
+    # This machine's settings that `manifest` lists, but of which the snapshot has no copy.
+    kept: list[Text] = []
 
 
 class Ledger(Model):

@@ -66,6 +66,7 @@ class StatusResult(Result):
     """`snapshot` is the one that the directory descends from.
 
     `verdict` is that of the directory's files, and `findings` are about damage in the store.
+    `kept` are this machine's own settings, which a pull kept and that snapshot does not hold.
     """
 
     directory: Text
@@ -74,6 +75,7 @@ class StatusResult(Result):
     snapshot: int | None
     newest: SnapshotInfo | None
     changes: list[PathChange]
+    kept: list[Text]
     live: bool
     verdict: Verdict
     findings: list[Finding]
@@ -141,6 +143,7 @@ def status(run: Run, remote: Remote | None) -> StatusResult:
         snapshot=number,
         newest=describe(repository, head.newest) if repository and head.newest else None,
         changes=path_changes(local_changes(before, now)) if before else [],
+        kept=position.kept if position and relation == "up-to-date" else [],
         live=live,
         verdict=stored_verdict(now.header),
         findings=damage,

@@ -46,3 +46,12 @@ def differing(
     """Those of `parts` that the snapshot would have changed."""
     changed = (p for p, e in stored.items() if p not in local or local[p].identity != e.identity)
     return sorted(set(parts).intersection(map(agent.machine_part, changed))) if parts else []
+
+
+def not_stored(agent: Agent, merged: Placement, stored: Placement) -> list[str]:
+    """The machine's own settings of which the snapshot has no equal copy."""
+    theirs = stored.entries
+    own = (
+        p for p, e in merged.entries.items() if p not in theirs or theirs[p].identity != e.identity
+    )
+    return sorted(set(filter(None, map(agent.machine_part, own))))

@@ -28,13 +28,20 @@ def plan_pull(
     journal: Mapping[str, Sequence[str]],
     is_shared: Callable[[str], bool],
     clearance: Clearance,
+    unread: Collection[str] = (),
 ) -> PullPlan:
-    """A local file goes only if `journal` has it, or if `replaceable` has it and it is cleared."""
+    """A local file goes only if `journal` has it, or if `replaceable` has it and it is cleared.
+
+    `unread` are the paths that the push could not read, so their absence is no deletion.
+    """
     plan, staying = PullPlan({}, [], []), []
     absent_databases = {p for p, e in wanted.items() if e.kind == "database"} - local.entries.keys()
     for path, entry in local.entries.items():
         new, before = wanted.get(path), replaceable.get(path)
         if new is not None and new.identity == entry.identity:
+            continue
+        if new is None and unread and _is_among(path, unread):
+            staying.append(path)
             continue
         states = journal.get(path, ())
         fate: Fate = "refuse"
@@ -65,6 +72,10 @@ def plan_pull(
             if parent in wanted and wanted[parent].kind != "directory":
                 plan.conflicts[parent] = "is a folder with files that were never pushed"
     return plan
+
+
+def _is_among(path: str, tops: Collection[str]) -> bool:
+    return any(each in tops for each in (path, sidecar_owner(path), *parents_of(path)))
 
 
 def possible_prefixes(

@@ -178,7 +178,8 @@ def _pull_snapshot(
                 staged = stages.stage(job, local)
                 adapted = stages.with_local_logins(job, local, stages.adapt(job, staged))
                 judged = stages.judge(job, adapted)
-                record = partial(_record, job, source, skipped, local.cache)
+                own = machine_files.not_stored(agent, job.placement, placement)
+                record = partial(_record, job, source, skipped, own, local.cache)
                 outcome = stages.install(job, local, plan, judged, aside_in, record)
 
     found = list(outcome.findings)
@@ -275,7 +276,12 @@ def _refuse_to_lose_work(
 
 
 def _record(
-    job: Job, source: _SnapshotSource, skipped: str, cache: StatCache, installed: Manifest
+    job: Job,
+    source: _SnapshotSource,
+    skipped: str,
+    kept: list[str],
+    cache: StatCache,
+    installed: Manifest,
 ) -> None:
     """Write to `.runsync/` what the directory now holds, and which snapshot it came from."""
     state, snapshot, url = job.target.state, source.snapshot, source.url
@@ -301,6 +307,7 @@ def _record(
         return
     manifest = Manifest(header.model_copy(update=here), entries)
     position = position_at(snapshot, state.keep(manifest), skipped)
+    position = position.model_copy(update={"kept": kept})
     state.adopt(position.manifest, manifest, cache.still_true_of(manifest), (url, position))
     findings = report_fields(manifest, session=job.run.options.session)["findings"]
     state.update(salvaged=_salvage_note(snapshot.number, findings) if job.salvage else "")

@@ -102,7 +102,10 @@ def plan(
     refuse_live_agent(local.view, job.placement)
     agent, wanted, failures = job.agent, job.placement.entries, list[Finding]()
     journal = job.target.unfinished()
-    found = plan_pull(wanted, local.manifest, replaceable, journal, job.is_shared, clearance)
+    unread = {e.path for e in job.source.manifest.header.left_out if e.reason == "unreadable"}
+    found = plan_pull(
+        wanted, local.manifest, replaceable, journal, job.is_shared, clearance, unread
+    )
     growing = filter(agent.is_append_only, found.aside)
     harmless = set(_extended(job, local, possible_prefixes(wanted, local.manifest, growing)))
     rules = local.file_rules

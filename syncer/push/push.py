@@ -168,8 +168,12 @@ def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: in
     outcome, repository, position = ending
     upload.writer.wait()
     unencrypted = repository.unencrypted_warning() if repository else []
+    warnings = [*filesystem_warnings(captured.view), *unencrypted]
+    if position and position.kept and outcome == "unchanged":
+        message = f"the snapshot does not hold this machine's {', '.join(position.kept)}"
+        warnings.append(finding("setting-not-stored", message))
     return PushResult(
-        **report_fields(captured.manifest, [*filesystem_warnings(captured.view), *unencrypted]),
+        **report_fields(captured.manifest, warnings),
         directory=str(upload.run.directory),
         url=upload.remote.url,
         outcome=outcome,

@@ -27,8 +27,10 @@ class Ancestry(NamedTuple):
 
 
 def position_at(snapshot: Snapshot, manifest: str, skipped: str = "") -> Position:
-    place = {"snapshot": snapshot.number, "record": snapshot.record}
-    return Position(**place, id=snapshot.id, manifest=manifest, skipped=skipped)
+    number, record = snapshot.number, snapshot.record
+    return Position(
+        snapshot=number, record=record, id=snapshot.id, manifest=manifest, skipped=skipped
+    )
 
 
 def find_ancestry(ledger: Ledger, repository: Repository) -> Ancestry:

@@ -123,6 +123,18 @@ def test_a_busy_cache_is_left_out_with_its_log(run, store, at_each_block, mode):
             runsync.pull(store, run, force=True)
 
 
+def test_a_pull_keeps_the_database_that_a_push_left_out_as_busy(run, store, at_each_block):
+    with writer(run / "browser/profile/cache.db", TABLE) as succeeds:
+        runsync.push(run, store)
+        runsync.pull(store, copy := run.with_name("copy"))
+        for statement in ("PRAGMA locking_mode=EXCLUSIVE", STEP):
+            assert succeeds(statement)
+        at_each_block(lambda: succeeds(STEP))
+        assert "database-busy" in warning(runsync.push(run))
+        assert runsync.pull(store, copy).removed == 0
+    assert (copy / "browser/profile/cache.db").exists()
+
+
 def test_a_busy_database_whose_tables_hold_sessions_stops_the_push(run, store, at_each_block):
     with writer(run / "deep/down/graph.db", TABLE + CHECKPOINTS) as succeeds:
         succeeds("PRAGMA locking_mode=EXCLUSIVE")

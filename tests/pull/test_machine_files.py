@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import runsync
+from tests.support.runs import warning
 from tests.support.transcripts import HOMES, NEWER, OLDER, WRITERS
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -59,3 +60,17 @@ def test_a_new_machine_gets_the_settings_but_not_the_identity(tmp_path, store):
     assert (in_git(home), (home / "installation_id").exists()) == (in_git(laptop), False)
     assert (runsync.status(home).state, runsync.diff(home).changes) == ("up-to-date", [])
     assert result.resumable
+
+
+def test_status_and_push_name_the_kept_settings_until_they_are_stored(tmp_path, store):
+    runsync.push(laptop := furnish(tmp_path, "claude-code", "laptop", NEWER), store)
+    runsync.pull(store, home := tmp_path / "desktop/.claude")
+    (home / "CLAUDE.md").write_text("the desktop's")
+    WRITERS["claude-code"](laptop, tmp_path, OLDER)
+    runsync.push(laptop)
+    runsync.pull(store, home)
+    assert runsync.status(home).kept == ["CLAUDE.md"]
+    assert "setting-not-stored" in warning(runsync.push(home))
+    (home / "notes.txt").write_text("a change")
+    assert "setting-not-stored" not in warning(runsync.push(home))
+    assert runsync.status(home).kept == []

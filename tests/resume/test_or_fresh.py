@@ -70,3 +70,30 @@ def test_a_fresh_start_in_a_home_leaves_its_settings_and_login(tmp_path, store):
         }
         claude_session(home, tmp_path, NEWER)
     assert list(home.glob(f".runsync/replaced/*/projects/*/{broken.name}"))
+
+
+@pytest.mark.parametrize("choice", [{}, {"or_fresh": False, "fallback": True}])
+def test_only_a_damaged_session_that_was_never_pushed_is_set_aside(tmp_path, store, choice):
+    home = tmp_path / "user/.claude"
+    claude_session(home, tmp_path, OLDER)
+    runsync.push(home, store)
+    (home / "notes.txt").write_text("not pushed yet")
+    broken = claude_session(home, tmp_path, NEWER)
+    broken.write_bytes(b"garbage\n" + broken.read_bytes())
+    with job(home, store, **choice) as started:
+        assert (started.resumed, runsync.check(home).resumable) == (True, True)
+    assert (home / "notes.txt").exists()
+    assert list(home.glob(f".runsync/replaced/*/projects/*/{broken.name}"))
+    assert [each.verdict for each in runsync.log(store).snapshots] == ["resumable"] * 2
+
+
+def test_a_pull_does_not_excuse_a_damaged_session_that_only_this_home_has(tmp_path, store):
+    laptop, desktop = (tmp_path / name / ".claude" for name in ("laptop", "desktop"))
+    claude_session(laptop, tmp_path, OLDER)
+    runsync.push(laptop, store)
+    broken = claude_session(desktop, tmp_path, NEWER)
+    broken.write_bytes(b"garbage\n" + broken.read_bytes())
+    with pytest.raises(runsync.NotResumableError), job(desktop, store, or_fresh=False):
+        pytest.fail("the agent was started")
+    with job(desktop, store) as started:
+        assert (started.resumed, runsync.check(desktop).resumable) == (True, True)

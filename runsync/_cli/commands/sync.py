@@ -173,6 +173,8 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
     if newest is not None:
         saved = f", saved {age(newest.created)} on {newest.host}"
         console.line(f"  newest snapshot: {newest.number}, ", verdict(newest), saved)
+    if result.kept:
+        console.line(f"  stored with the next change: this machine's {', '.join(result.kept)}")
     show_changes(console, result.changes)
     if advice:
         console.line("Next: ", Styled(advice, bold=True))
