@@ -18,9 +18,9 @@ _EXPORTS = {
     "manifests.sessions.git": "Checkout",
     "manifests.sessions.selection": "SessionInfo SessionsResult Unread",
     "runsync._api.browse": "cat diff ls",
-    "runsync._api.checkpointer": "Checkpoint",
+    "runsync._api.run.checkpointer": "Checkpoint",
     "runsync._api.local": "check manifest verify",
-    "runsync._api.running": "Job RunResult run",
+    "runsync._api.run.job": "Job RunResult run",
     "runsync._api.sessions": "sessions",
     "runsync._api.sync": "log pull push status",
     "runsync._api.transfer": "export import_",
@@ -66,13 +66,13 @@ if TYPE_CHECKING:
     from runsync._api.browse import cat as cat
     from runsync._api.browse import diff as diff
     from runsync._api.browse import ls as ls
-    from runsync._api.checkpointer import Checkpoint as Checkpoint
     from runsync._api.local import check as check
     from runsync._api.local import manifest as manifest
     from runsync._api.local import verify as verify
-    from runsync._api.running import Job as Job
-    from runsync._api.running import RunResult as RunResult
-    from runsync._api.running import run as run
+    from runsync._api.run.checkpointer import Checkpoint as Checkpoint
+    from runsync._api.run.job import Job as Job
+    from runsync._api.run.job import RunResult as RunResult
+    from runsync._api.run.job import run as run
     from runsync._api.sessions import sessions as sessions
     from runsync._api.sync import log as log
     from runsync._api.sync import pull as pull

@@ -18,9 +18,9 @@ from runsync._api.arguments import (
     open_remote,
     run_options,
 )
-from runsync._api.checkpoint_steps import Target, prepare
-from runsync._api.checkpointer import Checkpoint, Checkpointer
 from runsync._api.durations import Seconds, duration
+from runsync._api.run.checkpointer import Checkpoint, Checkpointer
+from runsync._api.run.steps import Target, prepare
 from syncer.maintain.retention import Policy
 from syncer.resume import StartRequest, StartResult, is_pattern
 from syncer.stores.options import StoreOptions

@@ -22,7 +22,7 @@ from manifests.base.text import printable
 from manifests.directory.state import Position
 from manifests.model.report import ErrorInfo
 from manifests.system.watch import Watch
-from runsync._api.checkpoint_steps import Target, keep_only, push_checkpoint
+from runsync._api.run.steps import Target, keep_only, push_checkpoint
 from syncer.resume import is_pattern, matches
 
 logger = logging.getLogger("runsync")

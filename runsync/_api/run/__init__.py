@@ -1,0 +1,1 @@
+"""`run`: checkpoints while an agent works."""
