@@ -58,6 +58,7 @@ class CaptureRequest:
     hashes: bool = True
     verdict: bool = True
     only_compared: bool = False  # with the last manifest, so hash the files as that one did
+    mid_run: bool = False  # neither the first checkpoint of a `run` nor its last
     sink: Sink | None = None
     cache: StatCache = field(default_factory=StatCache)
     scratch_parent: Path | None = None

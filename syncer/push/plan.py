@@ -19,6 +19,7 @@ class PushRequest(NamedTuple):
     dry_run: bool = False
     encrypt: bool = False
     only_resumable: bool = False  # store nothing unless the snapshot would be resumable
+    mid_run: bool = False  # neither the first checkpoint of a `run` nor its last
     budget: Budget | None = None  # shared with the other pushes of a backup
 
 

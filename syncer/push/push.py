@@ -69,6 +69,7 @@ def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
                 capture_request = CaptureRequest(
                     sink=upload.writer,
                     cache=stat_cache,
+                    mid_run=request.mid_run,
                     scratch_parent=None if request.dry_run else state.folder,
                     baseline=_borrow_baseline(upload) if request.force else None,
                 )

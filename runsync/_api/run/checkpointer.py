@@ -145,13 +145,13 @@ class Checkpointer:
             unchanged = Checkpoint(outcome="unchanged", snapshot=self.snapshot)
             return unchanged if self.last.saved else self.last
         self._last_fingerprint = None
-        checkpoint = self._push(self.directory)
+        checkpoint = self._push(self.directory, mid_run=not final and self.last.saved)
         self._last_fingerprint = fingerprint
         return checkpoint
 
-    def _push(self, directory: Path) -> Checkpoint:
+    def _push(self, directory: Path, *, mid_run: bool) -> Checkpoint:
         try:
-            result, watch = push_checkpoint(directory, self._target, self._follows)
+            result, watch = push_checkpoint(directory, self._target, self._follows, mid_run=mid_run)
         except NotResumableError as error:
             if [found.code for found in error.findings] != ["run-empty"]:
                 raise

@@ -35,7 +35,7 @@ def prepare(
 
 @isolated
 def push_checkpoint(
-    directory: Path, target: Target, follows: Position | None
+    directory: Path, target: Target, follows: Position | None, *, mid_run: bool
 ) -> tuple[PushResult, Watch | None]:
     run = Run.existing(directory, target.options, Meter())
     remote = reopen_remote(target.url, target.store)
@@ -46,7 +46,8 @@ def push_checkpoint(
             run.remember_choices()
         if follows is not None:
             resume.follow_on(run, remote.url, follows)
-    result = push(run, remote, PushRequest(encrypt=target.encrypt, only_resumable=True))
+    request = PushRequest(encrypt=target.encrypt, only_resumable=True, mid_run=mid_run)
+    result = push(run, remote, request)
     manifest = run.state.intact_manifest()
     return result, Watch.of(manifest) if manifest else None
 
