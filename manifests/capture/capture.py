@@ -138,11 +138,12 @@ def _attempt(
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
     file_rules = WithOwners(WithNested(agent, nested) if nested else agent, run.directory, paths)
+    file_rules.add_links(listing)
     held_back = {}
     leave_out_machine_files(listing, file_rules)
     if not run.options.include_logins:
         leave_out_logins(listing, file_rules)
-        held_back = hold_back(listing, table.may_be_login)
+        held_back = hold_back(listing, file_rules.may_be_login)
 
     # Read the directory, then the attached files that its databases name.
     reader = _start_reader(run, request.sink, listing, pool) if request.hashes else None

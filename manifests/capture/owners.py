@@ -7,6 +7,7 @@ under other rules than the detected ones, or lie inside the run, or above it.
 import glob
 import os
 import sqlite3
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from functools import cached_property
@@ -21,6 +22,7 @@ from manifests.contract.view import RunView
 from manifests.directory.run import Run, RunOptions
 from manifests.model.paths import STATE_FOLDER, original_name
 from manifests.sqlite.health import connect_immutable
+from manifests.system.scan import Listing
 
 _MATCHES_OF_A_MARKER = 50
 
@@ -31,23 +33,50 @@ def agent_at(folder: Path) -> Agent | None:
     return next(map(table.recorded, fitting), None)
 
 
+def other_agents_at(directory: Path, paths: Collection[str], chosen: Agent) -> list[Agent]:
+    """The agents with logins that detect the run's own folder, although other rules judge it."""
+    return [
+        table.recorded(name)
+        for name, spec in table.specs()
+        if name != chosen.name and spec.login_names
+        if spec.by_files and spec.by_files(directory, paths)
+    ]
+
+
+def identity_names() -> tuple[str, ...]:
+    return tuple(name for _, spec in table.specs() for name in spec.identity_names)
+
+
 class WithOwners(Agent):
-    """The file rules `rules`, with the logins of every other owner added."""
+    """The file rules `rules`, with the logins and machine files of every other owner added."""
 
     def __init__(self, rules: Agent, directory: Path, paths: Collection[str]) -> None:
         self.name, self.follows_databases = rules.name, rules.follows_databases
-        self.is_machine_file = rules.is_machine_file
+        self.is_machine_file = self._is_machine_file
         self._rules, self._directory, self._specs = rules, directory, dict(table.specs())
         self._login_names = tuple(n for spec in self._specs.values() for n in spec.login_names)
+        self._identity_names = identity_names()
+        self._user_logins = _user_logins()
+        self._user_login_names = tuple({end.rpartition("/")[2] for end in self._user_logins})
+        self._links: dict[str, list[str]] = {}  # by the file that they point to
         self._is_home: dict[tuple[str, Path], bool] = {}
         # Each with its folder. These own a file whatever its name is.
-        self._owners = list(_recorded_above(directory))
-        self._owners += [
-            (table.recorded(name), directory)
-            for name, spec in self._specs.items()
-            if name != rules.name and spec.login_names
-            if spec.by_files and spec.by_files(directory, paths)
-        ]
+        overridden = other_agents_at(directory, paths, rules)
+        self._owners = [*_recorded_above(directory), *((agent, directory) for agent in overridden)]
+        self._machine_tests = [a.is_machine_file for a in (rules, *overridden) if a.is_machine_file]
+
+    def add_links(self, listing: Listing) -> None:
+        """A login that is a link, even an excluded one, makes a login of the file it points to."""
+        links = [path for path, found in listing.stats.items() if stat.S_ISLNK(found.mode)]
+        links += [left.path for left in listing.left_out if left.reason == "excluded"]
+        for link in filter(lambda p: self._is_named_login(p) or table.may_be_login(p), links):
+            target = os.path.relpath(os.path.realpath(self._directory / link), self._directory)
+            if target in listing.stats and not self._rules.needs(target):
+                self._links.setdefault(target, []).append(link)
+
+    def may_be_login(self, path: str) -> bool:
+        """Whether an owner that only its tables identify would leave this file out."""
+        return any(map(table.may_be_login, (path, *self._links.get(path, ()))))
 
     def add_by_tables(self, view: RunView, *, owns_all: Collection[str]) -> None:
         """`owns_all`: the databases whose agent owns the whole run, not only their folder."""
@@ -63,7 +92,12 @@ class WithOwners(Agent):
         return self._rules.is_session_database(path)
 
     def is_login(self, path: str) -> bool:
-        if (is_login := self._rules.is_login(path)) or not self._may_be_owned(path):
+        is_target = path in self._links and any(map(self._is_named_login, self._links[path]))
+        return is_target or self._is_named_login(path)
+
+    def _is_named_login(self, path: str) -> bool:
+        is_login = self._rules.is_login(path) or self._is_user_login(path)
+        if is_login or not self._may_be_owned(path):
             return is_login
         # An agent may leave a file alone because a resume needs it, as Archon does in a workflow.
         is_login = any(agent.is_login(own) for agent, own in self._owners_of(path))
@@ -73,6 +107,22 @@ class WithOwners(Agent):
         if (tables := self._rules.login_tables(path)) or not self._may_be_owned(path):
             return tables
         return next(filter(None, (a.login_tables(own) for a, own in self._owners_of(path))), ())
+
+    def _is_user_login(self, path: str) -> bool:
+        folder, slash, name = path.rpartition("/")
+        if not name.startswith(self._user_login_names):
+            return False
+        full = f"{self._directory}/{folder}{slash}"
+        return any((full + n).endswith(self._user_logins) for n in (name, original_name(name)))
+
+    def _is_machine_file(self, path: str) -> bool:
+        if self._machine_tests and any(test(path) for test in self._machine_tests):
+            return True
+        # A home with no session yet is no nested run, but it already has its identity.
+        return path.endswith(self._identity_names) and any(
+            agent.is_machine_file and agent.is_machine_file(own)
+            for agent, own in self._owners_of(path)
+        )
 
     def _may_be_owned(self, path: str) -> bool:
         """A quick test that rules out nearly every file of most runs."""
@@ -87,7 +137,8 @@ class WithOwners(Agent):
             if full.startswith(prefix := f"{folder}/"):
                 yield agent, full[len(prefix) :]
         for name, spec in self._specs.items():
-            for folder in Path(full).parents[:-1] if file_name.startswith(spec.login_names) else ():
+            is_suspect = file_name.startswith(spec.login_names) or file_name in spec.identity_names
+            for folder in Path(full).parents[:-1] if is_suspect else ():
                 if (name, folder) not in self._is_home:
                     self._is_home[name, folder] = self._has_signs(spec, folder)
                 if self._is_home[name, folder]:
@@ -97,6 +148,13 @@ class WithOwners(Agent):
         """The run's own databases are left to `add_by_tables`, which sees them with their WALs."""
         is_above = not folder.is_relative_to(self._directory)
         return _has_files_of(spec, folder) or (is_above and _has_tables_of(spec, folder))
+
+
+def _user_logins() -> tuple[str, ...]:
+    """How their full paths end: in anyone's home, and behind any link in this user's."""
+    paths = [p for _, spec in table.specs() if spec.user_logins for p in spec.user_logins()]
+    here = (os.path.realpath(os.path.join(os.path.expanduser("~"), path)) for path in paths)
+    return (*here, *(os.path.join("/", path) for path in paths))
 
 
 def _recorded_above(directory: Path) -> Iterator[tuple[Agent, Path]]:

@@ -1,13 +1,56 @@
 """Sessions travel, but a machine keeps its own settings and identity unless the user names them."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from manifests.agents import table
 from manifests.base.errors import UsageError
+from manifests.capture.nested import Nested, find_by_files
+from manifests.capture.owners import identity_names, other_agents_at
 from manifests.contract.agent import Agent
+from manifests.directory.run import Run
 from manifests.model.manifest import Entry
-from manifests.model.paths import parents_of
+from manifests.model.paths import parents_of, without_litter
+from manifests.system.scan import scan
 from syncer.pull.placement import Placement
+
+
+class Homes(Agent):
+    """The settings of each agent's home in a directory, whichever rules judge the directory."""
+
+    def __init__(self, homes: Nested) -> None:
+        self._homes = [
+            (f"{folder}/" if folder else "", agent)
+            for folder, agents in sorted(homes.items())
+            for agent in agents
+            if agent.settings
+        ]
+
+    def machine_part(self, path: str) -> str | None:
+        """The outermost home decides: one inside it, as in an Archon run, is part of a session."""
+        for prefix, agent in self._homes:
+            if path.startswith(prefix):
+                part = agent.machine_part(path.removeprefix(prefix))
+                return part and prefix + part
+        return None
+
+
+def homes_in(run: Run, agent: Agent, placement: Placement, excludes: Sequence[str]) -> Agent:
+    """Rules for the homes that the directory holds now, or will hold after the pull."""
+    if agent.settings:
+        return agent
+    directory = run.directory
+    stored = {path: None for path in placement.entries if "://" not in path}
+    paths = without_litter({**scan(directory, [*run.excludes, *excludes]).stats, **stored})
+    homes = find_by_files(directory, paths, agent, at_top=False)
+    homes[""] = other_agents_at(directory, paths, agent)
+    # This machine's own homes have settings before they have a session.
+    for name, spec in table.specs():
+        for home in spec.homes() if spec.homes else ():
+            if directory in home.parents:
+                folder = str(home.relative_to(directory))
+                homes.setdefault(folder, []).append(table.recorded(name))
+    return Homes(homes)
 
 
 def parts_to_keep(
@@ -20,7 +63,10 @@ def parts_to_keep(
         raise UsageError(f"The snapshot has no setting called {min(unknown)}", choices)
     half_written = set(map(agent.machine_part, unfinished))
     unnamed = stored - set(take) - half_written
-    return {part for part in unnamed if os.path.lexists(placement.location(part))}
+    names = identity_names()
+    # Snapshots from earlier releases hold the identity of the machine that pushed them.
+    identities = {part for part in unnamed if os.path.basename(part) in names}
+    return identities | {part for part in unnamed if os.path.lexists(placement.location(part))}
 
 
 def without(placement: Placement, agent: Agent, parts: Collection[str]) -> Placement:

@@ -158,16 +158,25 @@ def _pull_snapshot(
     placement = place(source.manifest, agent, to, as_is=request.as_is)
 
     with target_for(run, dry_run=request.dry_run) as target:
-        kept = machine_files.parts_to_keep(placement, agent, request.take, target.unfinished())
-        incoming = machine_files.without(placement, agent, kept)
+        homes = machine_files.homes_in(run, agent, placement, header.excludes)
+        kept = machine_files.parts_to_keep(placement, homes, request.take, target.unfinished())
+        incoming = machine_files.without(placement, homes, kept)
         job = Job(
-            run, source, agent, incoming, target, request.as_is, request.salvage, request.take
+            run,
+            source,
+            agent,
+            incoming,
+            target,
+            request.as_is,
+            request.salvage,
+            request.take,
+            homes,
         )
         ancestry = find_ancestry(target.state.ledger, source.repository)
         replaceable, clearance = _replaceable(job, source, ancestry.position)
         with stages.capture_local(job, replaceable) as local:
             here = local.manifest.entries
-            job = job._replace(placement=machine_files.with_local(incoming, agent, here))
+            job = job._replace(placement=machine_files.with_local(incoming, homes, here))
             plan = stages.plan(job, local, replaceable, clearance)
             if not request.force:
                 _refuse_to_lose_work(job, plan, ancestry, clearance)
@@ -203,7 +212,7 @@ def _pull_snapshot(
         bytes_received=source.reader.received,
         set_aside=plan.aside,
         set_aside_in=str(run.state.folder / aside_in) if plan.aside else None,
-        kept=machine_files.differing(agent, kept, placement.entries, here),
+        kept=machine_files.differing(homes, kept, placement.entries, here),
         adapted=list(outcome.notes),
         salvaged=request.salvage and report["verdict"] == "not-resumable",
         resume_command=resume if report["verdict"] == "resumable" else None,

@@ -49,9 +49,10 @@ class Job(NamedTuple):
     as_is: bool
     salvage: bool
     take: Collection[str] = ()  # the settings that the user wants in place of this machine's
+    homes: Agent = Agent()  # says which setting a path belongs to
 
     def is_taken(self, path: str) -> bool:
-        return bool(self.take) and self.agent.machine_part(path) in self.take
+        return bool(self.take) and self.homes.machine_part(path) in self.take
 
     def is_shared(self, path: str) -> bool:
         """Whether `path` is in a folder that also holds files which are not the run's."""

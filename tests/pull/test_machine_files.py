@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import runsync
+from manifests.agents.codex.rules import Codex
 from tests.support.runs import warning
 from tests.support.transcripts import HOMES, NEWER, OLDER, WRITERS
 
@@ -74,3 +75,42 @@ def test_status_and_push_name_the_kept_settings_until_they_are_stored(tmp_path, 
     (home / "notes.txt").write_text("a change")
     assert "setting-not-stored" not in warning(runsync.push(home))
     assert runsync.status(home).kept == []
+
+
+@pytest.mark.parametrize(("folder", "agent"), [("..", None), (".", "generic")])
+def test_a_home_keeps_its_own_under_other_rules(folder, agent, tmp_path, store):
+    laptop = furnish(tmp_path, "codex", "laptop", NEWER)
+    home = furnish(tmp_path, "codex", "desktop", OLDER)
+    for each in (laptop, home):
+        (each / "installation_id").write_text(str(each))
+    pushed = runsync.push(laptop / folder, store, agent=agent)
+    assert [Path(left.path).name for left in pushed.left_out] == ["installation_id"]
+    before = in_git(home)
+    result = runsync.pull(store, home / folder, force=True)
+    assert [Path(part).name for part in result.kept] == [".git", "AGENTS.md"]
+    assert ((home / "AGENTS.md").read_text(), in_git(home)) == ('"desktop"', before)
+    assert (home / "installation_id").read_text() == str(home)
+    runsync.pull(store, home / folder, take=result.kept[1])
+    assert (home / "AGENTS.md").read_text() == '"laptop"'
+
+
+def test_a_projects_own_settings_travel(run, tmp_path, store):
+    (run / ".claude").mkdir()
+    for text in ("{}", "[]"):
+        (run / ".claude/settings.json").write_text(text)
+        runsync.push(run, store)
+        runsync.pull(store, tmp_path / "copy")
+        assert (tmp_path / "copy/.claude/settings.json").read_text() == text
+
+
+def test_a_stored_identity_is_installed_only_on_request(tmp_path, store, monkeypatch):
+    laptop = furnish(tmp_path, "codex", "laptop", NEWER)
+    (laptop / "installation_id").write_text("the laptop's")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(Codex, "is_machine_file", None)
+        runsync.push(laptop, store)
+    result = runsync.pull(store, home := tmp_path / "new/.codex")
+    assert (result.kept, (home / "installation_id").exists()) == (["installation_id"], False)
+    assert runsync.status(home).state == "up-to-date"
+    runsync.pull(store, home, take="installation_id")
+    assert (home / "installation_id").read_text() == "the laptop's"

@@ -38,6 +38,7 @@ SPEC = AgentSpec(
     is_claude_code,
     run_markers=("projects/*/*.jsonl",),
     login_names=(".claude.json", ".credentials.json"),
+    identity_names=("statsig",),
     homes=lambda: [provider_home(*HOME)],
     moves_sessions=True,
 )

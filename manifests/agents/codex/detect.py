@@ -40,6 +40,7 @@ SPEC = AgentSpec(
     is_codex,
     run_markers=("sessions/*/*/*/rollout-*", "*sessions/rollout-*"),
     login_names=("auth.json", ".env"),
+    identity_names=("installation_id",),
     homes=lambda: [provider_home(*HOME)],
     moves_sessions=True,
 )

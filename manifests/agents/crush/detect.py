@@ -56,11 +56,21 @@ def homes() -> list[Path]:
     return folders
 
 
+def user_logins() -> list[str]:
+    """The user-wide configuration, in which Crush saves each provider's key."""
+    folders = [".config/crush", ".local/share/crush"]
+    folders += filter(None, map(os.environ.get, ("CRUSH_GLOBAL_CONFIG", "CRUSH_GLOBAL_DATA")))
+    shared = filter(None, map(os.environ.get, ("XDG_CONFIG_HOME", "XDG_DATA_HOME")))
+    folders += (f"{folder}/crush" for folder in shared)
+    return [f"{folder}/crush.json" for folder in folders]
+
+
 SPEC = AgentSpec(
     "Crush",
     is_crush,
     nested_markers=(LOCK, "logs/crush.log"),
     homes=homes,
+    user_logins=user_logins,
     moves_sessions=True,
     login_names=("crush.json", ".crush.json", "crushrc", ".crushrc"),
 )

@@ -55,6 +55,7 @@ SPEC = AgentSpec(
         "a2a-",
         "trusted",
     ),
+    identity_names=("installation_id",),
     homes=homes,
     moves_sessions=True,
 )

@@ -29,4 +29,12 @@ def runs_here() -> list[Path]:
     ]
 
 
-SPEC = AgentSpec("Strix", is_strix, nested_markers=(GRAPH,), homes=runs_here)
+def user_logins() -> list[str]:
+    """Strix saves its environment variables, such as LLM_API_KEY, in the first."""
+    names = ("cli-config", "mcp-servers", "platform-auth", "subscription-auth", "viewer-auth")
+    return [f".strix/{name}.json" for name in names]
+
+
+SPEC = AgentSpec(
+    "Strix", is_strix, nested_markers=(GRAPH,), homes=runs_here, user_logins=user_logins
+)
