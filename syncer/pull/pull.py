@@ -187,7 +187,7 @@ def _pull_snapshot(
                 staged = stages.stage(job, local)
                 adapted = stages.with_local_logins(job, local, stages.adapt(job, staged))
                 judged = stages.judge(job, adapted)
-                own = machine_files.not_stored(agent, job.placement, placement)
+                own = machine_files.not_stored(homes, job.placement, placement)
                 record = partial(_record, job, source, skipped, own, local.cache)
                 outcome = stages.install(job, local, plan, judged, aside_in, record)
 
