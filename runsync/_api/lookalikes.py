@@ -1,4 +1,4 @@
-"""Refuse names that other tools take for a server or an archive, before they become folders."""
+"""Refuse names that mean something else to other tools, before they become folders."""
 
 import os
 import re
@@ -15,13 +15,19 @@ _MISTYPED_URL = re.compile(
 _SCP = re.compile(r"((?:[\w.-]+@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:]+\])):(.*)", re.DOTALL)
 _TIMESTAMP = re.compile(r"[^/:@]*\d{4}-?\d\d-?\d\d[T_-]\d\d:\d\d")
 _PASSWORD = re.compile(r"^([\w.-]+):[^/@]*@([\w.-]+):?")
+_FILE_WITH_HOST = re.compile(r"(?i)file://(\w[^/]*)(/.+)", re.DOTALL)
+# A shell drops the backslash of an unquoted `C:\runs`.
+_WINDOWS = re.compile(r"(?:([A-Za-z]):[\\/](?!/)|([A-Z]):(?!/)|(?=\.{0,2}\\))(.*)", re.DOTALL)
+_BLANKS = " \t\r\n\xa0\u200b\ufeff"
+_QUOTES = "\"'`<>\u2018\u2019\u201c\u201d"
 _SESSION_FILE = re.compile(r"(?i)[^/]\.runsync\Z")
 _ARCHIVE = re.compile(r"(?i)[^/]\.(zip|7z|rar|tar|tgz|tbz2?|txz|tzst|gz|bz2|xz|zst|tar\.\w+)\Z")
 
 
 def refuse_lookalike(text: str, is_folder: Callable[[], bool], *, is_store: bool) -> None:
     """A folder that already has such a name is accepted, so that what was stored there opens."""
-    error = None if is_url(text) else _as_server(text, is_store)
+    error = _as_padded(text) or _as_stream(text) or _as_windows_path(text)
+    error = error or (_as_file_on_host(text) if is_url(text) else _as_server(text, is_store))
     if (error := error or _as_archive(text) or _as_session_file(text)) and not is_folder():
         raise error
 
@@ -40,6 +46,59 @@ def refuse_server_lookalike(text: str) -> None:
             "For another machine, pipe it: runsync export ID - | ssh HOST runsync import -. "
             f"For a file on this one, write {command(f'./{shown}')}",
         )
+
+
+def _as_padded(text: str) -> UsageError | None:
+    """Pasting, or a file of variables, leaves blanks or quotes around a name."""
+    bare = text.strip(_BLANKS + _QUOTES)
+    if not is_url(bare):
+        bare = text.strip(_BLANKS)
+    if bare == text:
+        return None
+    shown = without_secrets(bare)
+    return UsageError(
+        f"{text.replace(bare, shown)!r} has a blank or a quote at one end",
+        f"Give {command(shown)} instead." if bare else "Give a name.",
+    )
+
+
+def _as_stream(text: str) -> UsageError | None:
+    if text != "-":
+        return None
+    return UsageError(
+        "- stands for a pipe, but a folder or a store is expected",
+        "Only export and import use pipes. For a folder with this name, write ./-",
+    )
+
+
+def _as_windows_path(text: str) -> UsageError | None:
+    if not (match := _WINDOWS.fullmatch(text)):
+        return None
+    drive, path = match[1] or match[2], match[3].replace("\\", "/")
+    if drive:
+        remedy = f"In WSL, give {command(f'/mnt/{drive.lower()}/{path}')} instead."
+    elif path.startswith("/"):
+        remedy = "Give the path at which it is mounted."
+    else:
+        remedy = f"Give {command(path)} instead."
+    return UsageError(
+        f"{text} is a Windows path",
+        f"{remedy} For a folder with this name, write {command(f'./{text}')}",
+    )
+
+
+def _as_file_on_host(text: str) -> UsageError | None:
+    if not (match := _FILE_WITH_HOST.fullmatch(without_secrets(text))):
+        return None
+    shown, host, path = match[0], match[1], match[2]
+    if host.lower() == "localhost":
+        remedy = f"Give {command(f'file://{path}')} instead."
+    else:
+        remedy = (
+            f"For that machine, give {command(f'sftp://{host}{path}')}. For a folder on this one, "
+            f"write {command(f'/{host}{path}')} or {command(f'./{host}{path}')}"
+        )
+    return UsageError(f"{shown} names a host, but would be a folder below this one", remedy)
 
 
 def _as_session_file(text: str) -> UsageError | None:

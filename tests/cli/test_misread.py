@@ -46,6 +46,17 @@ def refusal(here, capsys):
         ("me:hunter2@devbox:job", "sftp://me@devbox/~/job"),
         ("gs:/box/job", "gs://box/job"),
         ("s3//box/job", "s3://box/job"),
+        ("file://devbox/runs", "sftp://devbox/runs"),
+        ("file://localhost/srv/job", "file:///srv/job"),
+        (" memory://box/job", "Give memory://box/job "),
+        ("memory://box/job ", "Give memory://box/job "),
+        ('"memory://me:hunter2@box/job"', "box/job"),
+        ("store\r", "Give store "),
+        ("-", "./-"),
+        (r"C:\runs\job", "/mnt/c/runs/job"),
+        ("d:/runs", "/mnt/d/runs"),
+        (r"..\runs", "Give ../runs "),
+        (r"\\nas\runs", "mounted"),
         ("bug.zip", "bug.zip/"),
         ("out/Bug.TAR.GZ", "out/Bug.TAR.GZ/"),
         ("memory://box/bug.tgz", "memory://box/bug.tgz/"),
@@ -71,7 +82,17 @@ def test_every_command_refuses_them(pushed, refusal, here, name):
     assert sorted(os.listdir(here)) == ["run", "store"]
 
 
-@pytest.mark.parametrize(("name", "spelled"), [("box:a/b", "./box:a/b"), ("b.zip", "b.zip/")])
+@pytest.mark.parametrize(
+    ("name", "spelled"),
+    [
+        ("box:a/b", "./box:a/b"),
+        ("b.zip", "b.zip/"),
+        ("file://box/a", "box/a"),
+        ("-", "./-"),
+        (" s3://a", "./ s3://a"),
+        (r"C:\a", r"./C:\a"),
+    ],
+)
 def test_a_store_that_has_such_a_name_opens(here, run, name, spelled, monkeypatch):
     with runsync.run(run, spelled, every=None):
         pass
@@ -79,7 +100,7 @@ def test_a_store_that_has_such_a_name_opens(here, run, name, spelled, monkeypatc
     assert runsync.push(run, name).snapshot == 1
     (here / "elsewhere").mkdir()
     monkeypatch.chdir(here / "elsewhere")
-    assert runsync.pull(here / name).resumable
+    assert runsync.pull(here / name.removeprefix("file://")).resumable
 
 
 def test_a_timestamp_is_no_host_and_a_run_may_have_any_name(here):
