@@ -7,17 +7,18 @@ from pathlib import Path
 
 import click
 
-from benchmarks import report
+from benchmarks import checkpoints, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.rig import HERE, rig_in
 from benchmarks.scale import MEASUREMENTS
 from benchmarks.transfers import TARGETS, measure_cell
 
 RESULTS = HERE / "results.json"
+CELLS = [*TARGETS, *checkpoints.SIZES, *MEASUREMENTS]
 
 
 @click.command()
-@click.argument("cells", nargs=-1, type=click.Choice([*TARGETS, *MEASUREMENTS]))
+@click.argument("cells", nargs=-1, type=click.Choice(CELLS))
 @click.option("--rounds", type=click.IntRange(1), default=3)
 @click.option("--only", multiple=True, type=click.Choice(CONTENDERS), help="Records nothing.")
 def main(cells, rounds, only):
@@ -27,9 +28,11 @@ def main(cells, rounds, only):
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(rig.environment("loopback"))
-        for cell in cells or [*TARGETS, *MEASUREMENTS]:
+        for cell in cells or CELLS:
             if cell in TARGETS:
                 results[cell] = measure_cell(rig, cell, rounds, list(only or CONTENDERS))
+            elif cell in checkpoints.SIZES:
+                results[cell] = checkpoints.measure_cell(rig, cell, with_peer=not only)
             else:
                 results[cell] = list(MEASUREMENTS[cell](rig, rounds))
                 print(*(" | ".join(report.limit_row(row)) for row in results[cell]), sep="\n")

@@ -1,5 +1,6 @@
 """Write the results into the manual: its tables, and the chart."""
 
+from benchmarks import checkpoints
 from benchmarks.rig import HERE
 from benchmarks.transfers import OPERATIONS, TARGETS
 from docs.blocks import fill, table
@@ -18,6 +19,7 @@ def write(results):
     fill(PAGE, "ratios", _ratios(cells))
     fill(PAGE, "figures", _figures(cells))
     fill(PAGE, "others", table(["", "measured", "target, at most"], map(limit_row, others)))
+    fill(PAGE, "checkpoints", _checkpoints(results))
     fill(README, "headline", _headline(cells))
     CHART.write_text(_chart(cells))
 
@@ -66,6 +68,24 @@ def _figures(cells):
     )
     heads = ["", "", "push s", "step s", "pull s", "push MB", "step MB", "peak MB", "runs"]
     return table(heads, rows)
+
+
+def _checkpoints(results):
+    cells = {size: results[cell] for cell, size in checkpoints.SIZES.items() if cell in results}
+
+    def shown(cell, figure, digits):
+        own, peer = (f"{cell[tool][figure]:,.{digits}f}" for tool in ("runsync", "litestream"))
+        if (limit := checkpoints.targets(cell).get(figure)) is None:
+            return own, peer
+        own = own if cell["runsync"][figure] <= limit else f"**{own}**"
+        return f"{own} ({limit:,.{digits}f})", peer
+
+    rows = (
+        [title, *(text for cell in cells.values() for text in shown(cell, figure, digits))]
+        for figure, (title, digits) in checkpoints.FIGURES.items()
+    )
+    heads = (f"{tool}, {size} MB" for size in cells for tool in ("runsync", "litestream"))
+    return table(["Per turn", *heads], rows)
 
 
 def _headline(cells):

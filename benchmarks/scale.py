@@ -9,6 +9,7 @@ from contextlib import closing
 
 import runsync
 from benchmarks.busy_writer import busy_writer
+from benchmarks.checkpoints import checkpoint_history
 from benchmarks.rig import HERE, RUNSYNC, program, workloads
 from benchmarks.sessions import sessions
 from benchmarks.transfers import medians
@@ -197,6 +198,7 @@ MEASUREMENTS = {
         update,
         encryption,
         history,
+        checkpoint_history,
         large_backup,
         fleet,
         many_files,
