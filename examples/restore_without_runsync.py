@@ -52,7 +52,8 @@ def newest_record(store):
     first, second, _ = file.read_bytes().splitlines(keepends=True)
     record = json.loads(file.read_bytes())
     require(blake3(first + second).hexdigest() == record["blake3"], f"{file} is damaged")
-    require(record["format"] == 1 and set(record["requires"]) <= {"aes-256-gcm"}, "unknown format")
+    is_known = record["format"] == 1 and set(record["requires"]) <= {"aes-256-gcm", "aside"}
+    require(is_known, "unknown format")
     if "key" not in record:
         return record["body"], None
     key = unwrap(record["key"])

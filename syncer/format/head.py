@@ -4,15 +4,17 @@ import os
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import reduce
-from typing import Any, Literal
+from typing import Any
 
 from manifests.base.errors import NotResumableError
 from manifests.base.findings import Verdict
 from syncer.format.records import (
     MAX_RECORD_NUMBER,
     MAX_SNAPSHOTS,
+    Job,
     Ranges,
     Record,
+    RecordKind,
     Snapshot,
     count_in,
     intersection,
@@ -40,7 +42,7 @@ class Head:
         """The newest snapshot, or every side of a fork."""
         newest = {r.newest.id: r.newest for r in self.records.values()}.values()
         top = max((snapshot.record for snapshot in newest), default=0)
-        return sorted((s for s in newest if s.record == top), key=lambda s: (s.created, s.id))
+        return sorted((s for s in newest if s.record == top), key=_precedence)
 
     @property
     def newest(self) -> Snapshot | None:
@@ -55,7 +57,19 @@ class Head:
     def resumable(self) -> Snapshot | None:
         marked = [r.resumable for r in self.records.values() if r.resumable]
         sound = [snapshot for snapshot in marked if not self.is_damaged(snapshot)]
-        return max(sound, key=lambda snapshot: (snapshot.record, snapshot.created), default=None)
+        return max(sound, key=lambda s: (s.record, _precedence(s)), default=None)
+
+    @property
+    def job(self) -> Job | None:
+        """The latest starter that the log knows of."""
+        jobs = [record.job for record in self.records.values() if record.job]
+        return max(jobs, key=lambda job: (job.rank, job.record), default=None)
+
+    @property
+    def last_snapshot(self) -> int:
+        """The highest number that a snapshot has had, whether it was stored aside or not."""
+        given = (max(r.newest.number, r.last_snapshot) for r in self.records.values())
+        return max(given, default=0)
 
     @property
     def kept(self) -> Ranges:
@@ -63,7 +77,8 @@ class Head:
         if not others:
             return first
         common = reduce(intersection, others, first)
-        return union([*common, *((s.record, s.record) for s in self.rivals)])
+        aside = [record.aside for record in self.records.values() if record.aside]
+        return union([*common, *((s.record, s.record) for s in (*self.rivals, *aside))])
 
     @property
     def damaged(self) -> Ranges:
@@ -89,17 +104,32 @@ class Head:
     def next_snapshot_number(self) -> int:
         self._refuse_full(count_in(self.kept) + 1)
         # A damaged record may have held a snapshot, so never reuse the number that it had.
-        return (self.newest.number if self.newest else 0) + len(self.unreadable) + 1
+        return self.last_snapshot + len(self.unreadable) + 1
 
-    def with_snapshot(self, snapshot: Snapshot) -> Record:
+    def with_snapshot(self, snapshot: Snapshot, job: Job | None = None) -> Record:
+        """`job` made the snapshot, and owns the run from here on unless that is stored aside."""
+        kept = union([*self.kept, (snapshot.record, snapshot.record)])
+        if snapshot.aside:
+            return self.next_record(
+                "aside", aside=snapshot, kept=kept, last_snapshot=snapshot.number
+            )
         return self.next_record(
             "snapshot",
             newest=snapshot,
             resumable=snapshot if snapshot.verdict == "resumable" else self.resumable,
-            kept=union([*self.kept, (snapshot.record, snapshot.record)]),
+            kept=kept,
+            last_snapshot=snapshot.number,
+            job=self._signed(job) if job else self.job,
         )
 
-    def next_record(self, kind: Literal["snapshot", "prune", "scrub"], **changes: Any) -> Record:
+    def with_job(self, job: Job) -> Record:
+        """It is a prune that drops nothing, because every reader knows that kind of record."""
+        return self.next_record("prune", job=self._signed(job))
+
+    def _signed(self, job: Job) -> Job:
+        return job.model_copy(update={"record": self.number + 1, "updated": datetime.now(UTC)})
+
+    def next_record(self, kind: RecordKind, **changes: Any) -> Record:
         carried: dict[str, Any] = {
             "newest": self.newest,
             "resumable": self.resumable,
@@ -107,6 +137,8 @@ class Head:
             "damaged": self.damaged,
             "damaged_packs": sorted(self.damaged_packs),
             "condemned": sorted(self.condemned),
+            "job": self.job,
+            "last_snapshot": self.last_snapshot,
         }
         carried |= changes
         # If the newest snapshot's own record is lost, prune omits it. Keep it, marked as damaged.
@@ -129,3 +161,8 @@ class Head:
                 "The run's log can take no more records",
                 "Pull the newest snapshot and push it to a new URL.",
             )
+
+
+def _precedence(snapshot: Snapshot) -> tuple[object, ...]:
+    """Among the sides of a fork, a plain push overtakes a job, and a later job an earlier one."""
+    return snapshot.job is None, snapshot.job or (), snapshot.created, snapshot.id

@@ -2,9 +2,11 @@
 
 import base64
 import json
+from bisect import bisect_right
 from collections.abc import Iterable
 from datetime import datetime
 from itertools import pairwise
+from operator import itemgetter
 from typing import Annotated, Literal, Self
 
 from blake3 import blake3
@@ -22,11 +24,17 @@ MAX_RECORD_SIZE = 16 * 2**20
 MAX_ENVELOPE_SIZE = 2**16
 MAX_RECORD_NUMBER = 10**12 - 1
 MAX_SNAPSHOTS = 5_000_000
-ENCRYPTION = "aes-256-gcm"
+ENCRYPTION, ASIDE = "aes-256-gcm", "aside"
+_FEATURES = (ENCRYPTION, ASIDE)
 
 Number = Annotated[int, Field(ge=1, le=MAX_RECORD_NUMBER)]
 RandomId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Ranges = StoredList[tuple[Number, Number]]
+Count = Annotated[int, Field(ge=0, le=MAX_RECORD_NUMBER)]
+# Orders jobs by their start: the record that a job began with, or 0 and its ticket; then its id.
+Rank = tuple[Count, Count, RandomId]
+AsideReason = Literal["overtaken", "not-resumable"]
+RecordKind = Literal["snapshot", "aside", "prune", "scrub"]
 
 
 def _in_every_zone(moment: datetime) -> datetime:
@@ -43,6 +51,17 @@ class Lineage(Model):
 
     since: Number
     overridden: Ranges = []
+
+
+class Job(Model):
+    """The `runsync run` that owns the run. `record` is the last one in which it said so."""
+
+    rank: Rank
+    record: Count
+    state: Literal["running", "finished", "failed", "detached"]
+    host: Text
+    started: Created
+    updated: Created
 
 
 class Snapshot(Model):
@@ -64,6 +83,8 @@ class Snapshot(Model):
     root: StoredList[Chunk]
     packs: StoredDict[PackName, PackInfo]
     lineage: Lineage | None = None
+    job: Rank | None = None
+    aside: AsideReason | None = None
 
 
 class Record(Model):
@@ -72,7 +93,7 @@ class Record(Model):
     number: Number
     id: RandomId
     parents: StoredList[Digest]
-    kind: Literal["snapshot", "prune", "scrub"]
+    kind: RecordKind
     created: Created
     newest: Snapshot
     resumable: Snapshot | None
@@ -80,6 +101,14 @@ class Record(Model):
     damaged: Ranges = []
     damaged_packs: StoredList[PackName] = []
     condemned: StoredList[PackName] = []
+    job: Job | None = None
+    aside: Snapshot | None = None
+    last_snapshot: Count = 0
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """The one that this record commits."""
+        return self.newest if self.kind == "snapshot" else self.aside
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -91,11 +120,21 @@ class Record(Model):
             raise ValueError("its newest snapshot is out of place")
         if resumable and (resumable.record > newest.record or resumable.verdict != "resumable"):
             raise ValueError("its resumable snapshot is out of place")
-        for snapshot in filter(None, (newest, resumable)):
+        if newest.aside or (resumable and resumable.aside) or not self._is_aside_in_place():
+            raise ValueError("a snapshot that is stored aside is out of place")
+        if self.last_snapshot > self.number or (self.job and self.job.record > self.number):
+            raise ValueError("it speaks of later records")
+        for snapshot in filter(None, (newest, resumable, self.aside)):
             if snapshot.number > snapshot.record:
                 raise ValueError("it counts more snapshots than records")
             check_facts(snapshot.facts)
         return self
+
+    def _is_aside_in_place(self) -> bool:
+        if self.aside is None:
+            return self.kind != "aside"
+        is_its_own = self.aside.record == self.number and within(self.kept, self.number)
+        return self.kind == "aside" and is_its_own and self.aside.aside is not None
 
 
 class Envelope(Model):
@@ -144,12 +183,15 @@ def intersection(one: Ranges, other: Ranges) -> Ranges:
 
 
 def within(ranges: Ranges, number: int) -> bool:
-    return any(first <= number <= last for first, last in ranges)
+    """The ranges must be sorted and free of overlaps."""
+    after = bisect_right(ranges, number, key=itemgetter(0))
+    return after > 0 and number <= ranges[after - 1][1]
 
 
 def encode_record(record: Record, cipher: Cipher) -> bytes:
     """One JSON object on three lines: the envelope, the body, and the hash of those two."""
-    envelope = Envelope(requires=[ENCRYPTION] if cipher.key else [], key=cipher.key)
+    requires = [ENCRYPTION] * bool(cipher.key) + [ASIDE] * bool(record.aside)
+    envelope = Envelope(requires=requires, key=cipher.key)
     first = envelope.model_dump_json(exclude_none=True).encode()[:-1] + b',"body":\n'
     body = record.model_dump_json().encode()
     if cipher.key:
@@ -166,10 +208,10 @@ def read_envelope(data: bytes, url: str) -> Envelope:
         raise ValueError("its envelope is too long")
     require_known_format(first, url)
     requires = json.loads(first).get("requires")
-    if isinstance(requires, list) and (unknown := [r for r in requires if r != ENCRYPTION]):
+    if isinstance(requires, list) and (unknown := [r for r in requires if r not in _FEATURES]):
         raise UsageError(f"{url} needs unknown feature {str(unknown[0])[:80]}", "Upgrade runsync.")
     envelope = Envelope.model_validate_json(first)
-    if envelope.format != FORMAT or bool(envelope.requires) != bool(envelope.key):
+    if envelope.format != FORMAT or (ENCRYPTION in envelope.requires) != bool(envelope.key):
         raise ValueError("its envelope contradicts itself")
     return envelope
 

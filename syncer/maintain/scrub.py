@@ -78,7 +78,8 @@ def scrub(
         recorded = not is_change
         # A new record would hide that the head is damaged or forked.
         if is_change and not (dry_run or head.unreadable or len(head.rivals) > 1):
-            sound = (s for s in snapshots if s.verdict == "resumable" and s not in damaged)
+            in_line = (s for s in snapshots if not s.aside)
+            sound = (s for s in in_line if s.verdict == "resumable" and s not in damaged)
             record = head.next_record(
                 "scrub", damaged=ranges, damaged_packs=packs, resumable=next(sound, None)
             )

@@ -337,7 +337,7 @@ def _fallbacks(repository: Repository, wanted: Snapshot) -> Iterator[Snapshot]:
     if marked and marked.record <= last:
         yield marked
         last = marked.record - 1
-    older = (snapshot for snapshot in history(repository) if snapshot.record <= last)
+    older = (each for each in history(repository) if each.record <= last and not each.aside)
     yield from (each for each in older if repository.head.verdict_of(each) == "resumable")
 
 

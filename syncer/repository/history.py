@@ -33,11 +33,11 @@ def snapshots_at(repository: Repository, number: int) -> list[Snapshot] | None:
             digest for child in repository.records(number + 1).values() for digest in child.parents
         }
         records = {digest: r for digest, r in records.items() if digest in parents}
-    return [record.newest for record in records.values() if record.kind == "snapshot"]
+    return [record.snapshot for record in records.values() if record.snapshot]
 
 
 def history(repository: Repository, unreadable: list[int] | None = None) -> Iterator[Snapshot]:
-    """Newest first. The numbers of damaged records are added to `unreadable`."""
+    """Latest first, with those stored aside. Damaged records' numbers go to `unreadable`."""
     unreadable = [] if unreadable is None else unreadable
     numbers = (
         n for first, last in reversed(repository.head.kept) for n in range(last, first - 1, -1)
@@ -68,7 +68,8 @@ def choose(repository: Repository, at: At | None) -> Snapshot:
         return newest
     if isinstance(at, datetime):
         dates, latest = Dates(repository.store), at.astimezone()
-        found = [next((s for s in history(repository) if dates.saved(s) <= latest), None)]
+        in_line = (s for s in history(repository) if not s.aside)
+        found = [next((s for s in in_line if dates.saved(s) <= latest), None)]
     elif isinstance(at, int):
         found = list(_numbered(repository, at))
     else:
