@@ -19,12 +19,11 @@ from manifests.base.errors import (
 )
 from manifests.base.progress import Meter, OnProgress
 from manifests.base.text import command
-from manifests.directory.run import Run, RunOptions
-from manifests.sessions.homes import contents_of, on_this_machine
 from manifests.system import disk
 from manifests.system.scratch import Scratch
 from runsync._api.arguments import StrPath, is_stored_run, local_path, open_remote, run_options
 from runsync._api.lookalikes import is_session_file, refuse_server_lookalike
+from runsync._api.session_sources import session_source
 from runsync._process.isolation import isolated
 from syncer.format import bundle
 from syncer.repository.keys import WrongPasswordError
@@ -32,7 +31,7 @@ from syncer.repository.remote import Remote
 from syncer.sessions import exporting, importing
 from syncer.sessions.exporting import Earlier, ExportRequest, ExportResult
 from syncer.sessions.importing import ImportRequest, ImportResult
-from syncer.sessions.locate import Source, locate
+from syncer.sessions.locate import locate
 from syncer.sessions.parcel import on_disk
 from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
@@ -124,8 +123,9 @@ def _export(
     *,
     progress: OnProgress | None = None,
 ) -> ExportResult:
-    meter, homes = Meter(progress), _source(source, store, place)
     # One set of options serves both ends, so each end takes only those that are meant for it.
+    homes = session_source(source, _for(source, store) if source and _is_s3(place) else store)
+    meter = Meter(progress)
     own = store if isinstance(homes, list) else _for(place, store)
     if not isinstance(homes, list) and not request.encrypt:
         own = replace(own, password=None, password_file=None)
@@ -164,19 +164,6 @@ def _for(place: "StrPath | _Spool", store: StoreOptions) -> StoreOptions:
     return StoreOptions(
         password=store.password, password_file=store.password_file, limit_rate=store.limit_rate
     )
-
-
-def _source(source: StrPath | None, store: StoreOptions, destination: str | _Spool) -> Source:
-    if source is None:
-        return on_this_machine()
-    own = _for(source, store) if _is_s3(destination) else store
-    if is_stored_run(source):
-        return open_remote(source, own)
-    folder = Run.existing(local_path(source), RunOptions(), Meter()).directory
-    contents = contents_of(folder)
-    if contents.has_stored_runs and not contents.homes:
-        return open_remote(folder, own)
-    return contents.homes
 
 
 def _standard_output() -> BinaryIO:

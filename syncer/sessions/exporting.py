@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UsageError
-from manifests.base.findings import Session
+from manifests.base.findings import Finding, Session
 from manifests.base.progress import Meter
 from manifests.base.text import command, count
 from manifests.contract.transfer import Home
@@ -130,9 +130,11 @@ def export(
     )
 
 
-def judged(agent: str, home: Home, session: str, accept: Sequence[str]) -> dict[str, Any]:
+def judged(
+    agent: str, home: Home, session: str, accept: Sequence[str], more: Sequence[Finding] = ()
+) -> dict[str, Any]:
     """A Report's fields for one session of an extracted home."""
-    fields = report_fields(judge(agent, home), accept=accept, session=session)
+    fields = report_fields(judge(agent, home), more, accept=accept, session=session)
     own = [each for each in fields["sessions"] if each.id == session]
     if not own and fields["verdict"] != "not-resumable":
         raise NotResumableError(f"The files of session {session} do not hold that session")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from manifests.agents import table
 from manifests.base.documents import Text
@@ -72,7 +72,7 @@ def _import(
     parcel = open_parcel(repository, snapshot, meter)
     label, url = parcel.label, repository.url
     with unpacked(parcel, meter) as (files, pack), Scratch() as scratch:
-        incoming, report = _own_files(url, label, files, request.accept, scratch)
+        incoming = _own_files(url, label, files, request.accept, scratch)
         to = _arrival(label, request)
         planned = _plan_changes(url, label, pack, to, scratch) if request.with_changes else None
 
@@ -81,13 +81,15 @@ def _import(
         if merged.outcome == "older":
             planned = None  # the work here has gone on from those changes
         changes = _apply(planned, label, to)
+        result, session = incoming, label.session
         if not to.dry_run:  # the verdict is on what the home now holds
-            here = extract(label.agent, Home(to.home, to.home), merged.session, _new(scratch))
-            report = judged(label.agent, here, merged.session, request.accept)
+            session = merged.session
+            result = extract(label.agent, Home(to.home, to.home), session, _new(scratch))
+        more = [*merged.findings, *repository.unencrypted_warning()]
+        report = judged(label.agent, result, session, request.accept, more)
 
     git = Git.at(to.project)
     commit = planned.commit if planned else git.commit() if git else None
-    report["findings"] += repository.unencrypted_warning()
     return ImportResult(
         **report,
         session=merged.session,
@@ -114,7 +116,7 @@ def _new(scratch: Scratch) -> Path:
 
 def _own_files(
     url: str, label: Label, files: Path, accept: Sequence[str], scratch: Scratch
-) -> tuple[Home, dict[str, Any]]:
+) -> Home:
     """Extract the session again, which drops whatever else the sender put beside it."""
     sent = Home(files, Path(label.home))
     try:
@@ -133,7 +135,7 @@ def _own_files(
             "Nothing was written. Export a sound copy, or waive a finding with --accept CODE.",
             report["findings"],
         )
-    return home, report
+    return home
 
 
 def _arrival(label: Label, request: ImportRequest) -> Arrival:

@@ -4,16 +4,22 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import runsync
 from manifests.system.disk import remove_tree
+from syncer.stores import store
 from tests.support import cli
+from tests.support.faults import Watched
 from tests.support.runs import add_history, crash_after, items, small_run, tree
 
+_CHANGES = {"chmod", "chown", "link", "mkdir", "remove", "rename", "rmdir", "symlink", "utime"}
+_CRASHED = 77
 _TEMPORARY_FILES = (
     "*.runsync-tmp",
     "runsync-scratch-*",
@@ -212,6 +218,44 @@ class Run(Scenario):
 
 
 SCENARIOS = [FirstPush, Push, FreshPull, Pull, ForcedPull, Prune, Run]
+
+
+def crashes_at(point, scenario, only_below=None):
+    """Run it in a child that dies before its `point`th store call or change to a file.
+
+    With `only_below`, only the changes in that folder count, and the opening of a database there.
+    """
+    if pid := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert code in (0, _CRASHED)
+        return code == _CRASHED
+    steps, code = count(), 1
+
+    def step():
+        if next(steps) >= point:
+            os._exit(_CRASHED)
+
+    def audit(event, arguments):
+        writes = event == "open" and (arguments[2] or 0) & (os.O_WRONLY | os.O_RDWR)
+        changes = writes or event.removeprefix("os.") in _CHANGES
+        if only_below is None:
+            if changes:
+                step()
+        elif (changes or event == "sqlite3.connect") and str(only_below) in repr(arguments[:2]):
+            step()
+
+    try:
+        open_backend, pwrite = store.open_backend, os.pwrite
+        if only_below is None:
+            store.open_backend = lambda *at: Watched(
+                open_backend(*at), lambda _, __, go: step() or go()
+            )
+            os.pwrite = lambda *arguments: step() or pwrite(*arguments)
+        sys.dont_write_bytecode = True
+        sys.addaudithook(audit)
+        code = scenario.call().exit_code
+    finally:
+        os._exit(code)
 
 
 def kill_after(scenario, seconds):
