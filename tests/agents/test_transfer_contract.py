@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 import tempfile
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -241,8 +241,6 @@ def test_a_hand_made_file_cannot_lead_outside_the_home(move):
 
     for change in (
         lambda home: (home / "link").symlink_to(outside),
-        lambda home: with_id(home, "../../../../../outside/evil"),
-        lambda home: with_id(home, str(outside / "evil")),
         lambda home: exports.relabel(home, session=move.others[0]),
         lambda home: exports.relabel(home, home=f"{outside}/.."),
     ):
@@ -252,4 +250,12 @@ def test_a_hand_made_file_cannot_lead_outside_the_home(move):
         with pytest.raises(runsync.NotResumableError):
             move.call()
         assert content(move.bob) == before
+    for session in ("../../../../../outside/evil", str(outside / "evil")):
+        move.file.write_bytes(sound)
+        with exports.edited(move.file) as home:
+            with_id(home, session)
+        with suppress(runsync.NotResumableError):  # Pi does not name its files by the id
+            move.call()
+        assert content(move.bob) >= before
+        assert all(move.home in (move.bob / k[0]).parents for k in content(move.bob) - before)
     assert [file.name for file in outside.iterdir()] == ["secret"]

@@ -40,5 +40,5 @@ def label_of(home):
     return json.loads((home / parcel.LABEL).read_text())
 
 
-def relabel(home, **changes):
+def relabel(home, /, **changes):
     (home / parcel.LABEL).write_text(json.dumps(label_of(home) | changes))
