@@ -73,6 +73,9 @@ class Arriving:
         row, carried = self._here.rows.get(self.plan.session), self._rows.get(self.plan.session, {})
         if row is None:
             return self._here.index is not None
+        recorded = _plain(Path(as_text(row.rollout_path) or "/none")).resolve()
+        if head and recorded != _plain(Path(head.path)).resolve():
+            return True
         is_behind = as_count(row.updated_at) < as_count(carried.get("updated_at")) < _LATEST_TIME
         return is_behind or head != self.heads[self.plan.session].piece.here
 

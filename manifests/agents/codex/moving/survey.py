@@ -37,13 +37,13 @@ from manifests.contract.transfer import Home
 from manifests.contract.view import TooLargeError
 from manifests.sqlite.health import column_names, table_names
 from manifests.sqlite.live import read_consistently
-from manifests.system.disk import opened
+from manifests.system.files import OPEN_FLAGS
 from manifests.system.machine import relative_to
 
 LOCKS = "thread-writer-locks"
 _FILE_NAME = re.compile(FILE_NAME)
 _PARENT_IN_SOURCE = re.compile(rf'"parent_thread_id":\s*"({UUID})"')
-_STARTS_AFTER_A_BASE = re.compile(rb'"ordinal":\s*[1-9]')
+_FIRST_ORDINAL = re.compile(rb'"ordinal":\s*0[,}]')
 _MAX_EXPANSION = 1000  # of a compressed rollout, beyond its first megabytes
 
 
@@ -85,11 +85,16 @@ class File(NamedTuple):
 
     def base(self) -> Base | None:
         """The header is 22 KB long, but its first bytes show that most rollouts have no base."""
-        if not self.path.endswith(".zst"):
-            with suppress(OSError), opened(self.path, os.O_NONBLOCK) as descriptor:
-                start = os.read(descriptor, 160)
-                if b'"ordinal"' in start and not _STARTS_AFTER_A_BASE.search(start):
-                    return None
+        try:
+            descriptor = os.open(self.path, OPEN_FLAGS)
+        except OSError:
+            return None
+        try:
+            start = os.read(descriptor, 160)
+        finally:
+            os.close(descriptor)
+        if start.startswith(b"{") and _FIRST_ORDINAL.search(start):
+            return None
         return base_of(self.header())
 
 
@@ -117,12 +122,12 @@ class Survey:
         self.by_key: dict[str, File] = {}
         for file in _rollouts_in(home.path):
             copies = self.threads.setdefault(file.name.thread, [])
-            if all(each.name != file.name for each in copies):
+            if not copies or copies[-1].name != file.name:
                 copies.append(file)
             self.by_key.setdefault(file.name.key, file)
         self.parents: dict[str, str] = {}  # of each sub-agent; "" if it names none
         self.children: dict[str, list[str]] = {}
-        for thread in sorted({*self.threads, *self.rows}):
+        for thread in {**self.threads, **self.rows}:
             if (parent := self._parent(thread, edges)) is not None:
                 self.parents[thread] = parent
                 self.children.setdefault(parent, []).append(thread)
@@ -187,17 +192,18 @@ class Survey:
         files = self.threads.get(thread, ())
         return bool(files) and all(f.is_archived and f"/{SHELF}/" in f.path for f in files)
 
-    def version(self, session: str, shared: object) -> tuple[tuple[bool, int], str]:
-        """A key by which the newest sorts last, and a token."""
-        stats, latest = [], 0
+    def version(self, session: str, shared: object) -> tuple[int, str]:
+        """The time of its last change, and a token that also covers its bases."""
+        facts, latest = [shared, *self.rows.get(session, ())], 0
         for file, end in self.parts(session).items():
-            with suppress(FileNotFoundError):
+            try:
                 stat = os.lstat(file.path)
-                stats.append((file.path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-                if end is None and file.name.thread == session:
-                    latest = max(latest, stat.st_mtime_ns)
-        token = blake3(ascii((stats, self.rows.get(session), shared)).encode()).hexdigest(12)
-        return (bool(stats), latest), token
+            except FileNotFoundError:
+                continue
+            facts += (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            if end is None and file.name.thread == session:
+                latest = max(latest, stat.st_mtime_ns)
+        return latest, blake3(ascii(facts).encode()).hexdigest(12)
 
 
 def _rollouts_in(home: Path) -> list[File]:
