@@ -48,6 +48,10 @@ class SessionTransfer(ABC):
         Every command calls this, so it takes only `stat` calls or one query, and reads no history.
         """
 
+    def ids(self, home: Home) -> list[str]:
+        """In any order, for an agent that finds them faster without their tokens."""
+        return list(self.versions(home))
+
     @abstractmethod
     def search(self, home: Home, text: str) -> set[str]:
         """The sessions whose conversation has `text` in any case. Keys and ids do not count."""

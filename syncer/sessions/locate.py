@@ -81,7 +81,7 @@ def _in_homes(wanted: str, homes: Sequence[AgentHome]) -> Located:
 
 def _ids(each: AgentHome) -> list[str]:
     if table.moves_sessions(each.agent):
-        return list(table.transfer(each.agent).versions(each.home))
+        return table.transfer(each.agent).ids(each.home)
     return [session.id for session in sessions_in(judge(each.agent, each.home).header)]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
+import runsync
 from manifests.agents.codex.moving import rows
 from manifests.agents.codex.transfer import TRANSFER
 from manifests.base.errors import ConflictError, NotResumableError
@@ -344,6 +345,17 @@ def test_settings_here_choose_the_overrides_and_must_define_the_provider(laptop,
     assert [(f.code, f.severity) for f in merged.findings] == [("provider-missing", "blocks")]
     (server.path / "config.toml").write_text("[model_providers.corp]")
     assert laptop.send(session, server).findings == ()
+
+
+def test_an_import_that_lacks_its_provider_is_not_called_resumable(laptop, server, tmp_path):
+    session, file = id_of(laptop.thread("one", model_provider="corp")), tmp_path / "one.runsync"
+    (server.path / "config.toml").write_text('model = "other"')
+    runsync.export_session(session, file, source=laptop.path)
+    place = {"into": server.path, "project": server.project}
+    for dry_run in (True, False):
+        result = runsync.import_session(file, dry_run=dry_run, **place)
+        assert (result.verdict, result.resume_command) == ("not-resumable", None)
+    assert runsync.import_session(file, accept=["provider-missing"], **place).verdict == "resumable"
 
 
 def test_search_and_versions_follow_a_sessions_parts(laptop):

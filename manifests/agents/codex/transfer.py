@@ -30,10 +30,11 @@ _SAID = ("content", "summary", "arguments", "input", "output", "action")
 class _CodexTransfer(SessionTransfer):
     def versions(self, home: Home) -> dict[str, str]:
         survey = Survey(home)
-        # Whether a thread's model provider is defined is part of its verdict.
-        providers = sorted(as_dict((machine.settings_of(home.path) or {}).get("model_providers")))
-        found = [(*survey.version(each, providers), each) for each in survey.sessions()]
+        found = [(*survey.version(each), each) for each in survey.sessions()]
         return {session: token for _, token, session in sorted(found, reverse=True)}
+
+    def ids(self, home: Home) -> list[str]:
+        return Survey(home).sessions()
 
     def search(self, home: Home, text: str) -> set[str]:
         survey, search = Survey(home), TextSearch(text, _said_in)

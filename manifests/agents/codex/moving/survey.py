@@ -192,9 +192,9 @@ class Survey:
         files = self.threads.get(thread, ())
         return bool(files) and all(f.is_archived and f"/{SHELF}/" in f.path for f in files)
 
-    def version(self, session: str, shared: object) -> tuple[int, str]:
+    def version(self, session: str) -> tuple[int, str]:
         """The time of its last change, and a token that also covers its bases."""
-        facts, latest = [shared, *self.rows.get(session, ())], 0
+        facts, latest = [*self.rows.get(session, ())], 0
         for file, end in self.parts(session).items():
             try:
                 stat = os.lstat(file.path)
