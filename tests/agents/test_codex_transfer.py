@@ -350,12 +350,21 @@ def test_settings_here_choose_the_overrides_and_must_define_the_provider(laptop,
 def test_an_import_that_lacks_its_provider_is_not_called_resumable(laptop, server, tmp_path):
     session, file = id_of(laptop.thread("one", model_provider="corp")), tmp_path / "one.runsync"
     (server.path / "config.toml").write_text('model = "other"')
-    runsync.export_session(session, file, source=laptop.path)
+    runsync.export(session, file, source=laptop.path)
     place = {"into": server.path, "project": server.project}
     for dry_run in (True, False):
-        result = runsync.import_session(file, dry_run=dry_run, **place)
+        result = runsync.import_(file, dry_run=dry_run, **place)
         assert (result.verdict, result.resume_command) == ("not-resumable", None)
-    assert runsync.import_session(file, accept=["provider-missing"], **place).verdict == "resumable"
+    assert runsync.import_(file, accept=["provider-missing"], **place).verdict == "resumable"
+
+
+def test_a_backup_lists_neither_sub_agents_nor_mere_bases(laptop, server, tmp_path):
+    fork = laptop.fork(laptop.thread("one"), "two")
+    laptop.subagent(fork, "help")
+    laptop.send(id_of(fork), server)
+    runsync.push(server.path, tmp_path / "store")
+    listed = runsync.sessions(tmp_path / "store").sessions
+    assert {session.id for session in listed} == {server.own, id_of(fork)}
 
 
 def test_search_and_versions_follow_a_sessions_parts(laptop):

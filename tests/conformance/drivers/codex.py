@@ -61,7 +61,13 @@ class Codex(NpmDriver):
     def resume(self, machine, model, run, session, command=None):
         execute = shlex.join(["codex", *_settings(model), "exec", "--skip-git-repo-check"])
         line = (command or f"codex resume {session}").replace("codex resume", f"{execute} resume")
-        programs.run_pasted(machine, f"{line} {PROBE}", self.environment(machine), printed=command)
+        environment = self.environment(machine)
+        output = programs.run_pasted(machine, f"{line} {PROBE}", environment, printed=command)
+        # An import's command names a sandbox, which must outrank the one in the rollout.
+        if sandbox := re.search(r"sandbox_mode=(\S+)", command or ""):
+            for wanted in (f"workdir: {machine.project}\n", f"sandbox: {sandbox[1]}"):
+                if wanted not in output:
+                    raise AgentFailed(f"Codex did not start with {wanted}")
         return [entry for entry in model.history() if not entry.startswith(_INJECTED)]
 
     def sessions_to_try(self, damage, sessions):
