@@ -22,7 +22,7 @@ from manifests.sessions.git import Checkout, Git, GitError, ObjectId
 MAX_FILES = 50_000
 MAX_SIZE = 4 * 2**30
 
-_LINK, _SUBMODULE, _FOLDER, _ABSENT = "120000", "160000", "040000", "000000"
+_SUBMODULE, _ABSENT = "160000", "000000"
 _FILTER_FILES = (".gitattributes", ".lfsconfig")
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 _AUTHOR = {
@@ -101,6 +101,7 @@ def plan(
         if scratch.run("rev-parse", f"{changes.work}^@") != (stood.commit or ""):
             raise GitError("they do not follow the session's commit")
         after = scratch.run("rev-parse", f"{changes.work}^{{tree}}")
+        _refuse_expansion(scratch, before, [after, stood.commit])
         differences = _differences(scratch, before, after)
         _check_content(scratch, differences, [*homes, _hooks_folder(git)])
         # The commit's tree becomes the index, so it is held to the same limits.
@@ -139,7 +140,7 @@ def apply(planned: Plan) -> None:
     except GitError:
         scratch.run("read-tree", "--reset", after)
         scratch.run("read-tree", "--reset", "-u", before)
-        git.ask("read-tree", "--reset", head or "--empty")
+        git.ask("read-tree", *_index_of(head))
         raise
 
 
@@ -160,7 +161,7 @@ def _without_filters(git: Git) -> Git:
 
 def _working_tree(scratch: Git, paths: Sequence[str]) -> str:
     """Unfiltered, because a filter such as Git LFS would keep the content on this machine."""
-    scratch.run("read-tree", "--reset", scratch.commit() or "--empty")
+    scratch.run("read-tree", *_index_of(scratch.commit()))
     # Removals come first, since a file may have taken the place of a folder.
     files = [p for p in paths if _is_file(scratch.top, p)]
     removed = [p for p in paths if not _is_file(scratch.top, p) and not is_repository(scratch, p)]
@@ -168,6 +169,10 @@ def _working_tree(scratch: Git, paths: Sequence[str]) -> str:
         names = b"".join(os.fsencode(path) + b"\0" for path in listed)
         _without_filters(scratch).run("update-index", *flags, "-z", "--stdin", stdin=names)
     return scratch.run("write-tree")
+
+
+def _index_of(commit: str | None) -> list[str]:
+    return ["--reset", commit] if commit else ["--empty"]
 
 
 def _is_file(top: Path, path: str) -> bool:
@@ -188,13 +193,25 @@ def _take_pack(git: Git, pack: Path) -> None:
         bounded.run("index-pack", "--strict", "--stdin", stdin=file)
 
 
+def _refuse_expansion(git: Git, own: str, carried: Sequence[str | None]) -> None:
+    """A few trees that name each other can hold a billion paths.
+
+    diff-tree would gather them all before it prints any. ls-tree prints as it goes, so the limit on
+    git's output stops it, and with -t that holds for empty folders too.
+    """
+
+    def paths_in(tree: str) -> int:
+        return git.run("ls-tree", "-r", "-t", "-z", "--name-only", tree).count("\0")
+
+    if max(map(paths_in, filter(None, carried))) > paths_in(own) + 2 * MAX_FILES:
+        raise GitError(f"they change over {MAX_FILES:,} files")
+
+
 def _differences(git: Git, old: str | None, new: str | None) -> list[Difference]:
     ends = [end or git.run("mktree") for end in (old, new)]
-    # -t prints folders too, so that the limit on git's output also ends a walk of empty ones.
-    fields = git.items("diff-tree", "-r", "-t", "-z", "--no-renames", *ends, "--")
+    fields = git.items("diff-tree", "-r", "-z", "--no-renames", *ends, "--")
     heads = (head[1:].split() for head in fields[::2])
-    found = (Difference(h[0], h[1], h[3], p) for h, p in zip(heads, fields[1::2], strict=True))
-    return [each for each in found if _FOLDER not in (each.old_mode, each.new_mode)]
+    return [Difference(h[0], h[1], h[3], p) for h, p in zip(heads, fields[1::2], strict=True)]
 
 
 def _hooks_folder(git: Git) -> Path:

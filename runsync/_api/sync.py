@@ -93,11 +93,12 @@ def pull(
     options = run_options(locals())
     address = Address.parse(url)
     place = local_path(f"./{address.name}/" if directory is None else directory).resolve()
+    remote = open_remote(url, store)
     refuse_overlap(place, address)
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run, setting_names(take))
-    remote, default = open_remote(url, store), run.state.settings.url
+    default = run.state.settings.url
     if default in (None, remote.url):
         run.remembered.update(remote.store.settings())
     else:
