@@ -309,7 +309,7 @@ def test_a_sub_agent_that_names_a_thread_here_is_refused(laptop, server, claim):
 def test_an_index_with_a_column_that_must_be_filled_is_refused_unchanged(laptop, server):
     execute(server.index, "DROP TABLE threads; CREATE TABLE threads (id, rollout_path, x NOT NULL)")
     before = server.files()
-    with pytest.raises(NotResumableError, match="does not fit"):
+    with pytest.raises(NotResumableError, match="do not fit"):
         laptop.send(id_of(laptop.thread("one")), server)
     assert server.files() == before
 

@@ -17,6 +17,7 @@ from manifests.agents import table
 from manifests.system.disk import remove_tree
 from tests.support import exports
 from tests.support.crashes import crashes_at
+from tests.support.runs import execute
 from tests.support.transcripts import become
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -74,6 +75,12 @@ class Move:
         """Export the session without its last turns, and leave Ann's as it was."""
         shutil.copytree(self.sample.run, kept := self.folder / "kept")
         self.sample.forget()
+        if self.sample.history.name == "opencode.db":  # or its counter would show a loss
+            last = "SELECT max(seq) FROM session_message WHERE session_id = aggregate_id"
+            rewind = (
+                f"UPDATE event_sequence SET seq = ({last}) WHERE aggregate_id = '{self.session}'"
+            )
+            execute(self.sample.history, rewind)
         self.export(file=(file := self.folder / "older.runsync"))
         remove_tree(self.sample.run)
         kept.rename(self.sample.run)

@@ -60,10 +60,10 @@ class Pair:
         return runsync.import_(self.file, **{"project": self.bob} | options)
 
     def assert_refused(self, error, message):
-        before = tree(self.folder / "bob")
+        before = tree(self.folder / "bob", times=False)  # git touches objects that it has already
         with pytest.raises(error, match=message):
             self.import_(with_changes=True)
-        assert tree(self.folder / "bob") == before
+        assert tree(self.folder / "bob", times=False) == before
 
     def forge(self, script):
         """Replace the changes with the tree whose id `script` prints. `$blob` is some content."""
