@@ -59,7 +59,8 @@ def judge(drivers, options):
         file.write_text(f"{text}\n{report.listing(score)}")
         print(f"{text}\n       listed in {machine.as_seen_outside(file)}", flush=True)
         if options.write:
-            report.write_rows([report.row(driver, score)])
+            report.write_damage(driver, score)
+            report.write_trip(driver, score)
         failed |= bool(score.misses or score.counts["untried"])
     return int(failed)
 
@@ -85,12 +86,16 @@ def _add_trips(driver, score):
 
 def trip(drivers, options):
     """Only the export and import of single sessions, which `judge --moves` includes."""
-    score = Score()
+    failed = False
     for driver in drivers:
         with closing(driver):
-            _add_trips(driver, score)
-    print(f"{score.counts['legs']} resumes, {len(score.misses)} not whole{report.listing(score)}")
-    return int(bool(score.misses))
+            _add_trips(driver, score := Score())
+        counts = f"{score.counts['legs']} resumes, {len(score.misses)} not whole"
+        print(f"{driver.name} {driver.version()}: {counts}{report.listing(score)}", flush=True)
+        if options.write:
+            report.write_trip(driver, score)
+        failed |= bool(score.misses)
+    return int(failed)
 
 
 def show(drivers, options):
@@ -155,9 +160,10 @@ def _parser():
     option(
         "--moves", action="store_true", help="have the real agent resume pulled and imported copies"
     )
-    option("--write", action="store_true", help="update the table in docs/agents.md")
+    option("--write", action="store_true", help="update the tables in docs/agents.md")
     option("--lists", type=Path, default=RESULTS, help="the folder for the lists")
-    step(trip)
+    option = step(trip)
+    option("--write", action="store_true", help="update its table in docs/agents.md")
     option = step(show)
     option("--case", required=True, metavar="RUN/SESSION/DAMAGE")
     option("--manifest", action="store_true", help="with a manifest from before the damage")

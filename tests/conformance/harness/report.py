@@ -3,6 +3,7 @@
 import re
 
 from docs import blocks
+from tests.conformance.harness.recording import Recording
 from tests.conformance.harness.score import FALSE_ALARM, TARGETS, TRACELESS, TRIP
 from tests.support.tools import PROJECT
 
@@ -16,9 +17,9 @@ _COLUMNS = (
     "Of those, broken",
     "Broken without a trace",
     "Harmless but blocked",
-    "Whole after an import",
     "Outcome",
 )
+_TRIP_COLUMNS = ("Agent", "Version", "Sessions", "Resumes", "Whole")
 
 
 def summary(score):
@@ -48,18 +49,28 @@ def row(driver, score):
         counts["broken"],
         len(score.under(TRACELESS)),
         f"{len(score.under(FALSE_ALARM))} of {counts['harmless']}",
-        f"{counts['legs'] - len(score.under(TRIP))} of {counts['legs']}" if counts["legs"] else "-",
         "; ".join([*(missed or ["All targets met"]), *untried]),
     )
     return list(map(str, cells))
 
 
-def write_rows(rows):
-    """Put these rows in the manual's table, and keep those of the other agents."""
-    block = re.search(r"<!-- conformance -->\n(.*?)<!-- end -->", PAGE.read_text(), re.DOTALL)
+def write_damage(driver, score):
+    _write_row("conformance", _COLUMNS, row(driver, score))
+
+
+def write_trip(driver, score):
+    if legs := score.counts["legs"]:
+        sessions = sum(len(recording.sessions) for recording in Recording.cached(driver))
+        cells = f"`{driver.name}`", driver.version(), sessions, legs, legs - len(score.under(TRIP))
+        _write_row("trips", _TRIP_COLUMNS, list(map(str, cells)))
+
+
+def _write_row(name, columns, cells):
+    """Put this row in one of the manual's tables, and keep those of the other agents."""
+    block = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", PAGE.read_text(), re.DOTALL)
     old = [line.strip("| ").split(" | ") for line in block[1].splitlines()[2:]]
-    by_agent = {cells[0]: cells for cells in [*old, *rows]}
-    blocks.fill(PAGE, "conformance", blocks.table(_COLUMNS, sorted(by_agent.values())))
+    by_agent = {each[0]: each for each in [*old, cells]}
+    blocks.fill(PAGE, name, blocks.table(columns, sorted(by_agent.values())))
 
 
 def traceless_table(drivers):
