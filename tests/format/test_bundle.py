@@ -17,7 +17,7 @@ RECORD, PACK = b"log/999999999998.json", b"packs/" + b"a" * 32
 
 
 def framed(*objects, version=b"1"):
-    """Written from docs/format.md alone. An object is a key, its bytes, and perhaps a false size."""
+    """From docs/format.md alone. An object is a key, its bytes, and perhaps a false size."""
     data = b"\x89runsync\r\n\x1a\nformat %s\n" % version
     for key, body, *size in objects:
         data += b"%s %d\n%s" % (key, size[0] if size else len(body), body)

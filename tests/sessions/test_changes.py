@@ -31,7 +31,7 @@ def files(project):
 
 
 class Pair:
-    """Ann and Bob each have a clone. Ann has an unpushed commit on a branch, and uncommitted work."""
+    """Two clones. Ann has an unpushed commit on a branch, and uncommitted work."""
 
     def __init__(self, folder, monkeypatch):
         self._monkeypatch, self.folder, self.file = monkeypatch, folder, folder / "one.runsync"

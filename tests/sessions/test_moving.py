@@ -59,7 +59,8 @@ def test_a_terminal_is_no_pipe(words, ann):
 
 def test_streams_reach_the_worker(tmp_path, bob, monkeypatch):
     Home.make("pi", become(monkeypatch, tmp_path / "ann"), "src/app")
-    assert runsync.export(NEWER, stream := io.BytesIO()).resumable
+    stream = io.BytesIO()
+    assert runsync.export(NEWER, stream).resumable
     become(monkeypatch, bob)
     result = runsync.import_(io.BytesIO(stream.getvalue()))
     assert (result.outcome, result.project) == ("added", f"{bob}/src/app")
