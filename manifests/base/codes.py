@@ -122,6 +122,11 @@ CODES = {
         "A git repository was repacked or rewritten every time it was read.",
         "Push again once git has finished, or leave the repository out with --exclude.",
     ),
+    "repository-incomplete": Code(
+        "warns",
+        "An exclude pattern drops objects or refs of a git repository that is stored.",
+        "Narrow the pattern, or exclude the whole repository. --reset-excludes forgets it.",
+    ),
     "json-invalid": Code("blocks", "The agent cannot load a JSON file.", RESTORE),
     # Databases
     "database-missing": Code("blocks", "A session database is absent.", RESTORE),

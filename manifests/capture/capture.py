@@ -20,7 +20,7 @@ from manifests.capture.exclusions import (
     leave_out_machine_files,
     refuse_needed_excludes,
 )
-from manifests.capture.git import Repositories, collect_with_repositories
+from manifests.capture.git import Repositories, broken_by_excludes, collect_with_repositories
 from manifests.capture.header import make_header
 from manifests.capture.login_rows import LoginPolicy
 from manifests.capture.nested import (
@@ -137,6 +137,7 @@ def _attempt(
     nested = find_by_files(run.directory, paths, agent, at_top=at_top)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
+        listing.findings += broken_by_excludes(listing)
     file_rules = WithOwners(WithNested(agent, nested) if nested else agent, run.directory, paths)
     file_rules.add_links(listing)
     held_back = {}

@@ -62,7 +62,7 @@ def refuse_needed_excludes(listing: Listing, agent: Agent, directory: Path) -> N
             continue
         for path in _files_hidden_by(left.path, directory, agent):
             if agent.needs(path) or (
-                agent.is_session_database(path) and _is_database(directory / path)
+                agent.is_session_database(path) and is_database(directory / path)
             ):
                 raise UsageError(
                     f"The exclude patterns would drop {path}, which a resume needs",
@@ -81,7 +81,7 @@ def _files_hidden_by(path: str, directory: Path, agent: Agent) -> Iterator[str]:
                 yield from [f"{path}/{child.name}" for child in (directory / path).iterdir()]
 
 
-def _is_database(file: Path) -> bool:
+def is_database(file: Path) -> bool:
     with suppress(OSError):
         return stat.S_ISREG(file.lstat().st_mode) and read_head(file, len(MAGIC)) == MAGIC
     return False

@@ -8,11 +8,11 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 
-from manifests.base.findings import finding
+from manifests.base.findings import Finding, finding
 from manifests.model.manifest import LeftOut
 from manifests.model.paths import parents_of
 from manifests.system.scan import FileStat, Listing
@@ -38,6 +38,10 @@ _PARTS = (
     rf"|(?P<refs>{_ADMIN}(?:{_FILES}|{_FOLDERS}(?:/.+)?|sharedindex\.\w+|gitdir|commondir|locked)"
     r"|worktrees(?:/[^/]+)?|objects/(?:info(?:/.+)?|pack/multi-pack-index.*))"
     r"|(?P<objects>objects(?:/.+)?|lfs(?:/objects(?:/.+)?)?)"
+)
+_ESSENTIAL = (
+    r"objects(?:/[0-9a-f]{2}(?:/.+)?|/pack(?:/.+\.(?:pack|idx))?)?"
+    r"|(?:refs|reftable|lfs)(?:/.+)?|packed-refs"
 )
 # The folders of objects through which the pointers among them are reached.
 _ABOVE_REFS = ("objects", "objects/pack")
@@ -77,6 +81,21 @@ def _part(path: str) -> Part | None:
     found = re.fullmatch(_PARTS, path, re.DOTALL)
     parts: tuple[Part, ...] = ("temporary", "refs", "objects")
     return next(part for part in parts if found[part]) if found else None
+
+
+def broken_by_excludes(listing: Listing) -> Iterator[Finding]:
+    """A warning for each repository that is stored without something that git cannot remake."""
+    excluded = [left.path for left in listing.left_out if left.reason == "excluded"]
+    repositories = Repositories({*listing.stats, *excluded} if excluded else ())
+    lost: dict[str, str] = {}
+    for path in excluded:
+        prefix, part = repositories.locate(path) or ("", "temporary")
+        if part != "temporary" and re.fullmatch(_ESSENTIAL, path.removeprefix(prefix)):
+            lost.setdefault(prefix, path.removeprefix(prefix))
+    for prefix, name in lost.items():
+        if f"{prefix}HEAD" in listing.stats:
+            message = f"an exclude drops {name}, so the copy of this git repository is broken"
+            yield finding("repository-incomplete", message, prefix[:-1] or ".")
 
 
 def collect_with_repositories(collector: "Collector", paths: Collection[str]) -> None:

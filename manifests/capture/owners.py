@@ -146,6 +146,8 @@ class WithOwners(Agent):
 
     def _has_signs(self, spec: AgentSpec, folder: Path) -> bool:
         """The run's own databases are left to `add_by_tables`, which sees them with their WALs."""
+        if spec.is_set_up and spec.is_set_up(folder):
+            return True
         is_above = not folder.is_relative_to(self._directory)
         return _has_files_of(spec, folder) or (is_above and _has_tables_of(spec, folder))
 

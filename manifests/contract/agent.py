@@ -86,6 +86,8 @@ class AgentSpec(NamedTuple):
     moves_sessions: bool = False
     # How the names of its files with logins begin. The folders above such a file are examined.
     login_names: tuple[str, ...] = ()
+    # Detects a folder that has the agent's logins although the agent has not run there yet.
+    is_set_up: Callable[[Path], bool] | None = None
     # Files with logins that lie outside every run: absolute, or relative to a user's home.
     user_logins: Callable[[], Iterable[str]] | None = None
     # The names of its machine files that identify a machine. A pull installs them only on request.

@@ -24,6 +24,7 @@ class RunOptions:
     agent: str | None = None
     exclude: Sequence[str] = ()
     reset_excludes: bool = False
+    backup_url: str | None = None  # set by a backup, whose `exclude` is remembered for it alone
     include_logins: bool = False
     accept: Sequence[str] = ()
     session: str | None = None
@@ -56,6 +57,11 @@ def agent_from(choice: str) -> Agent:
 
 def _names_a_file(choice: str) -> bool:
     return "\0" not in choice and (choice.lower().endswith(".toml") or "/" in choice)
+
+
+def _followed_by(patterns: Sequence[str], given: Sequence[str]) -> list[str]:
+    """The last matching pattern decides, so one given again moves to the end."""
+    return [*(pattern for pattern in patterns if pattern not in given), *given]
 
 
 class Run:
@@ -112,19 +118,54 @@ class Run:
 
     @property
     def excludes(self) -> list[str]:
-        last = self.last_header
-        remembered = last.excludes if last and not self.options.reset_excludes else []
-        # The last matching pattern decides, so one given again moves to the end.
-        return [p for p in remembered if p not in self.options.exclude] + list(self.options.exclude)
+        if self.options.reset_excludes:
+            return list(self.options.exclude)
+        remembered = self.last_header.excludes if self.last_header else []
+        if self._url is not None:
+            remembered = [
+                *self._own_excludes,
+                *self.state.ledger.backup_excludes.get(self._url, ()),
+            ]
+        return _followed_by(remembered, self.options.exclude)
+
+    @property
+    def _url(self) -> str | None:
+        """The store that this command works with, if it has one."""
+        return self.options.backup_url or self.remembered.get("url")
+
+    @cached_property
+    def _own_excludes(self) -> list[str]:
+        """The remembered patterns that apply to every store."""
+        if self.last_header is None or self.options.reset_excludes:
+            return []
+        of_backups = {p for each in self.state.ledger.backup_excludes.values() for p in each}
+        return [pattern for pattern in self.last_header.excludes if pattern not in of_backups]
+
+    def _next_backup_excludes(self, pulled: Sequence[str]) -> dict[str, list[str]]:
+        by_url, given = dict(self.state.ledger.backup_excludes), self.options.exclude
+        if self.options.reset_excludes and self._url:
+            by_url.pop(self._url, None)
+        if url := self.options.backup_url:
+            added = [pattern for pattern in given if pattern not in self._own_excludes]
+            by_url[url] = _followed_by(by_url.get(url, []), added)
+        else:  # a pattern given to any other command becomes the directory's own
+            here = by_url.get(self._url or "", ())
+            own = {*given, *(pattern for pattern in pulled if self._url and pattern not in here)}
+            by_url = {url: [p for p in each if p not in own] for url, each in by_url.items()}
+        return {url: patterns for url, patterns in by_url.items() if patterns}
 
     def remember_first_store(self, settings: Mapping[str, str | None]) -> None:
         """Make a store the default only if there is none, so a plain push goes where it did."""
         if self.state.settings.url is None:
             self.remembered.update(settings)
 
-    def remember_choices(self, state: State | None = None) -> None:
-        """Called by the commands that write state; `state` is for a directory being staged."""
+    def remember_choices(self, state: State | None = None, pulled: Sequence[str] = ()) -> None:
+        """Called by the commands that write state.
+
+        `state` is for a directory being staged, and `pulled` are the excludes of its snapshot.
+        """
         (state or self.state).remember(**self.remembered)
+        (state or self.state).update(backup_excludes=self._next_backup_excludes(pulled))
 
     def unfinished_pull(self) -> list[Finding]:
         if (journal := self.state.journal()) is None:

@@ -60,6 +60,8 @@ class Ledger(Model):
     positions: StoredDict[Text, Position] = {}
     pending: StoredDict[Text, Position] = {}  # commits whose outcome a crash may have hidden
     encrypted: bool = False
+    # By URL: the exclude patterns that only a backup gave, and which apply to no other store.
+    backup_excludes: StoredDict[Text, StoredList[Text]] = {}
     salvaged: Text = ""  # what a salvage lost; the files alone may show no sign of it
 
 

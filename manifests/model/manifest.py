@@ -11,6 +11,7 @@ from manifests.base.findings import Fact, Finding, Session
 
 FORMAT = 1
 GENERIC = "generic"  # the agent of a run that no rules fit
+NO_CHECKS = "checks"  # a fact that is present only if the rules file has no rule that can block
 CHUNK_SIZE = 256 * 1024
 
 Kind = Literal["file", "database", "directory", "link"]

@@ -1,6 +1,6 @@
 """The verdict on a run, as every command that gives one reports it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import computed_field
@@ -20,7 +20,7 @@ from manifests.base.findings import (
     with_verdicts,
 )
 from manifests.base.text import without_secrets
-from manifests.model.manifest import GENERIC, Header, Manifest
+from manifests.model.manifest import GENERIC, NO_CHECKS, Header, Manifest
 
 
 class Result(Model):
@@ -96,7 +96,7 @@ def report_fields(
     return {
         "verdict": verdict_of(weighed),
         "agent": header.agent,
-        "known_agent": header.agent != GENERIC,
+        "known_agent": is_known_agent(header.agent, header.facts),
         "live": header.live,
         "finished": header.finished,
         "files": manifest.files,
@@ -105,6 +105,10 @@ def report_fields(
         "findings": weighed,
         "sessions": with_verdicts(header.sessions, findings),
     }
+
+
+def is_known_agent(agent: str, facts: Mapping[str, Fact]) -> bool:
+    return agent != GENERIC and NO_CHECKS not in facts
 
 
 def stored_verdict(header: Header) -> Verdict:

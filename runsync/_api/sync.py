@@ -27,7 +27,7 @@ from syncer.pull.pull import pull as pull_run
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
 from syncer.push.push import push as push_run
-from syncer.repository.nesting import refuse_overlap
+from syncer.repository.nesting import refuse_overlap, refuse_store_as_run
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
@@ -59,6 +59,7 @@ def push(
     """
     options = run_options(locals())
     run = open_run(directory, options, progress)
+    refuse_store_as_run(run.directory)
     request = PushRequest(force, dry_run, encrypt, only_resumable)
     return push_run(run, required_remote_of(run, url, store, "push"), request)
 

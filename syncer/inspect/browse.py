@@ -159,6 +159,9 @@ Comparand = Run | tuple[Remote, At | None]
 
 
 def diff(old: Comparand, new: Comparand, meter: Meter) -> DiffResult:
+    for here, stored_run in ((old, new), (new, old)):
+        if isinstance(here, Run) and not isinstance(stored_run, Run):
+            here.remembered.update(stored_run[0].store.settings())  # it selects the excludes
     with ExitStack() as stack:
         before, after = (stack.enter_context(_opened(side, meter)) for side in (old, new))
         found = differences(before.manifest.entries, after.manifest.entries)

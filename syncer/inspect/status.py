@@ -10,8 +10,8 @@ from manifests.base.findings import Fact, Finding, Verdict, finding
 from manifests.capture.capture import CaptureRequest, capture
 from manifests.directory.run import Run
 from manifests.model.compare import Change, Difference, local_changes
-from manifests.model.manifest import GENERIC, Time
-from manifests.model.report import Result, stored_verdict
+from manifests.model.manifest import Time
+from manifests.model.report import Result, is_known_agent, stored_verdict
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
 from syncer.repository.confirm import is_intact
@@ -101,7 +101,7 @@ def describe(repository: Repository, snapshot: Snapshot) -> SnapshotInfo:
     same = SnapshotInfo.model_fields.keys() - {"verdict", "findings", "known_agent"}
     return SnapshotInfo(
         **{name: getattr(snapshot, name) for name in same},
-        known_agent=snapshot.agent != GENERIC,
+        known_agent=is_known_agent(snapshot.agent, snapshot.facts),
         verdict=repository.head.verdict_of(snapshot),
         findings=[*repository.scrub_damage(snapshot), *snapshot.reasons],
     )

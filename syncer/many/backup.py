@@ -1,7 +1,9 @@
 """Push every run under a folder, and pull every run under a prefix."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -14,17 +16,18 @@ from manifests.base.errors import (
 )
 from manifests.base.progress import Meter
 from manifests.base.text import command
+from manifests.capture.exclusions import is_database
 from manifests.directory.run import Run, RunOptions
 from manifests.model.paths import is_plain_relative, parents_of
 from manifests.system.claims import refuse_if_claimed
-from syncer.many.fleet import DEEPEST_NAME, RunsResult, for_each, require_runs
+from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.many.local_runs import local_runs, store_refusal
 from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
 from syncer.repository.keys import WrongPasswordError
 from syncer.repository.log import is_run
-from syncer.repository.nesting import refuse_overlap
+from syncer.repository.nesting import DEEPEST_NAME, refuse_overlap
 from syncer.repository.pack_writer import Budget
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
@@ -50,7 +53,8 @@ def backup(
             "Fix its permissions, or narrow --glob.",
         )
     result = push_all(folders, refusals, prefix, options, request, meter)
-    return result.model_copy(update={"not_stored": top_files})
+    databases = [name for name in top_files if is_database(Path(os.path.realpath(root / name)))]
+    return result.model_copy(update={"not_stored": top_files, "databases_not_stored": databases})
 
 
 def push_all(
@@ -82,7 +86,8 @@ def push_all(
                 f"{name} is over {DEEPEST_NAME} folders deep, where `restore` would not find it",
                 "Give a ROOT that is nearer to it.",
             )
-        run = Run.existing(folders[name], options, meter.notices_only())
+        own = replace(options, backup_url=remote.url)
+        run = Run.existing(folders[name], own, meter.notices_only())
         run.remember_first_store(remote.store.settings())
         # Beside encrypted runs, a new run is encrypted even if --encrypt was forgotten.
         if prefix.keyring.is_given and not request.encrypt and not is_run(remote.store):

@@ -14,6 +14,7 @@ from manifests.model.report import ErrorInfo, Result
 from syncer.format.frames import PACKS
 from syncer.repository.keys import Keyring
 from syncer.repository.log import LOG, OWN_NAMES, has_old_packs, is_run
+from syncer.repository.nesting import DEEPEST_NAME
 from syncer.repository.remote import Remote
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
@@ -23,7 +24,6 @@ Outcome = TypeVar("Outcome", bound=Result)
 Operation = Callable[[Remote], Outcome]
 
 _LISTINGS_AT_ONCE = 16
-DEEPEST_NAME = 8
 
 
 class RunOutcome(Result, Generic[Outcome]):
@@ -39,11 +39,15 @@ class RunOutcome(Result, Generic[Outcome]):
 
 
 class RunsResult(Result, Generic[Outcome]):
-    """The exit code is the worst of the runs'. `not_stored`: the files in a backup's ROOT."""
+    """The exit code is the worst of the runs'.
+
+    `not_stored`: the files in a backup's ROOT. `databases_not_stored`: the SQLite files among them.
+    """
 
     url: Text
     runs: list[RunOutcome[Outcome]]
     not_stored: list[Text] = []
+    databases_not_stored: list[Text] = []
 
     def _exit_code(self) -> int:
         return worst([run.exit_code for run in self.runs])

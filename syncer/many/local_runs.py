@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +15,9 @@ from manifests.capture.owners import agent_at
 from manifests.contract.agent import Agent
 from manifests.directory.run import Run, RunOptions
 from manifests.model.manifest import GENERIC
-from manifests.model.paths import is_plain_relative, parents_of, without_litter
-from syncer.many.fleet import DEEPEST_NAME
-from syncer.repository.log import LOG, is_run
+from manifests.model.paths import STATE_FOLDER, is_plain_relative, parents_of, without_litter
+from syncer.repository.nesting import is_store
 from syncer.stores.address import Address
-from syncer.stores.options import StoreOptions
-from syncer.stores.store import Store
 
 
 class LocalRuns(NamedTuple):
@@ -51,7 +47,7 @@ def local_runs(root: Path, patterns: Sequence[str], store: Address, meter: Meter
     for pattern in (pattern for pattern, both in matches.items() if not any(both)):
         meter.tell(f"No folder in {root} matches {pattern}")
     names = sorted(name for name in found if found.isdisjoint(parents_of(name)))
-    stores = {name for name in names if _is_store((root / name).resolve())}
+    stores = {name for name in names if is_store((root / name).resolve())}
     if len(stores) == len(names):
         raise store_refusal(root)
     return LocalRuns(names, unreadable, stores, top_files)
@@ -96,7 +92,8 @@ def _matches(root: Path, pattern: str, store: Address) -> tuple[set[str], set[st
 
 def _folders(root: Path, pattern: str) -> set[str]:
     found = {name.rstrip("/") for name in glob.glob(pattern, root_dir=root, recursive=True)}
-    return {name for name in found - {"", "lost+found"} if os.path.isdir(root / name)}
+    found = {name for name in found - {"", "lost+found"} if STATE_FOLDER not in name.split("/")}
+    return {name for name in found if os.path.isdir(root / name)}
 
 
 def _is_only_store(folder: Path, store: Address) -> bool:
@@ -105,25 +102,3 @@ def _is_only_store(folder: Path, store: Address) -> bool:
     if store.service or not place.is_relative_to(folder):
         return False
     return folder == place or all(child.is_dir() for child in folder.iterdir())
-
-
-def _is_store(folder: Path) -> bool:
-    return any(map(_is_stored_run, folder.parents[:2])) or _holds_only_stored_runs(folder, 0)
-
-
-def _holds_only_stored_runs(folder: Path, depth: int) -> bool:
-    if _is_stored_run(folder):
-        return True
-    with suppress(OSError):  # the push reports a folder that cannot be read
-        children = without_litter({child.name: child for child in folder.iterdir()})
-        used = [
-            c for n, c in children.items() if n != ".runsync" and (c.is_file() or os.listdir(c))
-        ]
-        is_prefix = (c.is_dir() and _holds_only_stored_runs(c, depth + 1) for c in used)
-        return bool(used) and depth < DEEPEST_NAME and all(is_prefix)
-    return False
-
-
-def _is_stored_run(folder: Path) -> bool:
-    has_log = os.path.isdir(folder / LOG) and os.access(folder / LOG, os.R_OK | os.X_OK)
-    return has_log and is_run(Store(Address("", str(folder)), StoreOptions()))

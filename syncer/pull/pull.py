@@ -303,7 +303,7 @@ def _record(
         "moved": [],
         "excludes": merged_excludes(header.excludes, job.target.here.excludes, entries),
     }
-    job.run.remember_choices(state)
+    job.run.remember_choices(state, header.excludes)
     state.update(encrypted=state.ledger.encrypted or source.repository.is_encrypted)
     if source.damaged:
         # The directory equals no snapshot, so it gets no position. Its manifest still lists the

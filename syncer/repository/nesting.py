@@ -1,17 +1,20 @@
 """A run, its store and other stored runs must not lie inside one another."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
 from manifests.base.errors import RunsyncError, UsageError
 from manifests.base.text import command
 from manifests.base.workers import in_order
-from manifests.model.paths import parents_of
-from syncer.repository.log import is_run
+from manifests.model.paths import STATE_FOLDER, parents_of, without_litter
+from syncer.repository.log import LOG, is_run
 from syncer.stores.address import Address
+from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
 
 _LISTINGS_AT_ONCE = 8
+DEEPEST_NAME = 8  # in folders below a prefix
 
 
 def refuse_store_inside(directory: Path, store: Address) -> None:
@@ -47,3 +50,35 @@ def refuse_run_above(store: Store) -> None:
             "Choose a URL outside it. If that was meant as a prefix, push its run to a name of "
             f"its own, then remove it: {command('runsync', 'rm', outer)}",
         )
+
+
+def refuse_store_as_run(directory: Path) -> None:
+    if not os.path.lexists(directory / STATE_FOLDER) and is_store(directory):
+        raise UsageError(
+            f"{directory} is a store, but a run's working directory is expected",
+            f"The order is push DIR URL. To list its runs: {command('runsync', 'ls', directory)}",
+        )
+
+
+def is_store(folder: Path) -> bool:
+    """Whether a folder on disk is a stored run, a part of one, or a prefix of nothing else."""
+    return any(map(_is_stored_run, folder.parents[:2])) or _holds_only_stored_runs(folder, 0)
+
+
+def _holds_only_stored_runs(folder: Path, depth: int) -> bool:
+    if _is_stored_run(folder):
+        return True
+    with suppress(OSError):  # the push reports a folder that cannot be read
+        children = without_litter({child.name: child for child in folder.iterdir()})
+        children.pop(STATE_FOLDER, None)
+        if any(child.is_file() for child in children.values()):
+            return False
+        used = [child for child in children.values() if os.listdir(child)]
+        is_prefix = (_holds_only_stored_runs(c, depth + 1) for c in used)
+        return bool(used) and depth < DEEPEST_NAME and all(is_prefix)
+    return False
+
+
+def _is_stored_run(folder: Path) -> bool:
+    has_log = os.path.isdir(folder / LOG) and os.access(folder / LOG, os.R_OK | os.X_OK)
+    return has_log and is_run(Store(Address("", str(folder)), StoreOptions()))

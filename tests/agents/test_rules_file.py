@@ -268,3 +268,14 @@ def test_a_pull_extends_an_append_only_file(own, rules, store):
     (own / "events.jsonl").write_bytes(whole[:10])
     runsync.pull(store, own)
     assert (own / "events.jsonl").read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("text", "is_known"),
+    [('logins = ["key"]\nresume = ["agent"]', False), ('required = ["session.db"]', True)],
+)
+def test_only_rules_that_can_block_earn_the_headline(run, store, tmp_path, text, is_known):
+    (file := tmp_path / "own.toml").write_text(text)
+    assert runsync.push(run, store, agent=file).known_agent == is_known
+    assert runsync.log(store).snapshots[0].known_agent == is_known
+    assert runsync.verify(store).known_agent == is_known

@@ -152,3 +152,19 @@ def test_it_is_whole_after_each_step_of_a_pull(run, store, tmp_path, monkeypatch
     runsync.pull(store, tmp_path / "copy")
     assert "main" in moved
     assert git(tmp_path / "copy/work", "rev-parse main") == git(work, "rev-parse main")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "warns"),
+    [
+        *((each, True) for each in ("objects/", "*.pack", "packed-refs")),
+        *((each, False) for each in (".git", "**/.git/*", "logs/", "*.bitmap")),
+    ],
+)
+def test_an_exclude_that_breaks_a_stored_repository_warns(tmp_path, store, pattern, warns):
+    (work := tmp_path / "run/work").mkdir(parents=True)
+    (work / "file").write_text("text")
+    git(work, "init -q; add .; commit -qm first; repack -adbq; pack-refs --all")
+    pushed = runsync.push(work.parent, store, exclude=pattern)
+    named = [found.path for found in pushed.findings if found.code == "repository-incomplete"]
+    assert (pushed.resumable, named) == (True, ["work/.git"] * warns)

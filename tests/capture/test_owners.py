@@ -42,3 +42,12 @@ def test_user_wide_keys_and_identities_stay_here(tmp_path, monkeypatch):
     assert (left_out(pushed), left_out(pushed, "excluded")) == (logins, {".codex/installation_id"})
     part = runsync.push(home / ".config/crush", tmp_path / "part")
     assert left_out(part) == {"crush.json", "crush.json.bak"}
+
+
+def test_an_adk_app_that_never_ran_keeps_its_dotenv(tmp_path, store):
+    write(root := tmp_path / "apps", "code/.env", "yaml/.env", "other/.env", "yaml/root_agent.yaml")
+    (root / "code/agent.py").write_text("from google.adk.agents import Agent")
+    (root / "other/agent.py").write_text("import agents")
+    found = {run.name: left_out(run.result) for run in runsync.backup(root, store).runs}
+    assert found == {"code": {".env"}, "yaml": {".env"}, "other": set()}
+    assert left_out(runsync.push(root, tmp_path / "whole")) == {"code/.env", "yaml/.env"}

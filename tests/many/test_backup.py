@@ -244,3 +244,54 @@ def test_an_agent_known_only_by_its_tables_keeps_its_logins(tmp_path, store, in_
     for folder, logins in ((app / "tools", {".env"}), (app, {".env", "tools/.env"})):
         pushed = runsync.push(folder, store / folder.name, agent="generic")
         assert {left.path for left in pushed.left_out if left.reason == "login"} == logins
+
+
+def test_a_database_directly_in_root_is_named_even_when_quiet(root, store):
+    shutil.copy(root / "one/session.db", root / "state")
+    (root / "notes.db").write_text("no database")
+    done = cli.runsync("backup", root, store, "-q")
+    assert (done.stdout, "state" in done.stderr, "notes.db" in done.stderr) == ("", True, False)
+
+
+def test_runsyncs_own_folders_are_no_runs(root, store, tmp_path, in_process):
+    runsync.push(root, tmp_path / "whole")
+    runsync.manifest(root / "one")
+    small_run(root / "one/.hidden")
+    assert codes(runsync.backup(root, store, glob=[".*", ".*/*", "*/.*"])) == {"one/.hidden": 0}
+
+
+def test_a_backups_excludes_apply_only_to_its_store(root, store, tmp_path, in_process):
+    run = root / "one"
+    for name in ("own", "big"):
+        (run / name).write_text(name)
+
+    def left_out(pushed):
+        return {left.path for left in pushed.left_out}
+
+    def backup(**options):
+        return runsync.backup(root, store, glob="one", **options).runs[0].result
+
+    team = runsync.push(run, tmp_path / "team", exclude="own").url
+    assert left_out(backup(exclude=["own", "big"])) == {"own", "big"}
+    assert runsync.verify(run).resumable
+    assert (runsync.status(run).state, runsync.diff(run, team).changes) == ("up-to-date", [])
+    runsync.pull(team, run)
+    pushed = runsync.push(run)
+    assert (pushed.outcome, left_out(pushed)) == ("unchanged", {"own"})
+    again = backup()
+    assert (again.outcome, left_out(again)) == ("unchanged", {"own", "big"})
+    runsync.pull(team, tmp_path / "copy")
+    runsync.push(tmp_path / "copy", exclude="big")
+    runsync.pull(team, run)
+    assert left_out(runsync.push(run)) == {"own", "big"}
+    backup(exclude="own*", reset_excludes=True)
+    backup(reset_excludes=True)
+    assert left_out(backup()) == set()
+
+
+def test_a_prefix_of_stored_runs_is_not_pushed_as_a_run(root, store, tmp_path, in_process):
+    runsync.backup(root, store)
+    for folder in (store, store / "one/log"):
+        with pytest.raises(runsync.UsageError, match="is a store"):
+            runsync.push(folder, tmp_path / "other")
+        assert not (folder / ".runsync").exists()

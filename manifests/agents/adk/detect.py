@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from manifests.agents.kit.detection import matches
@@ -11,6 +12,7 @@ from manifests.sqlite.health import column_names
 FOLDER = ".adk"
 DATABASE = "session.db"
 METADATA = "adk_internal_metadata"
+_CODE_READ = 2**16
 _OWN_FILES = r"(?:session\.db(?:-journal|-wal)?|artifacts/(?:apps|users)/.+)"
 
 
@@ -19,6 +21,17 @@ def is_adk(directory: Path, paths: Collection[str]) -> bool:
     if directory.name == FOLDER:
         return any(matches(_OWN_FILES, path) for path in paths)
     return any(matches(rf"(?:[^/]+/)?\.adk/{_OWN_FILES}", p) for p in paths if FOLDER in p)
+
+
+def is_app(folder: Path) -> bool:
+    """Other frameworks have an `agent.py` too, so it must name ADK."""
+    with suppress(OSError):
+        if (folder / "agent.py").is_file():
+            with (folder / "agent.py").open("rb") as code:
+                if b"google.adk" in code.read(_CODE_READ):
+                    return True
+        return (folder / "root_agent.yaml").is_file()
+    return False
 
 
 def has_adk_tables(database: sqlite3.Connection) -> bool:
@@ -42,4 +55,5 @@ SPEC = AgentSpec(
     nested_markers=(f"{FOLDER}/",),
     may_be_login=is_dotenv,
     login_names=(".env",),
+    is_set_up=is_app,
 )

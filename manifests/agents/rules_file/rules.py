@@ -18,7 +18,7 @@ from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, command
 from manifests.contract.agent import Agent, Attachment, Destination, Inspection
 from manifests.contract.view import RunView, parse_json
-from manifests.model.manifest import Entry, Header, Manifest
+from manifests.model.manifest import NO_CHECKS, Entry, Header, Manifest
 from manifests.model.paths import STATE_FOLDER
 from manifests.system.machine import PathMap
 
@@ -79,7 +79,10 @@ class Described(Agent):
             for path in _files(view, [query.database]):
                 if (database := view.database(path)) is not None:
                     findings += self._check_query(f"sql[{number}]", query, database, path)
-        return Inspection(findings)
+        inspection = Inspection(findings)
+        if not self._needed:
+            inspection.facts[NO_CHECKS] = "none in the rules file"
+        return inspection
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
         return [

@@ -54,7 +54,15 @@ def backup(**flags: Any) -> int:
     """
     if flags["agents"] and flags["url"] is None:
         flags["root"], flags["url"] = None, flags["root"]
-    return invoke(runsync.backup, _show_backup, flags)
+    console = take_console(flags)
+    result = call(runsync.backup, console, api_arguments(flags))
+    present(console, result, _show_backup)
+    # A database may hold sessions, so even a quiet backup names it.
+    for name in () if console.as_json else result.databases_not_stored:
+        problem = f"{name} is a database directly in ROOT, so it was not stored."
+        remedy = " Move it into a subfolder, or push ROOT as one run."
+        console.errors().line(Styled("warning: ", "yellow"), problem, remedy)
+    return result.exit_code
 
 
 @click.command(short_help="Pull every run under a prefix.")
