@@ -87,7 +87,7 @@ def _types():
 
     def row(name, kind):
         if is_dataclass(kind):
-            return [f"`{name}`", _names(field.name for field in fields(kind))]
+            return [f"`{name}`", _names(f.name for f in fields(kind) if f.name[0] != "_")]
         base = next(base for base in bases if issubclass(kind, base) and base is not kind)
         inherited = set() if base is BaseModel else _field_names(base)
         own = _names(field for field in _field_names(kind) if field not in inherited)

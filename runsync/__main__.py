@@ -35,9 +35,14 @@ def _will_use_s3(words: list[str]) -> bool:
     """Guess from the arguments whether S3 is needed. A wrong guess only costs time."""
     if not words or words[0] not in _STORE_COMMANDS.split() or {"-h", "--help"} & set(words):
         return False
-    if any(word.startswith("s3://") for word in words):
+    if any(word.startswith("s3://") or _names_a_store(word) for word in words):
         return True
     return words[0] in ("push", "status", "diff") and any(map(_remembers_s3, [*words[1:], "."]))
+
+
+def _names_a_store(word: str) -> bool:
+    name, colon, path = word.partition(":")
+    return bool(colon) and name.replace("-", "_").isidentifier() and not path.startswith("//")
 
 
 def _remembers_s3(directory: str) -> bool:

@@ -87,6 +87,7 @@ def start(
     """`place` is the run's directory, or a pattern if the agent chooses the directory's name."""
     run = Run(place, options, meter)
     refuse_store_inside(run.directory, remote.store.address)
+    remote.store.refuse_config_inside(run.directory)
     # Open the store as a push would, so that bad credentials or keys fail before the agent runs.
     repository = open_for_push(run, remote, encrypt=request.encrypt or run.state.ledger.encrypted)
     directory = _directory_for(place, repository) if is_pattern(place) else place

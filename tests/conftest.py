@@ -20,7 +20,9 @@ settings.load_profile("quick")
 
 _USER_SETTINGS = ("AWS_", "XDG_", "CLAUDE_", "CODEX_", "PI_", "ARCHON_", "CRUSH_", "SSH_")
 _USER_VARIABLES = (
+    "RUNSYNC_CONFIG",
     "RUNSYNC_PASSWORD",
+    "RUNSYNC_PASSWORD_FILE",
     "RUNSYNC_DEBUG",
     "DATABASE_URL",
     "NO_COLOR",

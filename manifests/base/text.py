@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -85,6 +86,18 @@ def without_secrets(text: str) -> str:
 def as_fact(text: str, limit: int = 300) -> str:
     """An agent's text without secrets or invalid Unicode, cut short enough to store and show."""
     return _SURROGATE.sub("\ufffd", without_secrets(text))[:limit]
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """What a mistyped word was probably meant to be."""
+    from difflib import get_close_matches
+
+    by_lowercase = {each.lower(): each for each in known}
+    return next((by_lowercase[m] for m in get_close_matches(word.lower(), by_lowercase, 1)), None)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    return f" (did you mean {meant}?)" if (meant := closest(word, known)) else ""
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -6,9 +6,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
+from manifests.base.text import did_you_mean
+
 _PROBLEMS = {
     "missing": "is missing",
     "model_type": "must be a table",
+    "dict_type": "must be a table",
+    "bool_type": "must be true or false",
     "string_type": "must be a string",
     "list_type": 'must be a list of strings, such as ["a", "b"]',
 }
@@ -28,7 +32,8 @@ class Table(BaseModel):
     def _refuse_unknown_keys(cls, table: object) -> object:
         for key in table if isinstance(table, dict) else ():
             if key not in cls.known_keys():
-                problem = f"is not a known key; the keys here are {', '.join(cls.known_keys())}"
+                hint, keys = did_you_mean(key, cls.known_keys()), ", ".join(cls.known_keys())
+                problem = f"is not a known key{hint}; the keys here are {keys}"
                 raise PydanticCustomError("unknown_key", "{error}", {"key": key, "error": problem})
         return table
 

@@ -170,7 +170,7 @@ class Run:
     def unfinished_pull(self) -> list[Finding]:
         if (journal := self.state.journal()) is None:
             return []
-        again = command("runsync", "pull", journal.url, self.directory)
+        again = command("runsync", "pull", journal.as_typed or journal.url, self.directory)
         message = "unfinished pull: the files are partly old and partly new"
         return [finding("pull-unfinished", message, remedy=f"Finish it with {again}")]
 

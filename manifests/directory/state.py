@@ -73,6 +73,7 @@ class Settings(Model):
     stamp: Text = ""  # tells this `.runsync/` from a copy of it
     directory: Text = ""
     url: Text | None = None
+    shorthand: Text | None = None  # `url` as NAME:PATH, if it was given so
     endpoint_url: Text | None = None
     profile: Text | None = None
     agent: Text | None = None  # as --agent named it: a built-in one, or a file
@@ -99,6 +100,7 @@ class Journal(Model):
     url: Text
     states: StoredDict[Text, StoredList[Text]]
     replaced: Annotated[str, Field(pattern=r"^[0-9]{8}T[0-9.]+$")]  # its folder in `replaced/`
+    as_typed: Text = ""  # only ever shown, in the command that finishes the pull
 
 
 class State:
@@ -284,7 +286,10 @@ class State:
     def _saved_settings(self) -> Settings | None:
         with suppress(UnavailableError):
             found = self._read(f"{_LOCAL}/{_SETTINGS}", Settings)
-            if found and is_same_place(found, self._here()):
+            if found and is_same_place(found, here := self._here()):
+                # A named store can run a password command, so only the original may choose one.
+                if found.shorthand and not (found.stamp and found.stamp == here.stamp):
+                    return found.model_copy(update={"url": None, "shorthand": None})
                 return found
         return None
 

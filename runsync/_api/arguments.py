@@ -12,7 +12,7 @@ from manifests.base.progress import Meter, OnProgress
 from manifests.base.text import command, from_json_text, to_json_text, without_secrets
 from manifests.directory.run import Run, RunOptions
 from manifests.system.machine import PathMap
-from runsync._api.lookalikes import refuse_lookalike
+from runsync._api.lookalikes import expand, expand_remembered, refuse_lookalike
 from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
 
@@ -68,20 +68,21 @@ def open_run(directory: StrPath, options: RunOptions, progress: OnProgress | Non
 
 
 def open_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
-    """The store at a URL that the user gave."""
-    address = Address.parse(url)
+    """The store at a URL, or a NAME:PATH, that the user gave."""
+    url, named = expand(url)
+    address, store = Address.parse(url), (store or StoreOptions()).with_named(named)
 
     def is_folder() -> bool:
         if not address.service:
             return os.path.isdir(address.path)
         return bool(reopen_remote(url, store).store.children(limit=1))
 
-    refuse_lookalike(os.fspath(url), is_folder, is_store=True)
+    refuse_lookalike(url, is_folder, is_store=True)
     return reopen_remote(url, store)
 
 
 def reopen_remote(url: StrPath, store: StoreOptions | None) -> "Remote":
-    """The store at a URL that `open_remote` has accepted before."""
+    """The store at a URL that `open_remote` has accepted, given that store's own options."""
     from syncer.repository.remote import Remote
     from syncer.stores.store import Store
 
@@ -96,9 +97,11 @@ def remote_of(run: Run, url: StrPath | None, store: StoreOptions | None) -> "Rem
             return None
         if not (store.profile or store.endpoint_url):
             store = replace(store, profile=settings.profile, endpoint_url=settings.endpoint_url)
-        remote = reopen_remote(settings.url, store)
+        place, named = expand_remembered(settings.url, settings.shorthand)
+        remote = reopen_remote(place, store.with_named(named))
     else:
         remote = open_remote(url, store)
+    remote.store.refuse_config_inside(run.directory)
     run.remembered.update(remote.store.settings())
     return remote
 
@@ -117,7 +120,7 @@ def required_remote_of(
 
 def is_stored_run(target: StrPath) -> bool:
     """Whether a command that takes DIR or URL was given a store."""
-    if is_url(text := os.fspath(target)):
+    if is_url(text := os.fspath(target)) or expand(text).named:
         return True
     refuse_lookalike(text, lambda: os.path.isdir(os.path.expanduser(text)), is_store=True)
     folder = local_path(text)

@@ -1,18 +1,24 @@
-"""Refuse names that mean something else to other tools, before they become folders."""
+"""Expand a named store, and refuse names that mean something else to other tools."""
 
 import os
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from manifests.base.errors import UsageError
-from manifests.base.text import command, without_secrets
+from manifests.base.text import closest, command, without_secrets
 from syncer.stores.address import Address, is_url
+from syncer.stores.named import NamedStore
+
+if TYPE_CHECKING:
+    from syncer.stores.config import Config
 
 _MISTYPED_URL = re.compile(
     r"(?i)(s3a?|sftp|ssh|gc?s|az|abfss?|file)(?::/?|//|;//|:\\\\)(.*)", re.DOTALL
 )
 # scp's rule: a colon before the first slash ends the host's name.
 _SCP = re.compile(r"((?:[\w.-]+@)?(?:\w[\w.-]*|\[[0-9A-Fa-f:]+\])):(.*)", re.DOTALL)
+_SHORTHAND = re.compile(r"(\w[\w.-]*):(?!//)(.*)", re.DOTALL)
 _TIMESTAMP = re.compile(r"[^/:@]*\d{4}-?\d\d-?\d\d[T_-]\d\d:\d\d")
 _PASSWORD = re.compile(r"^([\w.-]+):[^/@]*@([\w.-]+):?")
 _FILE_WITH_HOST = re.compile(r"(?i)file://(\w[^/]*)(/.+)", re.DOTALL)
@@ -22,6 +28,67 @@ _BLANKS = " \t\r\n\xa0\u200b\ufeff"
 _QUOTES = "\"'`<>\u2018\u2019\u201c\u201d"
 _SESSION_FILE = re.compile(r"(?i)[^/]\.runsync\Z")
 _ARCHIVE = re.compile(r"(?i)[^/]\.(zip|7z|rar|tar|tgz|tbz2?|txz|tzst|gz|bz2|xz|zst|tar\.\w+)\Z")
+
+
+class Expanded(NamedTuple):
+    url: str
+    named: NamedStore | None = None
+
+
+def expand(url: str | os.PathLike[str]) -> Expanded:
+    """The URL that NAME:PATH stands for. config.toml is read only for text of that shape."""
+    text = os.fspath(url)
+    if not (match := _SHORTHAND.fullmatch(text)) or _TIMESTAMP.match(text):
+        return Expanded(text)
+    is_here = os.path.lexists(text)
+    try:
+        config = _config()
+    except UsageError:
+        if is_here:
+            return Expanded(text)
+        raise
+    if match[1] not in config.tables:
+        if not is_here and (meant := closest(match[1], config.tables)):
+            rest = _PASSWORD.sub(r"\1@\2:", text).partition(":")[2]
+            raise UsageError(
+                f"There is no store named {match[1]} in {config.file}",
+                f"Did you mean {command(f'{meant}:{rest}')}? For a server, write sftp://HOST/PATH, "
+                "and for a folder on this machine, begin with ./",
+            )
+        return Expanded(text)
+    if is_here:
+        raise UsageError(
+            f"{text} is both a path on this machine and a place in the store {match[1]}",
+            f"For the path, write {command(f'./{text}')}. For the store, run this elsewhere.",
+        )
+    named = config.store(match[1])
+    return Expanded(str(named.below(match[2])), named)
+
+
+def expand_remembered(url: str, shorthand: str | None) -> Expanded:
+    """Like a git remote, a remembered name follows the file."""
+    if shorthand is None:
+        return Expanded(url)
+    config, (name, _, path) = _config(), shorthand.partition(":")
+    if name not in config.tables:
+        raise UsageError(
+            f"This run goes to {shorthand}, but {config.file} has no store named {name}",
+            f"Add that store again, or give a URL. It was {url}",
+        )
+    named = config.store(name)
+    return Expanded(str(named.below(path)), named)
+
+
+def as_typed(given: str, url: str) -> str:
+    """For a suggested command: `url` by the name of its store, if the user's `given` had one."""
+    named = expand(given).named
+    return (named.shorthand(Address.parse(url)) if named else None) or url
+
+
+def _config() -> "Config":
+    from syncer.stores.config import read_config
+
+    return read_config()
 
 
 def refuse_lookalike(text: str, is_folder: Callable[[], bool], *, is_store: bool) -> None:
@@ -122,6 +189,8 @@ def _as_server(text: str, is_store: bool) -> UsageError | None:
     else:
         return None
     remote = f"Give {command(url)} instead." if is_store else "Only the store can be remote."
+    if is_store and not _MISTYPED_URL.fullmatch(text) and (name := _SHORTHAND.fullmatch(text)):
+        remote += f" For a named store, add [stores.{name[1]}] to runsync's config.toml."
     return UsageError(
         f"{text} would be a local path",
         f"{remote} For a folder on this machine, write {command(f'./{text}')}",

@@ -28,7 +28,6 @@ from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
 from syncer.push.push import push as push_run
 from syncer.repository.nesting import refuse_overlap, refuse_store_as_run
-from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 
 
@@ -92,10 +91,11 @@ def pull(
     cannot be resumed on this machine, they are installed and the result says why.
     """
     options = run_options(locals())
-    address = Address.parse(url)
-    place = local_path(f"./{address.name}/" if directory is None else directory).resolve()
     remote = open_remote(url, store)
+    address = remote.store.address
+    place = local_path(f"./{address.name}/" if directory is None else directory).resolve()
     refuse_overlap(place, address)
+    remote.store.refuse_config_inside(place)
     refuse_if_claimed(place)
     run = Run(place, options, Meter(progress))
     request = PullRequest(at, force, fallback, salvage, as_is, dry_run, setting_names(take))

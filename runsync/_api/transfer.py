@@ -22,7 +22,7 @@ from manifests.base.text import command
 from manifests.system import disk
 from manifests.system.scratch import Scratch
 from runsync._api.arguments import StrPath, is_stored_run, local_path, open_remote, run_options
-from runsync._api.lookalikes import is_session_file, refuse_server_lookalike
+from runsync._api.lookalikes import expand, is_session_file, refuse_server_lookalike
 from runsync._api.session_sources import session_source
 from runsync._process.isolation import isolated
 from syncer.format import bundle
@@ -35,6 +35,7 @@ from syncer.sessions.locate import locate
 from syncer.sessions.parcel import on_disk
 from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
+from syncer.stores.storage_options import takes_storage_options
 
 
 class _Spool(NamedTuple):
@@ -75,8 +76,8 @@ def export(
             if not dry_run:
                 _send(spool, stream)
             return result
-        if not is_session_file(text := os.fspath(destination)):
-            return to(text)
+        if not is_session_file(text := expand(destination).url):
+            return to(os.fspath(destination))
         file = _file_to_write(text)
         replaced = _earlier_file(file, scratch)
         result = to(spool := _Spool(scratch.new_file(), str(file)), replaced)
@@ -124,10 +125,12 @@ def _export(
     progress: OnProgress | None = None,
 ) -> ExportResult:
     # One set of options serves both ends, so each end takes only those that are meant for it.
-    homes = session_source(source, _for(source, store) if source and _is_s3(place) else store)
+    is_shared = takes_storage_options(_address(place))
+    homes = session_source(source, _for(source, store) if source and is_shared else store)
     meter = Meter(progress)
     own = store if isinstance(homes, list) else _for(place, store)
-    if not isinstance(homes, list) and not request.encrypt:
+    named = None if isinstance(place, _Spool) else expand(place).named
+    if not isinstance(homes, list) and not (request.encrypt or (named and named.encrypt)):
         own = replace(own, password=None, password_file=None)
     remote = _remote(place, own)
     earlier = _earlier(replaced, _for(replaced, store)) if replaced else None
@@ -154,15 +157,18 @@ def _remote(place: str | _Spool, store: StoreOptions) -> Remote:
     return on_disk(*place, store) if isinstance(place, _Spool) else open_remote(place, store)
 
 
-def _is_s3(place: "StrPath | _Spool") -> bool:
-    return not isinstance(place, _Spool) and Address.parse(place).service == "s3://"
+def _address(place: "StrPath | _Spool") -> Address:
+    return Address.parse(place.folder if isinstance(place, _Spool) else expand(place).url)
 
 
 def _for(place: "StrPath | _Spool", store: StoreOptions) -> StoreOptions:
-    if _is_s3(place):
+    if (address := _address(place)).service == "s3://":
         return store
     return StoreOptions(
-        password=store.password, password_file=store.password_file, limit_rate=store.limit_rate
+        password=store.password,
+        password_file=store.password_file,
+        limit_rate=store.limit_rate,
+        storage_options=store.storage_options if takes_storage_options(address) else None,
     )
 
 
@@ -237,10 +243,10 @@ def _received(source: StrPath | BinaryIO, scratch: Scratch) -> str | _Spool:
                 "Pipe one in, as in `runsync export ID - | ssh HOST runsync import -`.",
             )
         return _spooled(sys.stdin.buffer, "The input", scratch)
-    text = os.fspath(source)
+    text, named = expand(source)
     path = os.path.expanduser(text)
-    if is_url(text) and not is_session_file(text):
-        return text
+    if (named or is_url(text)) and not is_session_file(text):
+        return os.fspath(source)
     if is_session_file(text) and not os.path.exists(path := Address.parse(text).path):
         refuse_server_lookalike(text)
         raise NotFoundError(f"There is no file {text}", "Check the path.")

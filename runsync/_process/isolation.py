@@ -140,13 +140,14 @@ def _died() -> UnavailableError:
     )
 
 
-def _call_backend(service: str, method: str, args: Any, kwargs: Any) -> tuple[bool, object]:
+def _call_backend(place: Any, method: str, args: Any, kwargs: Any) -> tuple[bool, object]:
     """Serve the worker's call to a filesystem that exists only in this process, like memory://."""
     from syncer.stores.options import S3Options
     from syncer.stores.store import open_backend
 
+    service, extra = place
     try:
-        return False, getattr(open_backend(service, S3Options()), method)(*args, **kwargs)
+        return False, getattr(open_backend(service, S3Options(), extra), method)(*args, **kwargs)
     except Exception as error:
         return True, error
 

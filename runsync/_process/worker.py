@@ -19,6 +19,7 @@ from runsync._process.isolation import declare_own_process
 from syncer.stores import store
 from syncer.stores.base import Backend
 from syncer.stores.s3.process import BackendProxy
+from syncer.stores.storage_options import StorageOptions
 
 _SECONDS_TO_CLEAN_UP = 1.5
 
@@ -46,13 +47,13 @@ class _Parent:
         with self._sending, suppress(OSError):
             self._connection.send((kind, payload))
 
-    def backend(self, service: str) -> Backend:
-        return cast(Backend, BackendProxy(partial(self._ask_store, service)))
+    def backend(self, service: str, extra: StorageOptions) -> Backend:
+        return cast(Backend, BackendProxy(partial(self._ask_store, (service, extra))))
 
-    def _ask_store(self, service: str, method: str, *args: object, **kwargs: object) -> object:
+    def _ask_store(self, place: object, method: str, *args: object, **kwargs: object) -> object:
         number = next(self._numbers)
         answer = self._waiting.setdefault(number, queue.SimpleQueue())
-        self.send("store", (number, service, method, args, kwargs))
+        self.send("store", (number, place, method, args, kwargs))
         _, failed, outcome = answer.get()
         if failed:
             raise outcome

@@ -122,7 +122,7 @@ def cat(
         if entry is None:
             raise NotFoundError(
                 f"Snapshot {snapshot.number} of {repository.url} has no {path}",
-                f"List its files with {command('runsync', 'ls', repository.url, '--files')}",
+                f"List its files with {command('runsync', 'ls', remote.store.as_typed, '--files')}",
             )
         if not entry.has_bytes:
             what = f"a link to {entry.target}" if entry.kind == "link" else "a folder"
@@ -234,7 +234,7 @@ def _row_counts(side: _Opened, path: str) -> dict[str, int]:
 def _refuse_stale(repository: Repository, at: At | None) -> None:
     """Below a damaged record, an older snapshot must not pass for the newest."""
     if at is None:
-        listing = command("runsync", "log", repository.url)
+        listing = command("runsync", "log", repository.store.as_typed)
         repository.refuse_damaged_head(f"Choose a snapshot with --at, from {listing}")
 
 

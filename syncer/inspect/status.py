@@ -67,10 +67,12 @@ class StatusResult(Result):
 
     `verdict` is that of the directory's files, and `findings` are about damage in the store.
     `kept` are this machine's own settings, which a pull kept and that snapshot does not hold.
+    `shorthand` is `url` as NAME:PATH, if it is in a named store.
     """
 
     directory: Text
     url: Text | None
+    shorthand: Text | None = None
     state: SyncState
     snapshot: int | None
     newest: SnapshotInfo | None
@@ -139,6 +141,7 @@ def status(run: Run, remote: Remote | None) -> StatusResult:
     return StatusResult(
         directory=str(run.directory),
         url=repository.url if repository else None,
+        shorthand=repository.store.shorthand if repository else None,
         state="unfinished-pull" if is_unfinished else _to_heal(relation, damage),
         snapshot=number,
         newest=describe(repository, head.newest) if repository and head.newest else None,

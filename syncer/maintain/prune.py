@@ -147,7 +147,7 @@ def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
     snapshots = list(history(repository, unreadable))
     # A damaged record may need any pack, unless a scrub has already recorded its snapshot as lost.
     if unknown := [*head.unreadable, *(n for n in unreadable if not within(head.damaged, n))]:
-        raise _stopped(repository.url, f"record {unknown[0]} is damaged")
+        raise _stopped(repository.store.as_typed, f"record {unknown[0]} is damaged")
     saved = Dates(repository.store).saved
     keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now, saved)
     if head.resumable is not None:
@@ -160,7 +160,9 @@ def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
         except DamagedSnapshotError:
             if head.is_damaged(snapshot) and snapshot.record != snapshots[0].record:
                 return snapshot.packs
-            raise _stopped(repository.url, f"snapshot {snapshot.number} cannot be read") from None
+            raise _stopped(
+                repository.store.as_typed, f"snapshot {snapshot.number} cannot be read"
+            ) from None
 
     needed, released = set[str](), head.condemned
     used = in_order(packs_used, snapshots, _READS_AT_ONCE)
@@ -168,7 +170,7 @@ def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
         (needed if snapshot.record in keep else released).update(packs)
     listed = list_packs(repository.store)
     if absent := needed - listed.keys() - head.damaged_packs:
-        raise _stopped(repository.url, f"pack {min(absent)} is missing")
+        raise _stopped(repository.store.as_typed, f"pack {min(absent)} is missing")
     return _Plan(
         kept=[snapshot for snapshot in snapshots if snapshot.record in keep],
         dropped=[snapshot for snapshot in snapshots if snapshot.record not in keep],

@@ -58,7 +58,8 @@ def scrub(
             raise
         raise NotResumableError(
             f"{remote.url} has packs but no record: its log is lost, or its first push never ended",
-            f"Push it again from a good copy, or remove it: {command('runsync', 'rm', remote.url)}",
+            "Push it again from a good copy, or remove it: "
+            f"{command('runsync', 'rm', remote.store.as_typed)}",
         ) from None
     checked = _PackCheck(repository, percent, jobs or usable_cores(), meter or Meter())
     for _ in range(COMMIT_ROUNDS):

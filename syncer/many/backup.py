@@ -66,12 +66,16 @@ def push_all(
     meter: Meter,
 ) -> RunsResult[PushResult]:
     """Push each folder to its name below `prefix`, but report those in `refusals` as failed."""
+    for folder in folders.values():
+        prefix.store.refuse_config_inside(folder)
     # This first request also makes an unreachable store fail once, rather than once per run.
     if is_run(prefix.store):
         raise UsageError(
             f"{prefix.url} is one run, and a backup needs a prefix",
-            f"Choose another URL, or use {command('runsync', 'push', 'DIR', prefix.url)}",
+            "Choose another URL, or use "
+            f"{command('runsync', 'push', 'DIR', prefix.store.as_typed)}",
         )
+    request = request._replace(encrypt=request.encrypt or prefix.store.options.must_encrypt)
     if request.encrypt:
         prefix.keyring.require_password(prefix.url)
         _try_password(prefix)
@@ -133,7 +137,7 @@ def restore_all(
     if names == [""]:
         raise UsageError(
             f"{prefix.url} is one run, not a prefix",
-            f"Use {command('runsync', 'pull', prefix.url, root)}",
+            f"Use {command('runsync', 'pull', prefix.store.as_typed, root)}",
         )
     if patterns:
         names = _matching(names, patterns, prefix.url, meter)
@@ -146,6 +150,7 @@ def restore_all(
             )
         run = Run((root / name).resolve(), options, meter.notices_only())
         refuse_overlap(run.directory, remote.store.address)
+        remote.store.refuse_config_inside(run.directory)
         refuse_if_claimed(run.directory)
         run.remember_first_store(remote.store.settings())
         return pull(run, remote, request)

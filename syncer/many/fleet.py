@@ -116,7 +116,7 @@ def for_each(
     else:
         task = partial(work_on, job, address, options, prefix.keyring)
         if scheduler is not None:
-            task = partial(work_on, job, address, options.for_workers(), None)
+            task = partial(work_on, job, address, options.for_workers(address.service), None)
         meter.start("Working", len(names), "runs")
         with _executor(scheduler, at_once) as executor:
             futures = {executor.submit(task, name): name for name in names}

@@ -93,6 +93,7 @@ class _SnapshotSource(Assembly):
     ) -> None:
         self.repository, self.snapshot, self.instead_of = repository, snapshot, instead_of
         self.url, self.name = repository.url, f"Snapshot {snapshot.number} of {repository.url}"
+        self.as_typed = repository.store.as_typed
         self.warnings = repository.unencrypted_warning()
         self.reader = repository.pack_reader(run.options.threads)
         pieces = StoreCache(run.state, self.url).pieces()
@@ -262,7 +263,7 @@ def _storage(source: _SnapshotSource, position: Position, *, is_needed: bool) ->
 def _refuse_to_lose_work(
     job: Job, plan: PullPlan, ancestry: Ancestry, clearance: Clearance
 ) -> None:
-    url, directory = job.source.url, job.run.directory
+    url, directory = job.source.as_typed, job.run.directory
     force = f"{command('runsync', 'pull', url, directory)} --force"
     changes = [finding("local-change", why, path) for path, why in plan.conflicts.items()]
     if ancestry.status == "lost":
@@ -342,7 +343,7 @@ def _fallbacks(repository: Repository, wanted: Snapshot) -> Iterator[Snapshot]:
 
 
 def _alternatives(run: Run, repository: Repository, wanted: Snapshot, *, tried: bool) -> str:
-    again = command("runsync", "pull", repository.url, run.directory)
+    again = command("runsync", "pull", repository.store.as_typed, run.directory)
     if tried or (earlier := next(_fallbacks(repository, wanted), None)) is None:
         return f"No earlier snapshot is resumable. {again} --salvage takes whatever is intact."
     return (

@@ -10,6 +10,7 @@ from manifests.model.manifest import Entry, Manifest
 
 class Source(Protocol):
     url: str
+    as_typed: str  # for suggested commands
     name: str  # the subject of a message, such as "Snapshot 3 of s3://bucket/run"
     manifest: Manifest
     warnings: list[Finding]  # about the source itself

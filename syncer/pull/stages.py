@@ -244,7 +244,10 @@ def install(
                 logins.save(path, tables)
         written = [e for e in entries.values() if e.path in staging.staged or e.kind == "directory"]
         states = journal_states(target.unfinished(), written, plan.remove, here, plan.aside)
-        target.state.begin_pull(Journal(url=job.source.url, states=states, replaced=aside_in.name))
+        journal = Journal(
+            url=job.source.url, states=states, replaced=aside_in.name, as_typed=job.source.as_typed
+        )
+        target.state.begin_pull(journal)
     aside = [path for path in plan.aside if path not in job.source.damaged]
     kept_in = target.state.folder / aside_in
     installer = partial(

@@ -53,6 +53,7 @@ def open_for_push(
     interrupted push, so that the packs which are already uploaded stay usable.
     """
     store = remote.store
+    encrypt = encrypt or store.options.must_encrypt
     with Pool(2) as pool:
         is_known = remote.url in run.state.ledger.positions
         children = None if is_known else pool.submit(store.children, 20)
@@ -69,10 +70,11 @@ def open_for_push(
                 "Encryption is fixed by the first push: push to a new URL.",
             )
         return repository
-    if not encrypt and (store.options.password or store.options.password_file):
+    if not encrypt and remote.keyring.is_for_this_store:
         raise UsageError(
             f"A password was given, but the new run at {remote.url} would be stored unencrypted",
-            "Add --encrypt, or drop the password.",
+            "Add --encrypt, or drop the password."
+            + " For a named store, set encrypt = true or false." * bool(store.options.named),
         )
     if encrypt and repository.is_encrypted:
         return repository
@@ -96,7 +98,7 @@ def _refuse_occupied(run: Run, store: Store, children: list[str]) -> None:
         foreign = [f"log/{found.name}" for found in store.objects("log", limit=20)]
         foreign = [name for name in foreign if not name.endswith((TEMPORARY_SUFFIX, ".json"))]
     if foreign:
-        better = f"{store.url}/{run.directory.name}"
+        better = store.child_as_typed(run.directory.name)
         raise UsageError(
             f"{store.url} already holds other things, such as {foreign[0]}",
             f"A URL names one run: {command('runsync', 'push', run.directory, better)}",

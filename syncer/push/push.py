@@ -52,6 +52,8 @@ class _Ending(NamedTuple):
 
 def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
     refuse_store_inside(run.directory, remote.store.address)
+    remote.store.refuse_config_inside(run.directory)
+    request = request._replace(encrypt=request.encrypt or remote.store.options.must_encrypt)
     if run.is_empty():
         raise _empty_error(run)
     state = run.state
@@ -146,7 +148,7 @@ def _adopt_or_refuse(upload: Upload, captured: Captured, found: Preflight) -> _E
     run, repository, head = upload.run, found.repository, found.repository.head
     if (newest := equal_newest(repository, captured.manifest, run.options.threads)) is None:
         repository.refuse_fork()
-        raise diverged_error(head, found.ancestry, repository.url, run.directory)
+        raise diverged_error(head, found.ancestry, repository.store.as_typed, run.directory)
     if upload.request.dry_run:
         return _Ending("unchanged", repository, position_at(newest, ""))
     position = position_at(newest, run.state.keep(captured.manifest))

@@ -83,7 +83,7 @@ def choose(repository: Repository, at: At | None) -> Snapshot:
         wanted = f"from {at:%Y-%m-%d %H:%M:%S} or before" if isinstance(at, datetime) else at
         raise NotFoundError(
             f"{repository.url} has no snapshot {wanted}",
-            f"List them with {command('runsync', 'log', repository.url)}",
+            f"List them with {command('runsync', 'log', repository.store.as_typed)}",
         )
     return found[0]
 

@@ -2,10 +2,12 @@
 
 import os
 import threading
-from functools import cached_property
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from manifests.base.errors import UsageError
+from manifests.base.errors import RunsyncError, UsageError
 from syncer.format.cipher import AesGcm, Cipher, Derivation, WrappedKey
 from syncer.stores.options import StoreOptions
 
@@ -24,6 +26,13 @@ class WrongPasswordError(UsageError):
     code = "wrong-password"
 
 
+class _Source(NamedTuple):
+    name: str
+    read: Callable[[], bytes]
+    is_for_this_store: bool
+    is_given: bool = True
+
+
 _derived: dict[tuple[bytes, Derivation], AesGcm] = {}
 _deriving = threading.Lock()
 
@@ -32,26 +41,34 @@ class Keyring:
     """A new run reuses the salt of a run that was opened before, so a backup runs Argon2 once."""
 
     def __init__(self, options: StoreOptions) -> None:
-        self._options = options
         self._derivation: Derivation | None = None
+        self._source = _first_source(options)
+        self._outcome: bytes | RunsyncError | None = None
+        self._reading = threading.Lock()
 
-    @cached_property
+    @property
     def password(self) -> bytes | None:
-        options = self._options
-        if options.password is not None:
-            password = os.fsencode(options.password)
-        elif options.password_file is not None:
-            password = _read_password(Path(options.password_file))
-        else:
-            return os.fsencode(os.environ.get("RUNSYNC_PASSWORD", "")) or None
-        if not password:
-            raise UsageError("The password is empty", "Give one of at least a few words.")
-        return password
+        """Read on first use, and only once even if that fails, as many runs share a keyring."""
+        with self._reading:
+            if self._source and self._outcome is None:
+                try:
+                    self._outcome = self._source.read() or UsageError(
+                        "The password is empty", "Give one of at least a few words."
+                    )
+                except RunsyncError as error:
+                    self._outcome = error
+        if isinstance(self._outcome, RunsyncError):
+            raise self._outcome
+        return self._outcome
 
     @property
     def is_given(self) -> bool:
-        options = self._options
-        return bool(options.password or options.password_file or os.environ.get("RUNSYNC_PASSWORD"))
+        return self._source is not None and self._source.is_given
+
+    @property
+    def is_for_this_store(self) -> bool:
+        """A password in the environment may be meant for other stores."""
+        return self._source is not None and self._source.is_for_this_store
 
     def require_password(self, url: str, *, for_new_key: bool = False) -> bytes:
         if self.password is None:
@@ -65,9 +82,8 @@ class Keyring:
         try:
             secret = self._wrapper(key.derivation, url).open(bytes.fromhex(key.wrapped), _KEY_PLACE)
         except ValueError:
-            raise WrongPasswordError(
-                f"The password for {url} is wrong", "Check RUNSYNC_PASSWORD or --password-file."
-            ) from None
+            remedy = f"Check {self._source.name if self._source else 'it'}."
+            raise WrongPasswordError(f"The password for {url} is wrong", remedy) from None
         self._derivation = self._derivation or key.derivation
         return AesGcm(secret, key)
 
@@ -96,12 +112,41 @@ class Keyring:
             return _derived[password, derivation]
 
 
-def _read_password(file: Path) -> bytes:
-    """The first line, without the BOM and line end that an editor may add."""
+def _first_source(options: StoreOptions) -> _Source | None:
+    """Flags beat the environment, which beats config.toml."""
+
+    def in_file(file: str, name: str, is_for_this_store: bool) -> _Source:
+        return _Source(name, partial(_read_password, Path(file), name), is_for_this_store)
+
+    if (password := options.password) is not None:
+        is_given = bool(password)
+        return _Source("the password", partial(os.fsencode, password), is_given, is_given)
+    if options.password_file is not None:
+        return in_file(options.password_file, "--password-file", True)
+    if file := os.environ.get("RUNSYNC_PASSWORD_FILE"):
+        return in_file(os.path.expanduser(file), "RUNSYNC_PASSWORD_FILE", False)
+    if password := os.environ.get("RUNSYNC_PASSWORD"):
+        return _Source("RUNSYNC_PASSWORD", partial(os.fsencode, password), False)
+    if (named := options.named) is None:
+        return None
+    where, is_meant = f"of the store {named.name} in {named.file}", named.encrypt is not False
+    if named.password_file:
+        return in_file(named.password_file, f"password_file {where}", is_meant)
+    if command := named.password_command:
+        return _Source(f"password_command {where}", lambda: _first_line(command.output()), is_meant)
+    return None
+
+
+def _first_line(data: bytes) -> bytes:
+    """Without the BOM and line end that an editor may add."""
+    return data.partition(b"\n")[0].removeprefix(b"\xef\xbb\xbf").rstrip(b"\r")
+
+
+def _read_password(file: Path, source: str) -> bytes:
     try:
         with file.open("rb") as opened:
-            return opened.readline(2**16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+            return _first_line(opened.readline(2**16))
     except OSError as error:
         raise UsageError(
-            f"The password file {file} cannot be read: {error.strerror}", "Check --password-file."
+            f"The password file {file} cannot be read: {error.strerror}", f"Check {source}."
         ) from None

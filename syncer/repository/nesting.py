@@ -37,10 +37,10 @@ def refuse_overlap(directory: Path, store: Address) -> None:
 def refuse_run_above(store: Store) -> None:
     """`ls`, `restore` and `scrub` do not search inside a run, and would miss one there."""
 
-    def run_at(path: str) -> Address | None:
+    def run_at(path: str) -> str | None:
         address = Address(store.address.service, path)
         with suppress(RunsyncError, OSError):  # the credentials may cover only our prefix
-            return address if is_run(Store(address, store.options)) else None
+            return outer.as_typed if is_run(outer := Store(address, store.options)) else None
         return None
 
     above = filter(None, parents_of(store.address.path))

@@ -88,7 +88,9 @@ class Repository(NamedTuple):
         if self.head.number == 0:
             remedy = "Check the URL, and --profile or --endpoint-url."
             if any(name[-1:] == "/" and name not in OWN_NAMES for name in self.store.children(20)):
-                remedy = f"It may be a prefix of runs: {command('runsync', 'ls', self.url)}"
+                remedy = (
+                    f"It may be a prefix of runs: {command('runsync', 'ls', self.store.as_typed)}"
+                )
             raise NotFoundError(f"There is no run at {self.url}", remedy)
         if self.head.newest is None:
             message = f"No record of {self.url} can be read"
@@ -105,7 +107,8 @@ class Repository(NamedTuple):
             names = " and ".join(f"{s.id[:8]} from {s.host}" for s in rivals)
             raise ConflictError(
                 f"{self.url} has forked: {names} were pushed at once",
-                f"Look at each with {command('runsync', 'pull', self.url, 'DIR', '--at', 'ID')}, "
+                "Look at each with "
+                f"{command('runsync', 'pull', self.store.as_typed, 'DIR', '--at', 'ID')}, "
                 "then push the one to keep with --force.",
             )
 

@@ -94,14 +94,16 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
     ids = matching({each.session.id for each in stored.sessions}, wanted)
     found = [each for each in stored.sessions if each.session.id in ids]
     if not found:
-        _refuse_missing(wanted, stored.errors, command("runsync", "sessions", prefix.url))
+        _refuse_missing(
+            wanted, stored.errors, command("runsync", "sessions", prefix.store.as_typed)
+        )
     if len({(each.session.id, each.origin.agent) for each in found}) > 1:
         _refuse_ambiguous(
             wanted, [f"{e.session.id} ({e.origin.agent}, {e.repository.url})" for e in found]
         )
     # A session that was moved is in the backups of several machines.
     chosen = max(found, key=lambda each: each.row.time)
-    session, url, snapshot = chosen.session.id, chosen.repository.url, chosen.snapshot
+    session, url, snapshot = chosen.session.id, chosen.repository.store.as_typed, chosen.snapshot
     if not table.moves_sessions(chosen.origin.agent):
         _refuse_whole(session, chosen.origin.agent, command("runsync", "pull", url, "DIR"))
     if (sound := chosen.last_resumable) and sound is not snapshot:

@@ -86,7 +86,7 @@ def excess(paths: int, size: int) -> str | None:
 
 
 def open_parcel(repository: Repository, snapshot: Snapshot, meter: Meter) -> Parcel:
-    url, reader = repository.url, repository.pack_reader(usable_cores())
+    url, reader = repository.store.as_typed, repository.pack_reader(usable_cores())
     if sum(chunk.size for chunk in snapshot.root) > MAX_ROOT_SIZE:
         raise _too_large(url, "has too large a manifest")
     root = read_root(snapshot, reader.read)

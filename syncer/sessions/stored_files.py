@@ -53,7 +53,9 @@ class Unpacker:
             if entry.kind == "link" and not split_root(path)[0]:
                 staging.link(replace(entry, target=f"{os.devnull}/link"))
         if assembly.damaged:
-            salvage = command("runsync", "pull", repository.url, "DIR", "--at", snapshot.number)
+            salvage = command(
+                "runsync", "pull", repository.store.as_typed, "DIR", "--at", snapshot.number
+            )
             raise DamagedSnapshotError(
                 f"Snapshot {snapshot.number} of {repository.url} is damaged",
                 f"Choose another with --at, or take what is intact with {salvage} --salvage",

@@ -25,6 +25,7 @@ from syncer.stores.base import (
 )
 from syncer.stores.fsspec_errors import DeniedError, classify
 from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
+from syncer.stores.storage_options import StorageOptions
 
 Answer = TypeVar("Answer")
 
@@ -39,8 +40,8 @@ logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 class FsspecBackend(Backend):
     """fsspec's create-only mode is atomic only on Azure and GCS, and memory:// gets a lock."""
 
-    def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
-        self._url, self._retrier = url, Retrier(retry_policy)
+    def __init__(self, url: str, retry_policy: RetryPolicy, extra: StorageOptions) -> None:
+        self._url, self._retrier, self._extra = url, Retrier(retry_policy), extra
         self._cloud = CLOUDS.get(url.partition(":")[0])
         self._fs: Any = None
         self._connecting = threading.Lock()
@@ -137,12 +138,14 @@ class FsspecBackend(Backend):
                 get_filesystem_class(self._url.partition(":")[0])
             except (ImportError, ValueError):
                 raise missing_extra(self._url, self._cloud.extra) from None
+        uncached = {"use_listings_cache": False, "skip_instance_cache": True}
         try:
-            return url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)[0]
+            return url_to_fs(self._url, **self._extra.as_dict() | uncached)[0]
         # a missing key file, say, must not look like a missing run
         except FileNotFoundError as error:
+            reason = without_secrets(self._extra.hidden_in(str(error)))
             raise UnavailableError(
-                f"{without_secrets(self._url)} cannot be opened: {without_secrets(str(error))}",
+                f"{without_secrets(self._url)} cannot be opened: {reason}",
                 "Check that filesystem's settings.",
             ) from None
 
@@ -179,7 +182,9 @@ class FsspecBackend(Backend):
             except (FileNotFoundError, KeyExistsError, RunsyncError):
                 raise
             except Exception as error:
-                failure = classify(error, self._describe(key), is_connected=self._fs is not None)
+                failure = classify(
+                    error, self._describe(key), self._extra, is_connected=self._fs is not None
+                )
                 if isinstance(failure, TransientError) and not self._is_memory:
                     self._fs = None
                 raise failure from error

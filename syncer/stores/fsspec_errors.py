@@ -6,6 +6,7 @@ The clients of Azure and Google are optional, so their errors are recognised wit
 from manifests.base.errors import UnavailableError, UsageError
 from manifests.base.text import without_secrets
 from syncer.stores.retrying import TransientError
+from syncer.stores.storage_options import StorageOptions
 
 _NO_CREDENTIALS = {"ClientAuthenticationError", "DefaultCredentialsError", "RefreshError"}
 _PASSING_STATUSES = (408, 409, 429, 499)
@@ -15,11 +16,14 @@ class DeniedError(UnavailableError):
     """The store refused the credentials, or there are none."""
 
 
-def classify(error: Exception, place: str, *, is_connected: bool) -> Exception:
-    reason = " ".join(without_secrets(str(error)).split())[:300] or type(error).__name__
+def classify(
+    error: Exception, place: str, extra: StorageOptions, *, is_connected: bool
+) -> Exception:
+    text = without_secrets(extra.hidden_in(str(error)))
+    reason = " ".join(text.split())[:300] or type(error).__name__
     if not is_connected and isinstance(error, ImportError):
         return UsageError(f"{place}: {reason}", "Install that package beside runsync.")
-    if not is_connected and isinstance(error, ValueError):
+    if not is_connected and isinstance(error, ValueError | TypeError):
         return UsageError(
             f"{place}: {reason}", "Check the URL's scheme, and that store's settings."
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
 from manifests.base.errors import UnavailableError, UsageError
@@ -16,12 +17,14 @@ from manifests.base.text import without_secrets
 from syncer.stores.address import Address
 from syncer.stores.base import Backend, MissingKeyError, Stored
 from syncer.stores.disk import DiskBackend
+from syncer.stores.named import refuse_config_inside
 from syncer.stores.options import S3Options, StoreOptions
 from syncer.stores.retrying import RetryPolicy
 from syncer.stores.s3 import process as s3_process
+from syncer.stores.storage_options import StorageOptions
 
 # The API's worker process sets this to reach filesystems, such as memory://, in its parent.
-borrow_backend: Callable[[str], Backend] | None = None
+borrow_backend: Callable[[str, StorageOptions], Backend] | None = None
 retry_policy = RetryPolicy()
 
 _SFTP = ("sftp://", "ssh://")
@@ -63,6 +66,11 @@ class Store:
             raise UsageError(f"S3 options do not apply to {address}", "Drop them, or use s3://")
         if not address.service and os.path.isfile(address.path):
             raise UsageError(f"{address} is a file", "A store on disk is a folder.")
+        if options.named and options.named.is_sent:
+            from syncer.stores.config import with_own_secrets
+
+            options = options.with_named(with_own_secrets(options.named))
+        options.for_filesystem.require_usable_for(address)
         self.address, self.options, self.url = address, options, str(address)
         self._up, self._down = _rate_limits(options.limit_rate)
         self._backend: Backend | None = None
@@ -70,13 +78,37 @@ class Store:
     @property
     def backend(self) -> Backend:
         if self._backend is None:
-            self._backend = open_backend(self.address.server, self.options.s3)
+            self._backend = open_backend(self.address.server, self.s3, self.options.for_filesystem)
         return self._backend
+
+    @property
+    def s3(self) -> S3Options:
+        """The options in force. One URL at two endpoints is two different places."""
+        return self.options.s3_for(self.address.service)
+
+    @property
+    def shorthand(self) -> str | None:
+        """NAME:PATH, if it was reached by a name from config.toml."""
+        return self.options.named.shorthand(self.address) if self.options.named else None
+
+    @property
+    def as_typed(self) -> str:
+        """For suggested commands: the bare URL of a named store would lack its settings."""
+        return self.shorthand or self.url
+
+    def child_as_typed(self, name: str) -> str:
+        is_root = self.options.named and self.address == self.options.named.address
+        return f"{self.as_typed}{'' if is_root else '/'}{name}"
+
+    def refuse_config_inside(self, directory: Path) -> None:
+        if self.options.named:
+            refuse_config_inside(directory, self.options.named.file)
 
     def settings(self) -> dict[str, str | None]:
         """The settings that a run's directory saves, so that it can find this store again."""
         endpoint = self.options.endpoint_url and without_secrets(self.options.endpoint_url)
-        return {"url": self.url, "profile": self.options.profile, "endpoint_url": endpoint}
+        flags = {"profile": self.options.profile, "endpoint_url": endpoint}
+        return {"url": self.url, "shorthand": self.shorthand, **flags}
 
     def read(self, key: str, offset: int, length: int, *, bulk: bool = False) -> bytes:
         """A `bulk` read is expected to return all of `length`, so it is rate-limited up front."""
@@ -134,13 +166,13 @@ class Store:
         return f"{self.address.key}/{key}"
 
 
-def open_backend(service: str, options: S3Options) -> Backend:
+def open_backend(service: str, options: S3Options, extra: StorageOptions) -> Backend:
     if not service:
         return DiskBackend()
     if borrow_backend and service != "s3://" and not service.startswith(_SFTP):
-        return borrow_backend(service)
+        return borrow_backend(service, extra)
     with _opening:
-        return _connection(service, options, retry_policy, _credentials_fingerprint())
+        return _connection(service, options, extra, retry_policy, _credentials_fingerprint())
 
 
 def _credentials_fingerprint() -> object:
@@ -155,15 +187,19 @@ def _credentials_fingerprint() -> object:
 
 @lru_cache(maxsize=8)
 def _connection(
-    service: str, options: S3Options, retry_policy: RetryPolicy, _fingerprint: object
+    service: str,
+    options: S3Options,
+    extra: StorageOptions,
+    retry_policy: RetryPolicy,
+    _fingerprint: object,
 ) -> Backend:
     """Create a backend. It is reused until its options or the credentials change."""
     if service == "s3://":
         if s3_process.started:
-            return cast(Backend, s3_process.started.backend(options, retry_policy))
+            return cast(Backend, s3_process.started.backend(options, retry_policy, extra))
         from syncer.stores.s3.backend import S3Backend
 
-        return S3Backend(options, retry_policy)
+        return S3Backend(options, retry_policy, extra)
     if service.startswith(_SFTP):
         if find_spec("asyncssh") is None:
             raise missing_extra(service, "sftp")
@@ -174,4 +210,4 @@ def _connection(
         return SftpBackend(service, retry_policy)
     from syncer.stores.fsspec_backend import FsspecBackend
 
-    return FsspecBackend(service, retry_policy)
+    return FsspecBackend(service, retry_policy, extra)

@@ -89,13 +89,14 @@ class Job:
         if keep_last is not None:
             Policy(last=keep_last)
         options = run_options(locals())
-        self.url = open_remote(url, store).url
+        opened = open_remote(url, store).store
+        self.url = opened.url
         self._place = local_path(directory).resolve()
         if "*" in str(self._place.parent) and not self._place.parent.exists():
             raise UsageError(
                 f"{directory} has a * before its last component", "Put it only at the end."
             )
-        self._target = Target(self.url, options, store or StoreOptions(), encrypt)
+        self._target = Target(self.url, options, opened.options, encrypt)
         self._request = StartRequest(fallback, or_fresh, encrypt, attach)
         self._keep_last, self._cleanup, self._progress = keep_last, cleanup, progress
         self._running: Checkpointer | None = None

@@ -142,7 +142,8 @@ def _filled_in(words: Sequence[str], directory: Path | None) -> list[str]:
 
 def _agent_environment(job: "runsync.Job") -> dict[str, str]:
     # Agents copy their environment into their history, so never give them the password.
-    environment = {name: value for name, value in os.environ.items() if name != "RUNSYNC_PASSWORD"}
+    hidden = ("RUNSYNC_PASSWORD", "RUNSYNC_PASSWORD_FILE")
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
     environment["RUNSYNC_RESUMED"] = str(int(job.resumed))
     return environment | ({"RUNSYNC_DIR": str(job.directory)} if job.directory else {})
 

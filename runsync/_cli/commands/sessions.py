@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ import click
 import runsync
 from manifests.base.text import command, printable
 from manifests.base.wrapping import columns_of
+from runsync._api.lookalikes import as_typed
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
 from runsync._cli.invocation import invoke
@@ -54,18 +56,20 @@ def sessions(show_all: bool, **flags: Any) -> int:
       runsync sessions s3://bucket/agents --project app --since 30d
     """
     flags["limit"] = None if show_all or flags["as_json"] else _SHOWN
-    return invoke(runsync.sessions, _show, flags)
+    return invoke(runsync.sessions, partial(_show, flags["source"]), flags)
 
 
-def _show(console: Console, result: "runsync.SessionsResult") -> None:
+def _show(source: str | None, console: Console, result: "runsync.SessionsResult") -> None:
     if not console.quiet:
-        _show_sessions(console, result.sessions, result.total)
+        _show_sessions(console, result.sessions, result.total, source)
     for each in result.unread:
         console.errors().line(Styled("Not listed: ", "red", bold=True), each.place)
         console.errors().error(each.error, "  ")
 
 
-def _show_sessions(console: Console, shown: Sequence["runsync.SessionInfo"], total: int) -> None:
+def _show_sessions(
+    console: Console, shown: Sequence["runsync.SessionInfo"], total: int, source: str | None
+) -> None:
     if not shown:
         console.line("No session found.")
         return
@@ -86,11 +90,12 @@ def _show_sessions(console: Console, shown: Sequence["runsync.SessionInfo"], tot
         console.line(Styled("* Only an older snapshot holds it.", dim=True))
     if bad := next((each for each in shown if each.verdict != "resumable"), None):
         console.line(f"To see what is wrong with {bad.short_id}:")
-        console.line(f"  {_explaining(bad)}")
+        console.line(f"  {_explaining(bad, source)}")
 
 
-def _explaining(bad: "runsync.SessionInfo") -> str:
-    words = ["verify", bad.url, "--at", bad.snapshot] if bad.url else ["check", bad.home]
+def _explaining(bad: "runsync.SessionInfo", source: str | None) -> str:
+    url = as_typed(source, bad.url) if source and bad.url else bad.url
+    words = ["verify", url, "--at", bad.snapshot] if url else ["check", bad.home]
     is_whole_run = bad.id == os.path.basename(bad.home)
     return command("runsync", *words, *(() if is_whole_run else ("--session", bad.id)))
 

@@ -144,7 +144,7 @@ def _show_pull(console: Console, result: "runsync.PullResult") -> None:
 
 
 def _show_status(console: Console, result: "runsync.StatusResult") -> None:
-    here, url, newest = result.directory, result.url, result.newest
+    here, url, newest = result.directory, result.shorthand or result.url, result.newest
     changes = count(len(result.changes), "change")
     since = f"{changes} since snapshot {result.snapshot}"
     since = since if result.changes else "no file changed, but a push would store a new snapshot"

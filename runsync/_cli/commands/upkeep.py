@@ -7,6 +7,7 @@ import click
 import runsync
 from manifests.base.errors import UsageError
 from manifests.base.text import command, count, printable
+from runsync._api.lookalikes import as_typed
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
 from runsync._cli.invocation import api_arguments, call, can_prompt, invoke, present, take_console
@@ -161,10 +162,11 @@ def rm(yes: bool, **flags: Any) -> int:
     if not (yes or arguments["dry_run"]):
         found = call(runsync.rm, console, {**arguments, "dry_run": True})
         question = f"Delete {printable(found.url)} ({size(found.bytes_freed)}) for good?"
+        typed = as_typed(arguments["url"], found.url)
         if not (can_prompt() and click.confirm(question, err=True)):
             raise UsageError(
                 f"{found.url} was not removed, as that was not confirmed",
-                f"To remove it without a prompt: {command('runsync', 'rm', found.url, '--yes')}",
+                f"To remove it without a prompt: {command('runsync', 'rm', typed, '--yes')}",
             )
     present(console, call(runsync.rm, console, arguments), _show_rm)
     return 0

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from manifests.base.errors import UnavailableError
+from manifests.base.errors import RunsyncError, UnavailableError
 from manifests.base.text import without_secrets
 from syncer.stores.base import Backend, CreateUnsupportedError, DeniedError, MissingKeyError, Stored
 from syncer.stores.options import S3Options
@@ -28,6 +28,7 @@ from syncer.stores.s3.errors import (
     classify_sign_in,
     classify_undeleted,
 )
+from syncer.stores.storage_options import StorageOptions
 
 Answer = TypeVar("Answer")
 
@@ -41,9 +42,11 @@ _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 class S3Backend(Backend):
     """Keys are `bucket/path`."""
 
-    def __init__(self, options: S3Options, retry_policy: RetryPolicy) -> None:
-        self._options, self._retrier = options, Retrier(retry_policy)
-        self._fs = filesystem(options, retry_policy)
+    def __init__(
+        self, options: S3Options, retry_policy: RetryPolicy, extra: StorageOptions
+    ) -> None:
+        self._options, self._retrier, self._extra = options, Retrier(retry_policy), extra
+        self._fs = filesystem(options, retry_policy, extra.as_dict())
         self._client: Any = None
         self._checksum_every_upload = self._delete_with_md5 = False
 
@@ -252,7 +255,12 @@ class S3Backend(Backend):
             finally:
                 future.cancel()
 
-        return self._retrier.run(attempt, lambda: self._describe(key))
+        try:
+            return self._retrier.run(attempt, lambda: self._describe(key))
+        except RunsyncError as error:
+            error.message = self._extra.hidden_in(error.message)
+            error.args = (error.message,)
+            raise
 
     async def _with_deadline(
         self, key: str, request: Callable[[], Awaitable[Answer]], size: int

@@ -21,17 +21,24 @@ _CONNECTIONS = 64
 _SERVICES = ["s3", "sts", "sso", "sso-oidc", "signin"]  # all but s3 provide credentials
 # fsspec fills in any of these that is not given, from FSSPEC_S3_* and its own config files.
 _NO_FSSPEC_KEYS = dict.fromkeys(("key", "secret", "token", "username", "password", "anon"))
+_SIGN_IN_KEYS = ("key", "secret", "token", "anon", "use_ssl")
 
 # Without a handler, Python would print the traceback that it logs when credentials fail.
 logging.getLogger("aiobotocore").addHandler(logging.NullHandler())
 
 
-def filesystem(options: S3Options, retry_policy: RetryPolicy) -> Any:
+def filesystem(options: S3Options, retry_policy: RetryPolicy, extra: dict[str, Any]) -> Any:
+    """`extra` is the user's storage_options, whose profile and endpoint are in `options` too."""
     region = os.environ.get("AWS_REGION")  # the AWS CLI reads it; botocore does not
+    client = {"region_name": region} if region else {}
+    client.update(extra.get("client_kwargs") or {})
+    client.pop("endpoint_url", None)
+    config = extra.get("config_kwargs") or {}
+    sign_in = {key: extra[key] for key in _SIGN_IN_KEYS if key in extra}
     return S3FileSystem(
         session=_session(options.profile),
         endpoint_url=options.endpoint_url,
-        client_kwargs={"region_name": region} if region else {},
+        client_kwargs=client,
         config_kwargs={
             "retries": {"total_max_attempts": 1},
             "max_pool_connections": _CONNECTIONS,
@@ -40,11 +47,12 @@ def filesystem(options: S3Options, retry_policy: RetryPolicy) -> Any:
             # Several stores reject the default checksums. Our read-back check covers more.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
-            "s3": {"payload_signing_enabled": False},
+            **config,
+            "s3": {"payload_signing_enabled": False, **config.get("s3", {})},
         },
         use_listings_cache=False,
         skip_instance_cache=True,
-        **(_NO_FSSPEC_KEYS if options.profile else {}),
+        **{**(_NO_FSSPEC_KEYS if options.profile or "key" in extra else {}), **sign_in},
     )
 
 
