@@ -191,7 +191,7 @@ class Collector:
                     pins[path] = pinned
         for path in indexes:
             if copy := self._index_copies.get(path):
-                digest, _, size = self._digest(copy.open("rb"), database=False)
+                digest, _, size = self._digest(path, copy.open("rb"), database=False)
                 self.entries[path] = file_entry(path, self.listing.stats[path], size, digest)
         for path, pinned in pins.items():
             with self._left_out_on_error(path, database=True):
@@ -298,7 +298,7 @@ class Collector:
 
     def _read_image(self, image: DatabaseImage) -> _Database:
         examined = self._pool.submit(image.examine, deep=self._run.options.deep)
-        digest, content, size = self._digest(image.open(), database=True)
+        digest, content, size = self._digest(image.original.path, image.open(), database=True)
         path, file_stat = image.original.path, image.original.file_stat
         mode = stat.S_IMODE(file_stat.mode)
         entry = Entry(path, "database", mode, file_stat.mtime_ns, size, digest, content)
@@ -314,11 +314,11 @@ class Collector:
         owner = self.entries.get(name)
         return owner.kind == "database" if owner else name in self._attempts.busy_databases
 
-    def _digest(self, stream: BinaryIO, *, database: bool) -> Digests:
+    def _digest(self, path: str, stream: BinaryIO, *, database: bool) -> Digests:
         with stream:
             if self._reader is None:
                 return Digests("", "", stream.seek(0, os.SEEK_END))
-            return self._reader.read_stable(stream, database=database)
+            return self._reader.read_stable(path, stream, database=database)
 
     def _cached(self, path: str, file_stat: FileStat) -> Entry | None:
         entry = self._attempts.cache.lookup(path, file_stat)

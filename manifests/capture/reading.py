@@ -34,15 +34,24 @@ Piece = tuple[str, bytes | memoryview]
 ReadAt = Callable[[int, int], bytes]  # (length, offset)
 
 
+class Origin(NamedTuple):
+    """The file that a run of chunks was read from, so that a sink can find their older version."""
+
+    path: str
+    size: int
+    is_database: bool
+    offset: int = 0
+
+
 class Sink(Protocol):
-    """Where a capture's bytes go. A file of a single chunk needs no `add_file`."""
+    """Where a capture's bytes go. A small file that has no `origin` needs no `add_file`."""
 
     def has_file(self, digest: str) -> bool: ...
 
-    def add_chunks(self, chunks: Sequence[Piece]) -> None:
+    def add_chunks(self, chunks: Sequence[Piece], origin: Origin | None = None) -> None:
         """Takes (hash, bytes) pairs, from several threads at once."""
 
-    def add_file(self, digest: str, chunks: Sequence[str]) -> None: ...
+    def add_file(self, digest: str, chunks: Sequence[str], /) -> None: ...
 
 
 class Read(NamedTuple):
@@ -90,12 +99,12 @@ class Reader:
         """Whether a file with a cached hash need not be read: the sink must already have it."""
         return self._sink is None or not entry.size or self._sink.has_file(entry.blake3)
 
-    def read_stable(self, stream: BinaryIO, *, database: bool) -> Digests:
+    def read_stable(self, path: str, stream: BinaryIO, *, database: bool) -> Digests:
         """For a private copy or a database image, which does not change while it is read."""
         header = DatabaseHeader.parse(stream.read(HEADER_SIZE)) if database else None
         size = stream.seek(0, os.SEEK_END)
         stream.seek(0)
-        return self._stream(lambda length, _offset: stream.read(length), size, header)
+        return self._stream(path, lambda length, _offset: stream.read(length), size, header)
 
     def _read_changing_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
         changed = False
@@ -107,7 +116,7 @@ class Reader:
             size = before.size
             if _ends_mid_line(path, descriptor, size) and (changed or _is_in_use(full, before)):
                 size, changed = _end_of_last_line(descriptor, size), True
-            read = self._stream(partial(read_fully, descriptor), size)
+            read = self._stream(path, partial(read_fully, descriptor), size)
             entry = file_entry(path, before, read.size, read.blake3)
             if FileStat.of(os.fstat(descriptor)) == before:
                 return Read(entry, changed)
@@ -133,14 +142,17 @@ class Reader:
         self._meter.advance(self._small_size)
         self._small, self._small_size = [], 0
 
-    def _stream(self, read: ReadAt, size: int, header: DatabaseHeader | None = None) -> Digests:
+    def _stream(
+        self, path: str, read: ReadAt, size: int, header: DatabaseHeader | None = None
+    ) -> Digests:
         in_chunks = self._sink is not None or header is not None
         hasher = blake3() if in_chunks or size < 4 * BLOCK_SIZE else blake3(max_threads=self._jobs)
         blocks: list[Future[list[tuple[str, str]]]] = []
         offset = 0
         while offset < size and (block := read(min(BLOCK_SIZE, size - offset), offset)):
             if in_chunks:
-                blocks.append(self._tasks.submit(partial(self._hash_chunks, block, offset, header)))
+                origin = Origin(path, size, header is not None, offset)
+                blocks.append(self._tasks.submit(partial(self._hash_chunks, block, origin, header)))
             hasher.update(block)
             offset += len(block)
             self._meter.advance(len(block))
@@ -148,19 +160,20 @@ class Reader:
                 break
         hashes = [pair for block_hashes in blocks for pair in block_hashes.result()]
         digest = hasher.hexdigest()
-        if self._sink is not None and len(hashes) > 1:
+        if self._sink is not None:
             self._sink.add_file(digest, [chunk for chunk, _ in hashes])
         return Digests(digest, join_content(p for _, p in hashes) if header else "", offset)
 
     def _hash_chunks(
-        self, block: bytes, offset: int, header: DatabaseHeader | None
+        self, block: bytes, origin: Origin, header: DatabaseHeader | None
     ) -> list[tuple[str, str]]:
         """Returns each chunk's hash, and its part of a database's content hash."""
         view, starts = memoryview(block), range(0, len(block), CHUNK_SIZE)
         chunks = [view[start : start + CHUNK_SIZE] for start in starts]
         digests = [blake3(chunk).hexdigest() for chunk in chunks]
         if self._sink is not None:
-            self._sink.add_chunks(list(zip(digests, chunks, strict=True)))
+            self._sink.add_chunks(list(zip(digests, chunks, strict=True)), origin)
+        offset = origin.offset
         return [
             (digest, content_piece(chunk, offset + start, header.length, digest) if header else "")
             for start, chunk, digest in zip(starts, chunks, digests, strict=True)

@@ -28,6 +28,12 @@ class ChunkMap:
             return all(chunk in self.chunks for chunk in self.files[digest])
         return digest in self.chunks
 
+    def set_file(self, digest: str, chunks: Sequence[str]) -> None:
+        if len(chunks) > 1:
+            self.files[digest] = chunks
+        else:
+            self.files.pop(digest, None)
+
     def used_by(self, entries: Iterable[Entry]) -> Iterator[Chunk]:
         """The chunks of those entries whose location is known, without duplicates."""
         digests = {digest for entry in entries for digest in self.digests_of(entry)}
@@ -39,6 +45,12 @@ class ChunkMap:
         for digest in dropped:
             del self.chunks[digest]
         return dropped
+
+    def forget_with_files(self, packs: Collection[str]) -> None:
+        """Also drop the files that this leaves incomplete. They may be cut otherwise next time."""
+        for digest in list(self.files) if self.forget(packs) else ():
+            if not self.has_file(digest):
+                del self.files[digest]
 
 
 def live_bytes(chunks: Iterable[Chunk]) -> Counter[str]:

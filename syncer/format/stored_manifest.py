@@ -5,6 +5,7 @@ locations of their chunks. The hash of a row decides whether a line ends after i
 row changes only one line, and the others are not uploaded again.
 """
 
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,7 +40,7 @@ MAX_ROOT_SIZE = 32 * 2**20
 MAX_STREAM_SIZE = 2**30
 MAX_LINE_SIZE = 16 * 2**20
 
-_USUAL_LINE, _LONGEST_LINE = 256, 1024
+_USUAL_LINE, _SHORTEST_USUAL_LINE, _LONGEST_LINE = 256, 16, 1024
 _EMPTY = blake3().hexdigest()
 
 Row = TypeVar("Row")
@@ -111,8 +112,8 @@ def write_manifest(
                 keep(piece)
         return [contents.chunks[digest] for digest, _ in pieces]
 
-    entry_lines = _lines(entries, lambda entry: zlib.crc32(os.fsencode(entry.path)))
-    chunk_lines = _lines(rows, lambda chunk: int(chunk.blake3[:4], 16))
+    entry_lines = _lines(entries, lambda entry: zlib.crc32(os.fsencode(entry.path)), _USUAL_LINE)
+    chunk_lines = _lines(rows, lambda chunk: int(chunk.blake3[:4], 16), _chunks_per_line(manifest))
     entry_stream = store(
         (text for line in entry_lines for text in _encode_entries(line)), kept=False
     )
@@ -260,11 +261,21 @@ def _rows(
     return rows, files
 
 
-def _lines(rows: Iterable[Row], fingerprint: Callable[[Row], int]) -> Iterator[list[Row]]:
+def _chunks_per_line(manifest: Manifest) -> int:
+    """A push sends each changed line, and a row of the root for every line. The square root
+    balances the two. It is rounded to a power of two, because a new length changes every line.
+    """
+    rows = manifest.files + manifest.size // CHUNK_SIZE
+    return min(max(1 << math.isqrt(rows // 16).bit_length(), _SHORTEST_USUAL_LINE), _USUAL_LINE)
+
+
+def _lines(
+    rows: Iterable[Row], fingerprint: Callable[[Row], int], usual: int
+) -> Iterator[list[Row]]:
     line: list[Row] = []
     for row in rows:
         line.append(row)
-        if fingerprint(row) % _USUAL_LINE == 0 or len(line) == _LONGEST_LINE:
+        if fingerprint(row) % usual == 0 or len(line) == _LONGEST_LINE:
             yield line
             line = []
     if line:

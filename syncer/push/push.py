@@ -69,7 +69,7 @@ def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
             with Pool(PACKS_IN_FLIGHT + 2) as pool:
                 upload = _begin(run, remote, request, pool, attempt)
                 capture_request = CaptureRequest(
-                    sink=upload.writer,
+                    sink=upload.sink,
                     cache=stat_cache,
                     mid_run=request.mid_run,
                     scratch_parent=None if request.dry_run else state.folder,
@@ -86,12 +86,12 @@ def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
 
 def _begin(run: Run, remote: Remote, request: PushRequest, pool: Pool, attempt: int) -> Upload:
     """Start reading the head. A first attempt trusts the cache, and does not wait for it."""
-    ledger = run.state.ledger
-    assumed = assume(StoreCache(run.state, remote.url), ledger, encrypt=request.encrypt)
+    ledger, cache = run.state.ledger, StoreCache(run.state, remote.url)
+    assumed = assume(cache, ledger, encrypt=request.encrypt)
     opening = pool.submit(open_for_push, run, remote, encrypt=assumed.encrypted, key=assumed.key)
     if request.force or attempt > 0 or (ledger.positions and assumed.parent is None):
         assumed = corrected(assumed, opening.result(), run.options.threads)
-    return Upload(run, remote, request, assumed, pool, opening)
+    return Upload(run, remote, request, cache, assumed, pool, opening)
 
 
 def _conclude(upload: Upload, captured: Captured) -> _Ending | Retry:
@@ -127,6 +127,8 @@ def _act(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retr
         case "unchanged" | "behind" as outcome:
             if position and not request.dry_run:
                 _stay_at(position, upload.run, repository, captured)
+                if outcome == "unchanged":  # a pull leaves none
+                    upload.save_part_hashes(captured.manifest)
             return _Ending(outcome, repository, position)
         case action:
             committed = None if request.dry_run else commit(found, upload, captured)

@@ -1,20 +1,22 @@
 """Upload chunks again from the run's files, to replace lost packs and to keep pulls fast."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import BinaryIO, NamedTuple
 
 from blake3 import blake3
 
 from manifests.base.workers import Pool, Window
 from manifests.capture.reading import MOST_THREADS_FED, Piece
 from manifests.contract.view import FileMovedError, RunView
-from manifests.model.manifest import CHUNK_SIZE, Entry
+from manifests.model.manifest import CHUNK_SIZE
 from manifests.system.files import BLOCK_SIZE
-from syncer.format.frames import PackInfo
+from syncer.format.chunk_map import ChunkMap
+from syncer.format.frames import Chunk, PackInfo
 from syncer.repository.pack_writer import SMALLEST_FULL_PACK, PackWriter
 
-_MOST_TINY_PACKS = 8
+_MOST_TINY_PACKS = 24
 # Below this share of bytes in use, replacing a pack lets prune free more than the upload costs.
 _MOSTLY_DEAD = 0.5
 
@@ -36,17 +38,11 @@ def resend(
     moved = contents.forget({*lost, *retired})
     if not moved:
         return True
+    writer.start_large_packs()
     with Pool(jobs) as pool:
         tasks = Window(pool, min(jobs, MOST_THREADS_FED) + 1)
-        batch: list[Piece] = []
-        size = 0
-        for entry in view.entries.values():
-            for piece in _local_chunks(view, entry, contents.digests_of(entry), moved):
-                batch.append(piece)
-                if (size := size + len(piece[1])) >= BLOCK_SIZE:
-                    tasks.submit(partial(writer.add_chunks, batch))
-                    batch, size = [], 0
-        writer.add_chunks(batch)
+        for batch in _batches(view, contents, moved):
+            tasks.submit(partial(writer.add_chunks, batch))
         tasks.drain()
     for entry in view.entries.values():
         for digest in contents.digests_of(entry):
@@ -57,15 +53,61 @@ def resend(
     return True
 
 
-def _local_chunks(
-    view: RunView, entry: Entry, digests: Collection[str], wanted: Collection[str]
-) -> Iterator[Piece]:
-    needed = [(number, digest) for number, digest in enumerate(digests) if digest in wanted]
-    if not needed:
-        return
-    with suppress(OSError, FileMovedError), view.open(entry.path) as file:
-        for number, digest in needed:
-            offset = file.seek(number * CHUNK_SIZE)
-            data = file.read(min(CHUNK_SIZE, entry.size - offset))
-            if blake3(data).hexdigest() == digest:
-                yield digest, data
+class _Stretch(NamedTuple):
+    """Neighbouring chunks of one block, which all move or all stay."""
+
+    offset: int
+    chunks: list[Chunk]
+    moves: bool
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+
+def _batches(
+    view: RunView, contents: ChunkMap, moved: Mapping[str, Chunk]
+) -> Iterator[list[Piece]]:
+    """Read the moved chunks, joining neighbours into one, and list each file's chunks anew.
+
+    The chunks of a batch share frames. So a batch covers only a short range of the files, or else
+    a pull, which works in their order, would fetch each frame many times.
+    """
+    batch: list[Piece] = []
+    covered = 0
+    for digest, entry in {e.blake3: e for e in view.entries.values() if e.size}.items():
+        if moved.keys().isdisjoint(old := contents.digests_of(entry)):
+            continue
+        chunks, digests = [moved.get(d) or contents.chunks[d] for d in old], list[str]()
+        with suppress(OSError, FileMovedError), view.open(entry.path) as file:
+            for stretch in _stretches(chunks, moved):
+                if stretch.moves and (data := _read(file, stretch)):
+                    digests.append(blake3(data).hexdigest())
+                    batch.append((digests[-1], data))
+                else:
+                    digests += (chunk.blake3 for chunk in stretch.chunks)
+                if (covered := covered + stretch.size) >= BLOCK_SIZE and batch:
+                    yield batch
+                    batch, covered = [], 0
+            contents.set_file(digest, digests)
+    yield batch
+
+
+def _stretches(chunks: Iterable[Chunk], moved: Collection[str]) -> Iterator[_Stretch]:
+    offset, stretch = 0, _Stretch(0, [], moves=False)
+    for chunk in chunks:
+        moves, last_block = chunk.blake3 in moved, (offset + chunk.size - 1) // CHUNK_SIZE
+        if moves != stretch.moves or last_block != stretch.offset // CHUNK_SIZE:
+            yield stretch
+            stretch = _Stretch(offset, [], moves)
+        stretch.chunks.append(chunk)
+        offset += chunk.size
+    yield stretch
+
+
+def _read(file: BinaryIO, stretch: _Stretch) -> bytes | None:
+    """None if the file no longer holds those bytes."""
+    file.seek(stretch.offset)
+    parts = [(chunk.blake3, file.read(chunk.size)) for chunk in stretch.chunks]
+    is_same = all(blake3(data).hexdigest() == digest for digest, data in parts)
+    return b"".join(data for _, data in parts) if is_same else None

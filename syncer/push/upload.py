@@ -4,9 +4,13 @@ from concurrent.futures import Future
 
 from manifests.base.workers import Pool
 from manifests.directory.run import Run
+from manifests.model.manifest import Manifest
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import Cipher, WrappedKey
 from syncer.format.frames import Chunk, PackInfo
+from syncer.format.pack_names import pack_names
 from syncer.push.assumed import Assumed
+from syncer.push.changes import ChangeSink
 from syncer.push.plan import PushRequest
 from syncer.push.preflight import Preflight, open_for_push, preflight
 from syncer.repository.pack_writer import Budget, PackWriter
@@ -23,12 +27,13 @@ class Upload:
         run: Run,
         remote: Remote,
         request: PushRequest,
+        cache: StoreCache,
         assumed: Assumed,
         pool: Pool,
         opening: Future[Repository],
     ) -> None:
         self.run, self.request, self.remote, self.pool = run, request, remote, pool
-        self.cache = StoreCache(run.state, remote.url)
+        self.cache, self._parts = cache, cache.part_hashes()
         self.assumed, self._chunks = assumed, assumed.chunk_map()
         self.reused = set(self._chunks.packs)
         self.first_preflight = pool.submit(lambda: self._preflight(opening.result()))
@@ -40,9 +45,15 @@ class Upload:
             encrypted=assumed.encrypted,
             admit=self.cipher_if_admitted,
             on_stored=self._note,
+            names=pack_names(assumed.parent.snapshot.record if assumed.parent else 0),
         )
+        position = run.state.ledger.positions.get(remote.url)
+        before = run.state.kept_manifest(position.manifest) if position else None
+        parent = assumed.parent.contents if assumed.parent else ChunkMap()
+        self.sink = ChangeSink(self.writer, parent, before.entries if before else {}, self._parts)
         if not assumed.from_cache:
-            self._chunks.forget(self.reused - self.first_preflight.result().usable.keys())
+            usable = self.first_preflight.result().usable
+            self._chunks.forget_with_files(self.reused - usable.keys())
 
     @property
     def bytes_sent(self) -> int:
@@ -63,6 +74,9 @@ class Upload:
         repository = open_for_push(self.run, self.remote, encrypt=encrypt, key=key, cipher=cipher)
         self.reused |= self.writer.stored
         return self._preflight(repository)
+
+    def save_part_hashes(self, manifest: Manifest) -> None:
+        self._parts.save(e.blake3 for e in manifest.entries.values() if e.kind == "database")
 
     def _preflight(self, repository: Repository) -> Preflight:
         found = preflight(self.run, repository, self._chunks, self.reused)

@@ -12,7 +12,7 @@ from manifests.base.errors import ConflictError
 from manifests.base.findings import Finding, finding
 from manifests.base.progress import Meter
 from manifests.contract.view import RunView
-from manifests.model.manifest import CHUNK_SIZE, Entry
+from manifests.model.manifest import Entry
 from manifests.system.files import OPEN_FLAGS, read_fully
 from syncer.format.chunk_map import ChunkMap
 from syncer.format.frames import Chunk
@@ -20,10 +20,10 @@ from syncer.repository.pack_reader import PackReader
 
 
 class _Local(NamedTuple):
-    """A local file, and the numbers of the wanted chunks that it holds at the same offsets."""
+    """A local file, and the offsets of the wanted chunks that it holds in the same places."""
 
     file: Path
-    chunks: frozenset[int]
+    offsets: frozenset[int]
 
 
 class Assembly:
@@ -40,8 +40,8 @@ class Assembly:
         needed = (
             chunk
             for entry in entries
-            for number, chunk in enumerate(self._contents.chunks_of(entry))
-            if entry.path not in reusable or number not in reusable[entry.path].chunks
+            for offset, chunk in _placed(self._contents.chunks_of(entry))
+            if entry.path not in reusable or offset not in reusable[entry.path].offsets
         )
         with closing(self._reader.read(needed)) as fetched:
             for entry in entries:
@@ -54,9 +54,9 @@ class Assembly:
         # A file of one chunk has the same hash as that chunk, which the reader has checked.
         hasher = None if len(chunks) == 1 and chunks[0].blake3 == entry.blake3 else blake3()
         lost: list[Chunk] = []
-        for number, chunk in enumerate(chunks):
-            is_local = local is not None and number in local.chunks
-            data = _reread(local.file, number, chunk) if local and is_local else next(fetched)
+        for offset, chunk in _placed(chunks):
+            is_local = local is not None and offset in local.offsets
+            data = _reread(local.file, offset, chunk) if local and is_local else next(fetched)
             self._meter.advance(chunk.size)
             if data is None:
                 lost.append(chunk)
@@ -76,26 +76,32 @@ class Assembly:
         by_hash: Mapping[str, Entry] = {e.blake3: e for e in local.entries.values() if e.size}
         for entry in entries:
             chunks = self._contents.chunks_of(entry)
-            if any(chunk.size != CHUNK_SIZE for chunk in chunks[:-1]):
-                continue
             if twin := by_hash.get(entry.blake3):
-                yield entry.path, _Local(local.source(twin), frozenset(range(len(chunks))))
+                yield entry.path, _Local(local.source(twin), frozenset(dict(_placed(chunks))))
             elif len(chunks) > 1 and local.has_file(entry.path):
                 file = local.source(local.entries[entry.path])
                 yield entry.path, _Local(file, frozenset(_matching(file, chunks)))
 
 
+def _placed(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Chunk]]:
+    """Each chunk after its offset in the file."""
+    offset = 0
+    for chunk in chunks:
+        yield offset, chunk
+        offset += chunk.size
+
+
 def _matching(file: Path, chunks: Sequence[Chunk]) -> Iterator[int]:
     with suppress(OSError), open(os.open(file, OPEN_FLAGS), "rb", buffering=0) as opened:
-        for number, chunk in enumerate(chunks):
-            data = read_fully(opened.fileno(), chunk.size, number * CHUNK_SIZE)
+        for offset, chunk in _placed(chunks):
+            data = read_fully(opened.fileno(), chunk.size, offset)
             if blake3(data).hexdigest() == chunk.blake3:
-                yield number
+                yield offset
 
 
-def _reread(file: Path, number: int, chunk: Chunk) -> bytes:
+def _reread(file: Path, offset: int, chunk: Chunk) -> bytes:
     with suppress(FileNotFoundError), open(os.open(file, OPEN_FLAGS), "rb", buffering=0) as opened:
-        data = read_fully(opened.fileno(), chunk.size, number * CHUNK_SIZE)
+        data = read_fully(opened.fileno(), chunk.size, offset)
         if blake3(data).hexdigest() == chunk.blake3:
             return data
     raise ConflictError(

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 from manifests.base.workers import in_order
 from syncer.format.frames import MAX_PACK_SIZE, PACKS, Chunk, PackInfo, pack_key
+from syncer.format.pack_names import by_prefix, prefix_of
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_index
 from syncer.repository.pack_writer import holds
@@ -19,13 +22,26 @@ _LINES_PER_REQUEST = 10
 
 
 def find_packs(store: Store, names: Collection[str], expected_total: int) -> dict[str, Stored]:
-    """A listing grows with the history, so a few packs among many are looked up one by one."""
-    if not names:
+    """A listing of all packs grows with the history, so a few among many are looked up apart."""
+    groups = by_prefix(names) if store.address.lists_by_prefix else [[name] for name in names]
+    if not groups:
         return {}
-    if len(names) * _LINES_PER_REQUEST < expected_total:
-        found = in_order(lambda name: store.stat(pack_key(name)), names, _REQUESTS)
-        return {stored.name: stored for stored in found if stored}
-    return {stored.name: stored for stored in store.objects(PACKS) if stored.name in names}
+    if len(groups) * _LINES_PER_REQUEST >= expected_total:
+        found = store.objects(PACKS)
+    else:
+        found = [*chain(*in_order(partial(_look_up, store), groups, _REQUESTS))]
+    return {stored.name: stored for stored in found if stored.name in names}
+
+
+def _look_up(store: Store, names: list[str]) -> list[Stored]:
+    """Find packs whose names share a prefix. So may any number of others, hence the limit."""
+    listed: list[Stored] = []
+    if len(names) > 1:
+        limit = 4 * len(names) * _LINES_PER_REQUEST
+        if len(listed := store.objects(PACKS, prefix_of(names[0]), limit)) < limit:
+            return listed
+        names = [name for name in names if name > listed[-1].name]
+    return [*listed, *filter(None, (store.stat(pack_key(name)) for name in names))]
 
 
 def is_intact(repository: Repository, snapshot: Snapshot) -> bool:

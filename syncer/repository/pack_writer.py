@@ -1,6 +1,5 @@
 """Compress new chunks into packs; upload each and read it back while the next one fills."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -14,6 +13,7 @@ from manifests.model.manifest import CHUNK_SIZE
 from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import NONCE_SIZE, TAG_SIZE, Cipher, WrappedKey
 from syncer.format.frames import Chunk, PackInfo, compress, extract, frame_place, pack_key
+from syncer.format.pack_names import pack_names
 from syncer.stores.base import MissingKeyError
 from syncer.stores.store import Store
 
@@ -38,14 +38,14 @@ class Budget:
 
 @dataclass
 class _Pack:
-    name: str = field(default_factory=lambda: os.urandom(16).hex())
+    name: str
     frames: list[tuple[int, bytes]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     size: int = 0
 
 
 class PackWriter:
-    """A Sink that adds what it stores to `contents`.
+    """Stores chunks, and adds them to `contents`.
 
     `admit` is called before each upload and may block, so that compression can begin before the
     store has answered. It returns the cipher, or None to discard the pack.
@@ -61,6 +61,7 @@ class PackWriter:
         encrypted: bool,
         admit: Callable[[], Cipher | None],
         on_stored: Callable[[WrappedKey | None, str, PackInfo, list[Chunk]], None],
+        names: Iterator[str] | None = None,
     ) -> None:
         self.contents, self._store, self._uploads = contents, store, uploads
         self._admit, self._on_stored = admit, on_stored
@@ -69,7 +70,8 @@ class PackWriter:
         self._cores, self._in_flight = budget.cores, budget.packs_in_flight
         self._uploading = threading.Semaphore(_UPLOADS_AT_ONCE)
         self._claimed: set[str] = set()
-        self._open, self._full_at = _Pack(), SMALLEST_FULL_PACK
+        self._names = names or pack_names(0)
+        self._open, self._full_at = _Pack(next(self._names)), SMALLEST_FULL_PACK
         self._largest = max(min(PACK_SIZE, store.options.limit_rate or PACK_SIZE), self._full_at)
         self._tasks: list[Future[None]] = []
         self._error: BaseException | None = None
@@ -77,12 +79,6 @@ class PackWriter:
         self.failed: set[str] = set()
         self.discarded = 0
         self.sent = 0
-
-    def has_file(self, digest: str) -> bool:
-        return self.contents.has_file(digest)
-
-    def add_file(self, digest: str, chunks: Sequence[str]) -> None:
-        self.contents.files[digest] = chunks
 
     def add_chunks(self, chunks: Sequence[Piece]) -> None:
         with self._lock:
@@ -94,9 +90,14 @@ class PackWriter:
         for pack in self._append(frames):
             self._send(pack)
 
+    def start_large_packs(self) -> None:
+        """For chunks that are sent again in order to lie in fewer packs."""
+        self.flush()
+        self._full_at = self._largest
+
     def flush(self) -> None:
         with self._lock:
-            pack, self._open = self._open, _Pack()
+            pack, self._open = self._open, _Pack(next(self._names))
         if pack.frames:
             self._send(pack)
 
@@ -125,7 +126,7 @@ class PackWriter:
                 if pack.size >= self._full_at:
                     full.append(pack)
                     # The first packs are small, so that uploading starts early.
-                    self._open = _Pack()
+                    self._open = _Pack(next(self._names))
                     self._full_at = min(self._full_at + SMALLEST_FULL_PACK // 2, self._largest)
         return full
 

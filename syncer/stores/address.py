@@ -14,6 +14,8 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _SCHEMES_WITH_HOST = ("sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs")
 # Azure's long form of a container's name, CONTAINER@ACCOUNT.dfs.core.windows.net, is no login.
 _AZURE_ACCOUNT = re.compile(r"([\w$-]+)@\w+\.(?:dfs|blob)\.core\.windows\.net(?=/|\Z)")
+# AWS reserves these endings for directory buckets and their access points.
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 
 
 class Cloud(NamedTuple):
@@ -48,6 +50,11 @@ class Address:
 
     def __str__(self) -> str:
         return self.service + self.path
+
+    @property
+    def lists_by_prefix(self) -> bool:
+        """Whether a few names can be listed without going through their whole folder."""
+        return self.service == "s3://" and not in_directory_bucket(self.path)
 
     @property
     def key(self) -> str:
@@ -114,3 +121,7 @@ def _refuse_unusable(text: str, service: str, path: str) -> None:
             f"{shown} has an empty, dotted or unprintable part, which stores do not support",
             f"Give a URL such as {service}{'bucket/' * (service == 's3://')}runs/NAME",
         )
+
+
+def in_directory_bucket(key: str) -> bool:
+    return key.partition("/")[0].endswith(_DIRECTORY_BUCKETS)

@@ -13,6 +13,8 @@ from syncer.format.cipher import WrappedKey
 from syncer.format.frames import Chunk, PackInfo, PackName
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, Fetch, Index, read_index
+from syncer.tracking.append_file import AppendFile
+from syncer.tracking.part_hashes import PartHashes
 
 
 class UploadedPack(Model):
@@ -28,26 +30,27 @@ class StoreCache:
     def __init__(self, state: State, url: str) -> None:
         self._state = state
         name = blake3(os.fsencode(url)).hexdigest(8)
-        self._index_file, self._uploaded_file = f"index-{name}", f"sent-{name}"
+        self._index_name, self._uploaded_file = f"index-{name}", f"sent-{name}"
+        self._parts_name = f"parts-{name}"
+        self._index_file: AppendFile | None = None
 
     def index(self) -> Index | None:
         """The index of the snapshot last pushed or pulled, checked against its hashes."""
-        lines = _checked_lines(data := self._state.read_local(self._index_file))
+        lines = _checked_lines(b"".join(self._opened_index().items[-1:]))
         with suppress(ValueError, StopIteration, DamagedSnapshotError):
-            snapshot = Snapshot.model_validate_json(next(lines))
-            pieces = dict(_split_pieces(data))
+            snapshot, pieces = Snapshot.model_validate_json(next(lines)), self.pieces()
             return read_index(snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks])
         return None
 
     def pieces(self) -> dict[str, bytes]:
-        """The cached pieces of that snapshot's manifest, by hash."""
-        return dict(_split_pieces(self._state.read_local(self._index_file)))
+        """The cached pieces of that snapshot's manifest, and of some before it, by hash."""
+        return {blake3(piece).hexdigest(): piece for piece in self._opened_index().items}
 
     def save_index(self, snapshot: Snapshot, pieces: Iterable[bytes]) -> None:
-        parts = [_checked_line(snapshot)]
-        for piece in pieces:
-            parts += [len(piece).to_bytes(4), piece]
-        disk.replace_file(self._state.local_file(self._index_file), parts, durable=False)
+        self._opened_index().save([*pieces, _checked_line(snapshot)])
+
+    def part_hashes(self) -> PartHashes:
+        return PartHashes(AppendFile(self._state, self._parts_name))
 
     def uploaded(self) -> list[UploadedPack]:
         with suppress(ValueError):
@@ -67,6 +70,10 @@ class StoreCache:
 
     def clear_uploaded(self) -> None:
         self._state.local_file(self._uploaded_file).unlink(missing_ok=True)
+
+    def _opened_index(self) -> AppendFile:
+        self._index_file = self._index_file or AppendFile(self._state, self._index_name)
+        return self._index_file
 
 
 def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
@@ -95,11 +102,3 @@ def _checked_lines(data: bytes) -> Iterator[bytes]:
         if blake3(text).hexdigest().encode() == digest:
             yield text
         start = end + 1
-
-
-def _split_pieces(data: bytes) -> Iterator[tuple[str, bytes]]:
-    start = data.find(b"\n") + 1
-    while start < len(data):
-        end = start + 4 + int.from_bytes(data[start : start + 4])
-        yield blake3(piece := data[start + 4 : end]).hexdigest(), piece
-        start = end

@@ -110,8 +110,8 @@ def test_has_changed(now, changed):
         ({"half": (4 * MB, 50)}, set()),
         ({"mostly dead": (4 * MB, 49), "full": (4 * MB, 100)}, {"mostly dead"}),
         ({"unused": (4 * MB, 0)}, set()),
-        ({str(n): (MB - 1, 1) for n in range(8)}, set()),
-        ({str(n): (MB - 1, 100) for n in range(9)}, set("012345678")),
+        ({str(n): (MB - 1, 1) for n in range(24)}, set()),
+        ({str(n): (MB - 1, 100) for n in range(25)}, set(map(str, range(25)))),
     ],
 )
 def test_packs_to_retire(packs, retired):

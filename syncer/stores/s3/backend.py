@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from manifests.base.errors import RunsyncError, UnavailableError
 from manifests.base.text import without_secrets
+from syncer.stores.address import in_directory_bucket
 from syncer.stores.base import Backend, CreateUnsupportedError, DeniedError, MissingKeyError, Stored
 from syncer.stores.options import S3Options
 from syncer.stores.retrying import Retrier, RetryPolicy, TransientError
@@ -35,8 +36,6 @@ Answer = TypeVar("Answer")
 _PAGE = 1000
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _NOT_S3 = "the reply is not an S3 server's"
-# AWS reserves these endings for directory buckets and their access points.
-_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 
 
 class S3Backend(Backend):
@@ -97,7 +96,7 @@ class S3Backend(Backend):
             return (stored for stored in found if stored.name.startswith(prefix))
 
         # A directory bucket can only be listed by whole folders.
-        start = f"{folder}/" if _in_directory_bucket(folder) else f"{folder}/{prefix}"
+        start = f"{folder}/" if in_directory_bucket(folder) else f"{folder}/{prefix}"
         return sorted(self._list(start, objects_in, limit))[:limit]
 
     def children(self, folder: str, limit: int | None = None) -> list[str]:
@@ -151,7 +150,7 @@ class S3Backend(Backend):
         """Stops at `limit` only if the server lists in order. Otherwise any page may be first."""
         bucket, _, prefix = start.partition("/")
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
-        if _in_directory_bucket(start):
+        if in_directory_bucket(start):
             limit = None
         found, keys, tokens = list[Answer](), list[str](), set[str]()
         while True:
@@ -304,13 +303,9 @@ class S3Backend(Backend):
         return f"s3://{key}" + (f" at {without_secrets(endpoint)}" if endpoint else "")
 
 
-def _in_directory_bucket(key: str) -> bool:
-    return key.partition("/")[0].endswith(_DIRECTORY_BUCKETS)
-
-
 def _checksum_argument(key: str, data: bytes) -> dict[str, str]:
     """MD5 is the one checksum that all other stores know, but directory buckets refuse it."""
-    if _in_directory_bucket(key):
+    if in_directory_bucket(key):
         return {"ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
     return {"ContentMD5": _md5(data)}
 

@@ -1,0 +1,192 @@
+"""A push sends the changed parts of a file, and every snapshot still comes back whole."""
+
+import random
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+import runsync
+from manifests.model.manifest import CHUNK_SIZE
+from syncer.push import repack
+from tests.support.runs import execute, flip_bit, packs, tree
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+ROWS = 600
+# One changed row touches at most a few slices, and its whole block would be 262,144 bytes.
+LITTLE = 100_000
+
+
+WRITER = """
+import sqlite3, sys
+database = sqlite3.connect(sys.argv[1], isolation_level=None)
+for script in sys.stdin:
+    database.executescript(script)
+    print("ok", flush=True)
+"""
+
+
+class Chat:
+    """A writer that keeps its database open, in another process. The rows are incompressible."""
+
+    def __init__(self, run, process):
+        self.run, self._process, self._random = run, process, random.Random(1)
+        self.execute("PRAGMA journal_mode=WAL; PRAGMA synchronous=OFF")
+        self.execute("CREATE TABLE messages (id INTEGER PRIMARY KEY, body)")
+        self.add(ROWS)
+
+    def execute(self, script):
+        print(script, file=self._process.stdin, flush=True)
+        assert self._process.stdout.readline() == "ok\n"
+
+    def add(self, rows):
+        self.execute(f"INSERT INTO messages VALUES {','.join(['(NULL, randomblob(3000))'] * rows)}")
+
+    def edit(self, rows=1):
+        for row in self._random.sample(range(1, ROWS), rows):
+            self.execute(f"UPDATE messages SET body = randomblob(3000) WHERE id = {row}")
+
+
+def rows_of(run):
+    with closing(sqlite3.connect(run / "chat.db")) as database:
+        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        return hash(tuple(database.execute("SELECT * FROM messages")))
+
+
+def pulled(store, **options):
+    shutil.rmtree(copy := store.with_name("copy"), ignore_errors=True)
+    assert runsync.pull(store, copy, **options).resumable
+    return copy
+
+
+@pytest.fixture
+def chat(tmp_path):
+    (run := tmp_path / "chat").mkdir()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", WRITER, run / "chat.db"], **pipes) as process:
+        yield Chat(run, process)
+
+
+@pytest.fixture
+def spliced(chat, store):
+    """`chat`, whose newest snapshot has most blocks in several chunks."""
+    runsync.push(chat.run, store)
+    chat.edit(12)
+    runsync.push(chat.run)
+    return chat
+
+
+def test_every_snapshot_of_a_changing_database_is_whole(chat, store, monkeypatch):
+    monkeypatch.setattr(repack, "_MOST_TINY_PACKS", 3)
+    monkeypatch.setenv("RUNSYNC_PASSWORD", "a long password")
+    upheavals = {
+        4: "PRAGMA wal_checkpoint(TRUNCATE)",
+        7: "DELETE FROM messages WHERE id > 450; VACUUM",
+        10: "DELETE FROM messages WHERE id % 9 = 0",
+    }
+    states = {}
+    for turn in range(13):
+        chat.edit(2)
+        chat.add(turn + 1)
+        chat.execute(upheavals.get(turn, ""))
+        states[runsync.push(chat.run, store, encrypt=True).snapshot] = rows_of(chat.run)
+    assert {number: rows_of(pulled(store, at=number)) for number in states} == states
+    runsync.prune(store, keep_last=1, grace=0)
+    assert len(packs(store)) <= 6
+    assert runsync.scrub(store).exit_code == 0
+    assert rows_of(pulled(store)) == states[13]
+
+
+def test_a_changed_row_costs_its_slices_to_push_and_to_pull(spliced, store):
+    copy = pulled(store)
+    spliced.edit()
+    assert runsync.push(spliced.run).bytes_sent < LITTLE
+    assert runsync.pull(store, copy).bytes_received < LITTLE
+    assert rows_of(copy) == rows_of(spliced.run)
+
+
+def test_a_pulled_copy_reuses_the_chunks_and_learns_the_slices(spliced, store):
+    copy = pulled(store)
+    for row, most in (100, 3 * CHUNK_SIZE), (400, LITTLE):
+        execute(copy / "chat.db", f"UPDATE messages SET body = randomblob(3000) WHERE id = {row}")
+        assert runsync.push(copy).bytes_sent < most
+    assert rows_of(pulled(store)) == rows_of(copy)
+
+
+def test_a_copied_database_is_not_sent_again(spliced, store):
+    copy = pulled(store)
+    shutil.copy(copy / "chat.db", copy / "chat.bak")
+    execute(copy / "chat.db", "INSERT INTO messages VALUES (NULL, 'more')")
+    assert runsync.push(copy).bytes_sent < 2 * CHUNK_SIZE
+    assert tree(pulled(store)) == tree(copy)
+
+
+@pytest.mark.parametrize("size", [80_000, CHUNK_SIZE - 2000, 3 * CHUNK_SIZE + 80_000])
+def test_a_transcript_that_grew_costs_its_growth(tmp_path, store, size):
+    (run := tmp_path / "run").mkdir()
+    sent = []
+    for growth in (size, *[5000] * 11):
+        with (run / "chat.jsonl").open("ab") as transcript:
+            transcript.write(random.randbytes(growth - 1) + b"\n")
+        sent.append(runsync.push(run, store).bytes_sent)
+    assert max(sent[1:8]) < 12_000
+    assert sum(sent[1:]) < 11 * 15_000  # its small chunks are joined now and then
+    assert tree(pulled(store)) == tree(run)
+
+
+def stale(file, older):
+    file.write_bytes(older)
+
+
+def torn(file, _):
+    file.write_bytes(file.read_bytes()[:-40])
+
+
+def flipped(file, _):
+    for offset in range(10, file.stat().st_size, 700):
+        flip_bit(file, offset)
+
+
+def lost(file, _):
+    file.unlink()
+
+
+@pytest.mark.parametrize(
+    ("cache", "harm"),
+    [
+        *(("parts-*", harm) for harm in (stale, torn, flipped, lost)),
+        *(("index-*", harm) for harm in (stale, torn)),
+    ],
+)
+def test_a_harmed_cache_costs_only_bytes_and_mends(spliced, store, cache, harm):
+    (file,) = (spliced.run / ".runsync/local").glob(cache)
+    older = file.read_bytes()
+    spliced.edit(3)
+    runsync.push(spliced.run)
+    harm(file, older)
+    for _ in range(3):
+        spliced.edit()
+        sent = runsync.push(spliced.run).bytes_sent
+    assert rows_of(pulled(store)) == rows_of(spliced.run)
+    assert sent < LITTLE + CHUNK_SIZE * (harm is flipped)
+
+
+@pytest.mark.parametrize(("rank", "edited"), [(0, False), (0, True), (-1, False)])
+def test_a_push_heals_the_lost_pack_of_a_spliced_file(spliced, store, rank, edited):
+    packs(store)[rank].unlink()
+    spliced.edit(edited)
+    assert runsync.push(spliced.run).outcome == ("pushed" if edited else "healed")
+    assert rows_of(pulled(store)) == rows_of(spliced.run)
+
+
+def test_scrub_finds_damage_in_a_range_of_an_older_frame(spliced, store):
+    runsync.prune(store, keep_last=1, grace=0)
+    for offset in range(0, 2**20, 20_000):
+        flip_bit(packs(store)[0], offset, keep_times=True)
+    assert runsync.scrub(store).runs[0].result.damaged_snapshots == [2]
+    assert runsync.push(spliced.run).outcome == "healed"
+    assert rows_of(pulled(store)) == rows_of(spliced.run)
