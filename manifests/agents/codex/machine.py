@@ -37,13 +37,9 @@ def check_machine(
     try:
         settings = _load_settings(view, CONFIG)
     except ValueError:
-        yield finding("settings-invalid", "is not valid TOML, so Codex does not start", CONFIG)
+        yield _invalid_settings()
         return
-    try:
-        head_of(view.directory / INSTALLATION_ID).decode()
-    except UnicodeError:
-        message, remedy = "is not text, so Codex does not start", "Delete it; Codex makes another."
-        yield finding("settings-invalid", message, INSTALLATION_ID, remedy=remedy)
+    yield from _check_installation_id(view.directory)
 
     judged, folder = last_used_index(view), _database_folder(view, settings or {})
     if folder is None:
@@ -61,6 +57,18 @@ def check_machine(
     yield from _check_projects(view, header)
     if view.has_folder("sessions") or view.has_folder("archived_sessions"):
         yield from _check_providers(view, header, settings)
+
+
+def _invalid_settings() -> Finding:
+    return finding("settings-invalid", "is not valid TOML, so Codex does not start", CONFIG)
+
+
+def _check_installation_id(home: Path) -> Iterator[Finding]:
+    try:
+        head_of(home / INSTALLATION_ID).decode()
+    except UnicodeError:
+        message, remedy = "is not text, so Codex does not start", "Delete it; Codex makes another."
+        yield finding("settings-invalid", message, INSTALLATION_ID, remedy=remedy)
 
 
 def provider_mark(thread: str, provider: str) -> str:
@@ -140,15 +148,19 @@ def _check_providers(
     yield from _missing_providers(needed, settings, profiles)
 
 
-def check_provider(home: Path, thread: str, provider: str) -> list[Finding]:
-    """For a thread that arrives in `home`."""
+def check_arrival(home: Path, thread: str, provider: str) -> Iterator[Finding]:
+    """What a thread that is imported needs of the settings in `home`."""
+    if (settings := settings_of(home)) is None and (home / CONFIG).is_file():
+        yield _invalid_settings()
+        return
+    yield from _check_installation_id(home)
     if not (provider and provider_mark(thread, provider)):
-        return []
+        return
     profiles: list[dict[str, Any] | None] = []
     for file in home.glob("*.config.toml"):
         with suppress(ValueError):
             profiles.append(_parse_settings(head_of(file, _MAX_SETTINGS_SIZE)))
-    return list(_missing_providers([[thread, provider]], settings_of(home), profiles))
+    yield from _missing_providers([[thread, provider]], settings, profiles)
 
 
 def _missing_providers(

@@ -119,7 +119,7 @@ def _describe(arriving: Arriving, here: Survey, to: Arrival, *, is_moved: bool) 
         " && ".join([command("cd", project), *steps, f"{codex} {resume}"]),
         permissions,
         tuple(notes),
-        tuple(machine.check_provider(to.home, session, as_fact(ending.provider))),
+        tuple(machine.check_arrival(to.home, session, as_fact(ending.provider))),
     )
 
 

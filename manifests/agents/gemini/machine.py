@@ -77,6 +77,14 @@ def _is_gemini(pid: int) -> bool:
     return os.path.basename(script) in ("gemini", "gemini.js") or "/gemini-cli/" in script
 
 
+def check_version(installed: str, path: str) -> Iterator[Finding]:
+    release = [int(number) for number in re.findall(r"[0-9]{1,9}", installed)[:2]]
+    if release and release <= _LAST_WITHOUT_JSONL and path.endswith(".jsonl"):
+        message = f"Gemini CLI {installed} cannot read it, and would start afresh"
+        remedy = "Upgrade Gemini CLI."
+        yield finding("version-differs", message, path, remedy=remedy, severity="blocks")
+
+
 class Machine:
     def __init__(self, view: RunView, header: Header) -> None:
         self._view, self._header = view, header
@@ -95,11 +103,7 @@ class Machine:
         path = max(files, key=lambda each: (folder_of(each) in self._used.values(), each))
         yield from self._check_place(path)
         yield from check_writable(self._view, path, session)
-        release = [int(number) for number in re.findall(r"[0-9]{1,9}", self._version)[:2]]
-        if release and release <= _LAST_WITHOUT_JSONL and path.endswith(".jsonl"):
-            message = f"Gemini CLI {self._version} cannot read it, and would start afresh"
-            remedy = "Upgrade Gemini CLI."
-            yield finding("version-differs", message, path, remedy=remedy, severity="blocks")
+        yield from check_version(self._version, path)
         if self._kept is not None:
             yield from self._check_twins(
                 [p for p in files if folder_of(p) == folder_of(path)], self._kept

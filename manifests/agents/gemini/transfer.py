@@ -8,7 +8,7 @@ from pathlib import Path
 
 from manifests.agents.gemini import projects, retention
 from manifests.agents.gemini.detect import HOME, MARKER, configured_home
-from manifests.agents.gemini.machine import running, start_command
+from manifests.agents.gemini.machine import check_version, running, start_command
 from manifests.agents.gemini.replay import CONTEXT
 from manifests.agents.gemini.sessions import SHORT_ID, short_id_in
 from manifests.agents.kit import session_files as files
@@ -23,6 +23,7 @@ from manifests.agents.kit.file_transfer import (
     exact_entry,
     with_text_replaced,
 )
+from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.json_values import as_dict, as_text, dicts_in
 from manifests.agents.kit.transcripts import parse_entry
 from manifests.base.errors import ConflictError
@@ -190,7 +191,9 @@ class _GeminiTransfer(FileTransfer):
         permissions = tuple(f"access to the folder {folder}" for folder in others)
         notes = ("The import left that access out. /directory add gives it back.",) * bool(others)
         resume = start_command(target.transcript, target.id, target.project)
-        return Merged(outcome, target.id, resume, permissions, notes)
+        path = str(target.transcript.relative_to(target.home))
+        findings = tuple(check_version(installed_version("gemini") or "", path))
+        return Merged(outcome, target.id, resume, permissions, notes, findings)
 
 
 TRANSFER = _GeminiTransfer()

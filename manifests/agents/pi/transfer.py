@@ -10,6 +10,7 @@ from manifests.agents.kit.json_values import as_dict, as_project
 from manifests.agents.kit.session_files import first_bytes, listed, strings_in
 from manifests.agents.kit.transcripts import parse_entry
 from manifests.agents.pi.detect import FILE_NAME, HOME, session_folder
+from manifests.agents.pi.machine import check_login
 from manifests.agents.pi.provider import PI, first_line
 from manifests.agents.pi.rules import Pi
 from manifests.base.text import command
@@ -90,7 +91,9 @@ class _PiTransfer(FileTransfer):
 
     def describe(self, outcome: MergeOutcome, source: Copy, target: Copy) -> Merged:
         start = _RULES.start_command(target.transcript, target.id)
-        return Merged(outcome, target.id, f"{command('cd', target.project)} && {start}")
+        resume = f"{command('cd', target.project)} && {start}"
+        findings = tuple(check_login(target.home, "auth.json"))
+        return Merged(outcome, target.id, resume, findings=findings)
 
 
 TRANSFER = _PiTransfer()
