@@ -27,6 +27,7 @@ _WINDOWS = re.compile(r"(?:([A-Za-z]):[\\/](?!/)|([A-Z]):(?!/)|(?=\.{0,2}\\))(.*
 _BLANKS = " \t\r\n\xa0\u200b\ufeff"
 _QUOTES = "\"'`<>\u2018\u2019\u201c\u201d"
 _SESSION_FILE = re.compile(r"(?i)[^/]\.runsync\Z")
+_DOCUMENT = re.compile(r"(?i)[^/]\.(jsonl?|md|txt|html?|db|sqlite3?)\Z")
 _ARCHIVE = re.compile(r"(?i)[^/]\.(zip|7z|rar|tar|tgz|tbz2?|txz|tzst|gz|bz2|xz|zst|tar\.\w+)\Z")
 
 
@@ -166,6 +167,18 @@ def _as_file_on_host(text: str) -> UsageError | None:
             f"write {command(f'/{host}{path}')} or {command(f'./{host}{path}')}"
         )
     return UsageError(f"{shown} names a host, but would be a folder below this one", remedy)
+
+
+def refuse_document_lookalike(text: str) -> None:
+    """For an export's destination, which would otherwise become a folder with a file's name."""
+    is_file_name = _DOCUMENT.search(text) or _ARCHIVE.search(text)
+    if is_file_name and not is_url(text) and not os.path.isdir(os.path.expanduser(text)):
+        refuse_server_lookalike(text)
+        name = re.sub(r"(?:\.tar)?\.\w+\Z", ".runsync", text)
+        raise UsageError(
+            f"{text} names a kind of file that runsync does not write",
+            f"A session's file ends in .runsync: give {command(name)}",
+        )
 
 
 def _as_session_file(text: str) -> UsageError | None:

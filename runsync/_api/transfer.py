@@ -22,7 +22,12 @@ from manifests.base.text import command
 from manifests.system import disk
 from manifests.system.scratch import Scratch
 from runsync._api.arguments import StrPath, is_stored_run, local_path, open_remote, run_options
-from runsync._api.lookalikes import expand, is_session_file, refuse_server_lookalike
+from runsync._api.lookalikes import (
+    expand,
+    is_session_file,
+    refuse_document_lookalike,
+    refuse_server_lookalike,
+)
 from runsync._api.session_sources import session_source
 from runsync._process.isolation import isolated
 from syncer.format import bundle
@@ -77,6 +82,7 @@ def export(
                 _send(spool, stream)
             return result
         if not is_session_file(text := expand(destination).url):
+            refuse_document_lookalike(text)
             return to(os.fspath(destination))
         file = _file_to_write(text)
         replaced = _earlier_file(file, scratch)
@@ -253,8 +259,8 @@ def _received(source: StrPath | BinaryIO, scratch: Scratch) -> str | _Spool:
     if os.path.isdir(path) and not is_stored_run(f"{path}/"):
         raise UsageError(
             f"{text} is a folder, not an exported session",
-            f"If it is an agent's home: {command('runsync', 'export', 'ID', '-', '--from', text)}"
-            " | runsync import -",
+            "If it is an agent's home or a backup: "
+            f"{command('runsync', 'export', 'ID', '-', '--from', text)} | runsync import -",
         )
     if os.path.isdir(path) or not os.path.exists(path):
         return text

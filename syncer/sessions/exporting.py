@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UsageError
-from manifests.base.findings import Finding, Session
+from manifests.base.findings import Finding, Session, finding
 from manifests.base.progress import Meter
 from manifests.base.text import command, count
 from manifests.contract.transfer import Home
@@ -15,7 +15,7 @@ from manifests.directory.run import Run
 from manifests.local import write_manifest
 from manifests.model.report import Report, report_fields
 from manifests.sessions import git_changes
-from manifests.sessions.extracts import as_run, extract, judge
+from manifests.sessions.extracts import as_run, extract, judge, losses
 from manifests.sessions.git import Checkout, Git, GitError
 from manifests.sessions.projects import place_under_home
 from manifests.system.scratch import Scratch
@@ -93,6 +93,8 @@ def export(
         meter.start("Reading")
         home = extract(found.agent, found.home, found.session, scratch.new_file().resolve())
         report = judged(found.agent, home, found.session, request.accept)
+        if report["sessions"] and (lost := losses(found.agent, found.home, report["sessions"][0])):
+            report = judged(found.agent, home, found.session, request.accept, lost)
         if report["verdict"] == "not-resumable":
             raise NotResumableError(
                 f"Not exported: session {found.session} is not resumable",
@@ -112,7 +114,7 @@ def export(
         _refuse_unreadable(run, found.session)
         encrypt = request.encrypt or bool(earlier and earlier.is_encrypted)
         pushed = push(run, remote, PushRequest(True, request.dry_run, encrypt))
-    report["findings"] += [each for each in pushed.findings if each.code == "not-encrypted"]
+    report["findings"] += unencrypted_warning(pushed.findings)
     return ExportResult(
         **report,
         session=found.session,
@@ -139,6 +141,13 @@ def judged(
     if not own and fields["verdict"] != "not-resumable":
         raise NotResumableError(f"The files of session {session} do not hold that session")
     return {**fields, "sessions": own, "live": False}
+
+
+def unencrypted_warning(findings: Sequence[Finding]) -> list[Finding]:
+    """The store's own warning speaks of runs and pushes."""
+    message = "a password is set, but the export is not encrypted"
+    remedy = "If it should be, delete it and export again with --encrypt."
+    return [finding(f.code, message, remedy=remedy) for f in findings if f.code == "not-encrypted"]
 
 
 def _require_same_session(earlier: Earlier | None, found: Located) -> None:

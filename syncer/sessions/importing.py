@@ -1,5 +1,6 @@
 """Import: verify an export in a scratch folder, judge its session, and add that to a home."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from manifests.agents import table
 from manifests.base.documents import Text
 from manifests.base.errors import NotResumableError, RunsyncError, UsageError
 from manifests.base.progress import Meter
-from manifests.base.text import as_fact
+from manifests.base.text import as_fact, count
 from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome
 from manifests.model.report import Report
 from manifests.sessions import git_changes
@@ -21,11 +22,15 @@ from syncer.format.records import Snapshot
 from syncer.repository.history import At, with_snapshot
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
-from syncer.sessions.exporting import judged
+from syncer.sessions.exporting import judged, unencrypted_warning
 from syncer.sessions.parcel import Label, open_parcel, refusal, unpacked
 
 # none: the export has none. available: it has, and they were not asked for or not applied.
 ChangesOutcome = Literal["none", "available", "applied", "already-applied"]
+
+_AGENT_SETTINGS = re.compile(
+    r"(?i)(?:^|/)(?:\.(?:claude|codex|gemini|pi|opencode)(?:/|$)|(?:\.mcp|\.?crush|opencode)\.jsonc?$)"
+)
 
 
 class ImportRequest(NamedTuple):
@@ -75,6 +80,8 @@ def _import(
         incoming = _own_files(url, label, files, request.accept, scratch)
         to = _arrival(label, request)
         planned = _plan_changes(url, label, pack, to, scratch) if request.with_changes else None
+        if planned and request.project is None:
+            _refuse_dotfiles(planned.git)
 
         meter.start("Importing")
         merged = table.transfer(label.agent).merge(incoming, label.session, to)
@@ -85,7 +92,7 @@ def _import(
         if not to.dry_run:  # the verdict is on what the home now holds
             session = merged.session
             result = extract(label.agent, Home(to.home, to.home), session, _new(scratch))
-        more = [*merged.findings, *repository.unencrypted_warning()]
+        more = [*merged.findings, *unencrypted_warning(repository.unencrypted_warning())]
         report = judged(label.agent, result, session, request.accept, more)
 
     git = Git.at(to.project)
@@ -104,7 +111,11 @@ def _import(
         changes=changes,
         changed_files=planned.paths if planned else [],
         permissions=list(merged.permissions),
-        notes=[*merged.notes, *_project_notes(label, merged, changes, git, commit)],
+        notes=[
+            *merged.notes,
+            *_project_notes(label, merged, changes, git, commit),
+            *_settings_notes(planned.paths if planned else ()),
+        ],
         resume_command=None if report["verdict"] == "not-resumable" else merged.resume_command,
         dry_run=to.dry_run,
     )
@@ -169,6 +180,15 @@ def _plan_changes(
     return git_changes.plan(git, label.git, label.changes, pack, [to.home], _new(scratch))
 
 
+def _refuse_dotfiles(git: Git) -> None:
+    """The export chose the project, and must not reach the user's own settings by that."""
+    if Path.home().resolve().is_relative_to(git.top):
+        raise UsageError(
+            f"Not imported: the changes would go to {git.top}, which holds your home folder",
+            "If you mean that, name the project with --project.",
+        )
+
+
 def _apply(planned: git_changes.Plan | None, label: Label, to: Arrival) -> ChangesOutcome:
     if planned is None:
         has_work = label.changes and (label.changes.commits or label.changes.files)
@@ -184,6 +204,15 @@ def _apply(planned: git_changes.Plan | None, label: Label, to: Arrival) -> Chang
             "Fix that, then run the same import again.",
         ) from None
     return "applied"
+
+
+def _settings_notes(paths: Sequence[str]) -> list[str]:
+    if not (found := list(filter(_AGENT_SETTINGS.search, paths))):
+        return []
+    return [
+        f"the changes include {count(len(found), 'file')} of agents' settings, such as "
+        f"{found[0]}. These can run commands, so read them before you resume"
+    ]
 
 
 def _project_notes(

@@ -186,6 +186,17 @@ def test_nothing_is_run_and_no_link_is_followed(pair):
     assert list(outside.iterdir()) == []
 
 
+def test_settings_among_the_changes_are_named_and_the_users_own_are_out_of_reach(pair):
+    shell(pair.ann, "mkdir .claude; echo {} >.claude/settings.json")
+    pair.export(with_changes=True)
+    assert ".claude/settings.json" in pair.import_(with_changes=True, dry_run=True).notes[0]
+    shell(pair.bob, "mv .git .gitignore * ../..; rm -r ../../code")
+    with exports.edited(pair.file) as home:
+        exports.relabel(home, project_under_home="")
+    with pytest.raises(runsync.UsageError, match="holds your home folder"):
+        pair.import_(project=None, with_changes=True)
+
+
 def test_a_project_with_no_commit_yet(pair):
     for project in (pair.ann, pair.bob):
         shell(project, "rm -rf .git ./* .gitignore .env; git init -q -b main --template=")

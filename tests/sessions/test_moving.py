@@ -137,6 +137,31 @@ def test_a_damaged_session_moves_only_with_a_waiver_on_each_side(ann, bob, tmp_p
     assert runsync.import_("one.runsync", accept=codes).resumable
 
 
+def test_history_lost_since_a_push_stops_an_export(ann, store):
+    runsync.push(ann.path, store)
+    edit_lines(ann.newer, lambda lines: lines[:-2])
+    with pytest.raises(runsync.NotResumableError) as refusal:
+        runsync.export(NEWER, "one.runsync")
+    assert [found.code for found in refusal.value.findings] == ["history-rolled-back"]
+    assert runsync.export(NEWER, "one.runsync", accept=["history-rolled-back"]).resumable
+    assert runsync.export(OLDER, "other.runsync").resumable
+
+
+@pytest.mark.parametrize(
+    ("agent", "setting"), [("codex", ".codex/config.toml"), ("pi", ".pi/agent/auth.json")]
+)
+def test_a_home_whose_agent_cannot_start_is_named(agent, setting, bob, tmp_path, monkeypatch):
+    Home.make(agent, become(monkeypatch, tmp_path / "ann"), "src/app")
+    runsync.export(NEWER, file := tmp_path / "one.runsync")
+    (bob / setting).parent.mkdir(parents=True)
+    (become(monkeypatch, bob) / setting).write_text("{[")
+    result = runsync.import_(file)
+    assert (result.verdict, result.resume_command) == ("not-resumable", None)
+    assert [found.code for found in result.findings] == ["settings-invalid"]
+    (bob / setting).unlink()
+    assert runsync.import_(file).resumable
+
+
 def test_the_project_and_the_home_can_be_named(file, bob, tmp_path):
     (bob / "src/app").rename(bob / "elsewhere")
     with pytest.raises(runsync.UsageError, match=f"{bob}/src/app, is not on this machine"):
@@ -154,6 +179,8 @@ def test_the_wrong_command_names_the_right_one(file, ann):
         (lambda: runsync.push(ann.path, "x.runsync"), "runsync export ID x.runsync"),
         (lambda: runsync.pull(file), f"runsync import {file}"),
         (lambda: runsync.import_(ann.path), f"--from {ann.path}"),
+        (lambda: runsync.export(NEWER, "chat.json"), "chat.runsync"),
+        (lambda: runsync.export(NEWER, "chat.tar.gz"), "chat.runsync"),
         (lambda: runsync.export(NEWER, "server:x.runsync"), "ssh HOST"),
     ):
         with pytest.raises(runsync.UsageError) as refusal:
