@@ -12,6 +12,7 @@ from manifests.model.manifest import FORMAT, Entry, Header
 from syncer.format.frames import Chunk, Digest
 from syncer.format.records import Envelope, Record
 from syncer.format.stored_manifest import Root
+from syncer.sessions.parcel import Label
 
 FILE = Path(__file__).with_name("format.schema.json")
 
@@ -31,6 +32,7 @@ DOCUMENTS = {
     "Entry": Entry,
     "Ledger": Ledger,
     "Journal": Journal,
+    "Label": Label,
 }
 
 
@@ -55,7 +57,7 @@ def render() -> str:
     schema = {
         "$schema": GenerateJsonSchema.schema_dialect,
         "title": f"runsync format {FORMAT}",
-        "description": "The documents of a store and of .runsync/. format.md says which is where.",
+        "description": "The documents of a store, an export and .runsync/. format.md places them.",
         "anyOf": [{"$ref": f"#/$defs/{name}"} for name in DOCUMENTS],
         "$defs": _without_prose(definitions),
     }

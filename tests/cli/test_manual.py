@@ -13,6 +13,7 @@ from docs import reference
 from docs.blocks import filled
 from tests.support.runs import small_run, strix_run, tree
 from tests.support.tools import PROJECT
+from tests.support.transcripts import NEWER, Home, become
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 
@@ -40,9 +41,23 @@ def as_pattern(shown):
     return pattern.replace(re.escape("1 s ago on laptop"), ".+")
 
 
+def test_the_readmes_first_example(tmp_path, monkeypatch):
+    (tmp_path / "server/src/app").mkdir(parents=True)
+    laptop = Home.make("codex", become(monkeypatch, tmp_path / "laptop"), "src/app")
+    laptop.newer.write_text(laptop.newer.read_text().replace("hello", "Fix the login bug"))
+    example = code_blocks("README.md", "console")[0].replace("9c41e07b", NEWER[-8:])
+    example = example.replace("ssh server", f"HOME={tmp_path}/server")
+    example = re.sub(r"2h  |84kB", "... ", example).replace("/home/me", f"{tmp_path}/server")
+    for step in example.split("laptop$ ")[1:]:
+        line, *shown = step.splitlines()
+        printed = " ".join(shell(line, tmp_path).stdout.split())
+        for each in shown:
+            assert re.search(re.escape(" ".join(each.split())).replace(r"\." * 3, ".+"), printed)
+
+
 def test_the_readme_prints_what_it_shows(s3_url, tmp_path):
     strix_run(tmp_path)
-    session = "".join(code_blocks("README.md", "console"))
+    session = "".join(code_blocks("README.md", "console")[1:])
     session = session.replace("s3://bucket", s3_url).replace("/home/me", str(tmp_path))
     codes = []
     for step in re.split(r"^\$ ", session, flags=re.M)[1:]:
@@ -59,15 +74,18 @@ def test_the_readmes_table_of_commands(s3_url, tmp_path, monkeypatch):
     section = (PROJECT / "README.md").read_text().partition("## More than")[2].partition("\n## ")[0]
     lines = re.findall(r"`(runsync .+?)`", section)
     meanings = {"DIR": run, "COPY": run, "URL": "store", "s3://bucket": s3_url, "agent": "true"}
-    assert len(lines) == 4
+    words = rf"\b(?:{'|'.join(meanings)})\b"
+    assert len(lines) == 5
     for line in lines:
-        done = shell(re.sub("|".join(meanings), lambda m: str(meanings[m[0]]), line), tmp_path)
+        done = shell(re.sub(words, lambda m: str(meanings[m[0]]), line), tmp_path)
         assert done.returncode == 0, done
 
 
-def test_the_api_pages_programs(s3_url, tmp_path):
+def test_the_api_pages_programs(s3_url, tmp_path, monkeypatch):
+    home = Home.make("pi", become(monkeypatch, tmp_path / "laptop"), "src/app")
+    home.newer.write_text(home.newer.read_text().replace("hello", "Fix the login bug"))
     strix_run(tmp_path).rename(tmp_path / "strix_runs/scan1")
-    moving, inside = (
+    moving, single, inside = (
         [sys.executable, "-c", program.replace("s3://bucket", s3_url)]
         for program in code_blocks("docs/api.md", "python")
     )
@@ -76,6 +94,7 @@ def test_the_api_pages_programs(s3_url, tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
     assert re.fullmatch(r"1 resumable \d+\ncd .* && strix --resume=scan1\n", output(moving))
+    assert output(single).startswith("unchanged [] cd ")
     assert output(inside) == "Starting\n"
     (tmp_path / "job1").rename(tmp_path / "lost")
     assert output(inside) == "Resuming\n"
