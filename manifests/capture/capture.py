@@ -1,5 +1,6 @@
 """Capture a run and judge it, retrying when a live agent changes it meanwhile."""
 
+import sqlite3
 import stat
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -13,7 +14,8 @@ from manifests.agents import table
 from manifests.base.errors import UnavailableError
 from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
-from manifests.capture.collect import Attempts, Collector, IndexMovedError
+from manifests.capture.attempts import Attempts, IndexMovedError
+from manifests.capture.collect import Collector
 from manifests.capture.exclusions import (
     hold_back,
     leave_out_logins,
@@ -22,6 +24,7 @@ from manifests.capture.exclusions import (
 )
 from manifests.capture.git import Repositories, broken_by_excludes, collect_with_repositories
 from manifests.capture.header import make_header
+from manifests.capture.holds import Holds
 from manifests.capture.login_rows import LoginPolicy
 from manifests.capture.nested import (
     Nested,
@@ -43,6 +46,7 @@ from manifests.judge.rules import judge_bytes, run_rule
 from manifests.model.manifest import GENERIC, Header, Manifest
 from manifests.model.paths import parents_of, without_litter
 from manifests.model.report import stored_verdict
+from manifests.sqlite.take import Leeway
 from manifests.system.scan import Listing, scan, stat_of
 from manifests.system.scratch import Scratch
 
@@ -147,51 +151,80 @@ def _attempt(
         held_back = hold_back(listing, file_rules.may_be_login)
 
     # Read the directory, then the attached files that its databases name.
-    reader = _start_reader(run, request.sink, listing, pool) if request.hashes else None
     scratch = cleanup.enter_context(Scratch(request.scratch_parent))
+    holds = cleanup.enter_context(Holds(_leeway(request), attempts, request.sink, scratch))
+    reader = _start_reader(run, holds.sink, listing, pool) if request.hashes else None
     logins = _login_policy(run, request, file_rules)
-    collector = Collector(run, file_rules, listing, scratch, pool, reader, attempts, logins)
+    collector = Collector(run, file_rules, listing, scratch, pool, reader, attempts, logins, holds)
     view = cleanup.enter_context(closing(collector.view()))
-    try:
-        _collect_directory(collector, list_files)
-        if held_back:
-            run_rule(partial(_add_owners_by_tables, file_rules, view, nested), listing.findings)
-        found = partial(_detect_by_tables, view, agent, nested, is_open=not known, at_top=at_top)
-        agent, nested = run_rule(found, listing.findings) or (agent, nested)
-        if held_back:
-            listing.stats |= held_back
-            leave_out_logins(listing, WithNested(agent, nested))
-            leave_out_logins(listing, file_rules)
-            collector.collect([path for path in held_back if path in listing.stats])
-        if (attached := request.attachments) is None:
-            attached = run_rule(lambda: agent.attachments(view), listing.findings)
-        if attached:
-            _collect_attached(collector, agent, attached, run.options.include_logins)
-    finally:
-        # A retry reuses these hashes, unless this attempt ended too early to have learnt much.
-        if reader and len(collector.next_cache.keys) >= len(attempts.cache.keys) // 2:
-            attempts.cache = collector.next_cache
-    if reader:
-        reader.finish()
-    view.entries = {p: collector.entries[p] for p in listing.stats if p in collector.entries}
-    view.change_seen = collector.change_seen or attempts.number > 1
+    with _confirming(view, attempts):
+        try:
+            _collect_directory(collector, list_files)
+            if held_back:
+                run_rule(partial(_add_owners_by_tables, file_rules, view, nested), listing.findings)
+            find = partial(_detect_by_tables, view, agent, nested, is_open=not known, at_top=at_top)
+            agent, nested = run_rule(find, listing.findings) or (agent, nested)
+            if held_back:
+                listing.stats |= held_back
+                leave_out_logins(listing, WithNested(agent, nested))
+                leave_out_logins(listing, file_rules)
+                collector.collect([path for path in held_back if path in listing.stats])
+            if (attached := request.attachments) is None:
+                attached = run_rule(lambda: agent.attachments(view), listing.findings)
+            if attached:
+                _collect_attached(collector, agent, attached, run.options.include_logins)
+        finally:
+            # A retry reuses these hashes, unless this attempt ended too early to have learnt much.
+            if reader and len(collector.next_cache.keys) >= len(attempts.cache.keys) // 2:
+                attempts.cache = collector.next_cache
+        if reader:
+            reader.finish()
+        view.entries = {p: collector.entries[p] for p in listing.stats if p in collector.entries}
+        view.change_seen = collector.change_seen or attempts.number > 1
 
-    # Judge what was read. The rules also read the images, so those are confirmed afterwards.
-    baseline = (request.baseline or run.state.baseline()) if request.verdict else None
-    inspection = judge_bytes(agent, view, baseline) if request.verdict else Inspection()
-    judged = nested if request.verdict else {}
-    inner = list(_judge_nested(run, view, agent, judged, inspection.findings))
-    if not all(image.is_still_valid() for image in view.images.values()):
-        attempts.copy_databases = True
-        raise FileMovedError("A database")
-    if request.verdict:
-        inspection.findings += run_rule(lambda: agent.inspect_origin(view), listing.findings) or []
-        if loss := run.state.ledger.salvaged:
-            inspection.findings.append(finding("run-salvaged", loss))
-    inspection.findings += listing.findings
-    header = make_header(run, agent, view, inspection, excludes, baseline)
+        header, inner = _judge(run, request, view, agent, nested, listing.findings, excludes)
+    holds.finish_upload()
     manifest = Manifest(header, view.entries)
     return Captured(manifest, view, agent, collector.next_cache, listing, inner, file_rules)
+
+
+def _judge(
+    run: Run,
+    request: CaptureRequest,
+    view: RunView,
+    agent: Agent,
+    nested: Nested,
+    noticed: list[Finding],
+    excludes: list[str],
+) -> tuple[Header, list[NestedRun]]:
+    """Judge what was read. `noticed` has the findings that arose in reading it."""
+    baseline, inspection, inner = None, Inspection(), []
+    if request.verdict:
+        baseline = request.baseline or run.state.baseline()
+        inspection = judge_bytes(agent, view, baseline)
+        inner = list(_judge_nested(run, view, agent, nested, inspection.findings))
+        inspection.findings += run_rule(lambda: agent.inspect_origin(view), noticed) or []
+        if loss := run.state.ledger.salvaged:
+            inspection.findings.append(finding("run-salvaged", loss))
+    inspection.findings += noticed
+    return make_header(run, agent, view, inspection, excludes, baseline), inner
+
+
+@contextmanager
+def _confirming(view: RunView, attempts: Attempts) -> Iterator[None]:
+    """Restart if a database changed within the block, which also explains any error in reading."""
+    try:
+        yield
+    except (FileMovedError, OSError, sqlite3.Error, UnicodeError):
+        _confirm(view, attempts)
+        raise
+    _confirm(view, attempts)
+
+
+def _confirm(view: RunView, attempts: Attempts) -> None:
+    if not all(image.is_still_valid() for image in view.images.values()):
+        attempts.disturbed += 1
+        raise FileMovedError("A database")
 
 
 def _detect_by_tables(
@@ -233,6 +266,12 @@ def _judge_nested(
             added = as_outer_findings(folder, header, grave)
             findings += [each for each in added if each.identity not in known]
             yield NestedRun(folder, agent, own_view, header)
+
+
+def _leeway(request: CaptureRequest) -> Leeway:
+    """A pull or a diff needs whole files, and a pull must hold no lock on those it replaces."""
+    hold = request.verdict or not request.hashes
+    return Leeway(hold=hold, rejoin=request.mid_run, after_another=request.mid_run)
 
 
 def _login_policy(run: Run, request: CaptureRequest, agent: Agent) -> LoginPolicy:

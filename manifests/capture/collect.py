@@ -11,13 +11,14 @@ import sqlite3
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from manifests.agents import table
 from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
+from manifests.capture.attempts import Attempts, IndexMovedError
+from manifests.capture.holds import Holds
 from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
 from manifests.capture.reading import Digests, Reader, file_entry
 from manifests.contract.agent import Agent, is_named_like_database
@@ -29,7 +30,6 @@ from manifests.model.paths import SIDECARS, is_near_top, sidecar_owner, split_ro
 from manifests.sqlite.header import MAGIC, is_journal, read_head
 from manifests.sqlite.health import connect_immutable, table_names
 from manifests.sqlite.image import DatabaseImage, Unusable
-from manifests.sqlite.locks import lock_holder
 from manifests.sqlite.take import PATIENCE_SECONDS, DatabaseBusyError, Pinned, pin, take
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.processes import Writer
@@ -45,21 +45,6 @@ _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR)
 _Database = tuple[Entry, DatabaseState]
 
 
-class IndexMovedError(Exception):
-    """An index was rewritten between its capture and the databases'."""
-
-
-@dataclass
-class Attempts:
-    """What one attempt at a capture passes on to the next."""
-
-    cache: StatCache
-    number: int = 0
-    failed_rules: int = 0
-    copy_databases: bool = False  # set once a database has changed while it was read in place
-    busy_databases: set[str] = field(default_factory=set)  # given up on, so not waited for again
-
-
 class Collector:
     """Without a `reader` nothing is hashed, and only databases and indexes are opened."""
 
@@ -73,9 +58,11 @@ class Collector:
         reader: Reader | None,
         attempts: Attempts,
         logins: LoginPolicy,
+        holds: Holds,
     ) -> None:
         self._run, self.agent, self.listing, self._attempts = run, agent, listing, attempts
         self._scratch, self._pool, self._reader, self._logins = scratch, pool, reader, logins
+        self._holds = holds
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
         self.next_cache = StatCache()
@@ -189,6 +176,7 @@ class Collector:
             with self._left_out_on_error(path, database=True):
                 if pinned := self._pin(path):
                     pins[path] = pinned
+                    self._holds.add(pinned)
         for path in indexes:
             if copy := self._index_copies.get(path):
                 digest, _, size = self._digest(path, copy.open("rb"), database=False)
@@ -208,7 +196,7 @@ class Collector:
                     source,
                     self._scratch,
                     self._check_indexes,
-                    copy=attempts.copy_databases,
+                    leeway=self._holds.leeway(path),
                     patience=PATIENCE_SECONDS if is_needed else _BRIEF_PATIENCE_SECONDS,
                 )
             except DatabaseBusyError:
@@ -259,8 +247,8 @@ class Collector:
     def _add_database(self, path: str, taken: DatabaseImage | Unusable) -> None:
         original = taken.original
         self.change_seen |= original.live or original.file_stat != self.listing.stats[path]
-        if original.live and (pid := lock_holder(original.file)) is not None:
-            self._lock_holders.append(Writer(pid, path))
+        if original.holder is not None:
+            self._lock_holders.append(Writer(original.holder, path))
         if isinstance(taken, Unusable):
             self._keep_raw(path, taken.state)
             return

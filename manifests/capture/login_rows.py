@@ -95,7 +95,7 @@ class WithoutLogins(DatabaseImage):
     def connect(self) -> sqlite3.Connection:
         return self._whole.connect()
 
-    def examine(self, *, deep: bool) -> DatabaseState:
+    def examine(self, *, deep: bool, check: bool = True) -> DatabaseState:
         """Makes the copy. The state is the original's, whose page count only ever grows."""
         if self._state is None:
             state = self._whole.examine(deep=deep)
@@ -121,6 +121,9 @@ class WithoutLogins(DatabaseImage):
 
     def is_still_valid(self) -> bool:
         return self._whole.is_still_valid()
+
+    def release(self) -> None:
+        self._whole.release()
 
     def _copy(self) -> bool:
         with self._whole.open() as source, closing(self.connect()) as database:

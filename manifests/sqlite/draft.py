@@ -25,7 +25,7 @@ class Draft:
     """Comparing is faster than writing, so each update after the first fits a shorter pause."""
 
     def __init__(self, source: Path, scratch: Scratch) -> None:
-        self._source, self._scratch = source, scratch
+        self._source, self.scratch = source, scratch
         self._file: Path | None = None
 
     @property
@@ -33,7 +33,7 @@ class Draft:
         if self._file is None:
             # A recovery adds a log's pages to the copy, so each log counts twice.
             logs = sum(log.size for log in logs_of(self._source).values())
-            self._file = self._scratch.new_file(self._source.lstat().st_size + 2 * logs)
+            self._file = self.scratch.new_file(self._source.lstat().st_size + 2 * logs)
         return self._file
 
     @property

@@ -1,10 +1,11 @@
-"""Open a database that nobody is writing, and find out whether it is sound."""
+"""Open a database without changing it, and find out whether it is sound."""
 
 import errno
 import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import quote
 
 from manifests.base.findings import Finding, finding
@@ -12,9 +13,12 @@ from manifests.model.manifest import DatabaseState
 from manifests.sqlite.header import DatabaseHeader
 from manifests.sqlite.schema import is_only_too_new, load_readable_schema
 
+Connection = TypeVar("Connection", bound=sqlite3.Connection)
+
 _NEEDS_EXTENSION = ("no such collation", "no such module", "unknown function", "no such function")
 _USE_NEWER_SQLITE = "Use a Python with a newer SQLite, or pass --accept database-unchecked."
 _NO_ACTION = "Resume where the agent has that extension."
+_IMMUTABLE = "mode=ro&immutable=1"
 _DISK_ERRORS = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO}
 
 
@@ -24,15 +28,20 @@ def uri(file: Path, options: str) -> str:
 
 def connect_immutable(file: Path) -> sqlite3.Connection:
     """Open in immutable mode: SQLite takes no lock, ignores any WAL and creates no file."""
-    connection = _connect(file)
+    connection = _connect(file, _IMMUTABLE, sqlite3.Connection)
     with suppress(sqlite3.Error, UnicodeError):  # the caller's first query fails in the same way
         load_readable_schema(connection)
     return connection
 
 
-def _connect(file: Path) -> sqlite3.Connection:
+def connect_live(file: Path, kind: type[Connection]) -> Connection:
+    """Open beside the agent, with SQLite's locks. Only one thread at a time may use the result."""
+    return _connect(file, "mode=ro", kind)
+
+
+def _connect(file: Path, options: str, kind: type[Connection]) -> Connection:
     try:
-        connection = sqlite3.connect(uri(file, "mode=ro&immutable=1"), uri=True)
+        connection = kind(uri(file, options), timeout=2, uri=True, check_same_thread=False)
     except sqlite3.OperationalError:
         file.open("rb").close()  # raises the real cause, such as a limit on open files
         raise
@@ -70,31 +79,69 @@ def raise_if_disk_error(error: Exception, file: Path) -> None:
         raise OSError(number, str(error), str(file)) from error
 
 
-def examine(file: Path, path: str, *, deep: bool = False) -> DatabaseState:
+def examine(file: Path, path: str, *, deep: bool = False, check: bool = True) -> DatabaseState:
     """Check the database in `file`, whose name in the manifest is `path`."""
-    problem = _damage(file, path, deep)
+    header = DatabaseHeader.read(file)
+    size, length = file.stat().st_size, header.length
     try:
-        return describe(file).model_copy(update={"problem": problem})
+        with closing(_connect(file, _IMMUTABLE, sqlite3.Connection)) as connection:
+            check = check and size >= length
+            state = examine_connected(connection, header, file, path, deep=deep, check=check)
+    except sqlite3.Error as error:
+        raise_if_disk_error(error, file)
+        state = DatabaseState(problem=_problem(path, str(error)))
+    if size < length:  # SQLite pads a truncated last page with zeros, so its check may pass
+        cut = finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
+        return state.model_copy(update={"problem": cut})
+    return state
+
+
+def examine_connected(
+    connection: sqlite3.Connection,
+    header: DatabaseHeader,
+    file: Path,
+    path: str,
+    *,
+    deep: bool,
+    check: bool,
+) -> DatabaseState:
+    """Without `check`, only the schema and the first row of a table are read."""
+    problem = None
+    try:
+        if check:
+            problem = _check(connection, path, "integrity_check" if deep else "quick_check", header)
+        else:
+            load_readable_schema(connection)
+    except sqlite3.Error as error:
+        raise_if_disk_error(error, file)
+        problem = _problem(path, str(error))
+    except UnicodeError:
+        problem = _problem(path, "its schema is garbled")
+    try:
+        return _describe(connection, header).model_copy(update={"problem": problem})
     except (sqlite3.Error, UnicodeError) as error:
         return DatabaseState(problem=problem or _problem(path, str(error)))
 
 
 def describe(file: Path) -> DatabaseState:
-    header = DatabaseHeader.read(file)
     with closing(connect_immutable(file)) as connection:
-        tables = table_names(connection)
-        query = "SELECT name, seq FROM sqlite_sequence"
-        counters = connection.execute(query) if "sqlite_sequence" in tables else ()
-        return DatabaseState(
-            pages=header.pages,
-            schema_cookie=header.schema_cookie,
-            shrinks=header.shrinks,
-            sequences={str(name): seq for name, seq in counters if isinstance(seq, int)},
-            has_rows=any(
-                connection.execute(f"SELECT 1 FROM {quoted(table)} LIMIT 1").fetchone()
-                for table in tables
-            ),
-        )
+        return _describe(connection, DatabaseHeader.read(file))
+
+
+def _describe(connection: sqlite3.Connection, header: DatabaseHeader) -> DatabaseState:
+    tables = table_names(connection)
+    query = "SELECT name, seq FROM sqlite_sequence"
+    counters = connection.execute(query) if "sqlite_sequence" in tables else ()
+    return DatabaseState(
+        pages=header.pages,
+        schema_cookie=header.schema_cookie,
+        shrinks=header.shrinks,
+        sequences={str(name): seq for name, seq in counters if isinstance(seq, int)},
+        has_rows=any(
+            connection.execute(f"SELECT 1 FROM {quoted(table)} LIMIT 1").fetchone()
+            for table in tables
+        ),
+    )
 
 
 def rollback_reason(before: DatabaseState, after: DatabaseState) -> str | None:
@@ -109,21 +156,6 @@ def rollback_reason(before: DatabaseState, after: DatabaseState) -> str | None:
     if same_schema and not after.shrinks and 0 < after.pages < before.pages:
         return f"it had grown to {before.pages} pages and is back at {after.pages}"
     return None
-
-
-def _damage(file: Path, path: str, deep: bool) -> Finding | None:
-    header = DatabaseHeader.read(file)
-    size, length = file.stat().st_size, header.length
-    if size < length:  # SQLite pads a truncated last page with zeros, so its check may pass
-        return finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
-    try:
-        with closing(_connect(file)) as connection:
-            return _check(connection, path, "integrity_check" if deep else "quick_check", header)
-    except sqlite3.Error as error:
-        raise_if_disk_error(error, file)
-        return _problem(path, str(error))
-    except UnicodeError:
-        return _problem(path, "its schema is garbled")
 
 
 def _check(

@@ -21,12 +21,14 @@ class Original(NamedTuple):
     file: Path
     file_stat: FileStat
     live: bool  # another process held a lock on it
+    holder: int | None  # that process, if it stayed for long enough to be identified
 
 
 class DatabaseImage:
     """A taken database. Callers use only these methods, and never the file behind them."""
 
     wal_extent: WalExtent | None = None  # known only for a WAL that a crash left behind
+    holds_locks = False  # on the original, until `release`
 
     def __init__(self, original: Original, file: Path, index: WalIndex | None = None) -> None:
         self.original, self._file, self._index = original, file, index
@@ -38,9 +40,9 @@ class DatabaseImage:
     def connect(self) -> sqlite3.Connection:
         return connect_immutable(self._file)
 
-    def examine(self, *, deep: bool) -> DatabaseState:
-        """Runs on another thread, while the image is being hashed."""
-        state = examine(self._file, self.original.path, deep=deep)
+    def examine(self, *, deep: bool, check: bool = True) -> DatabaseState:
+        """Runs on another thread, while the image is hashed. `check`: run SQLite's own check."""
+        state = examine(self._file, self.original.path, deep=deep, check=check)
         problem = state.problem or missing_wal(self._file, self.original.path, self._index)
         return state.model_copy(update={"problem": problem})
 
@@ -60,6 +62,9 @@ class DatabaseImage:
         """False if the content may have changed since it was pinned: the capture must restart."""
         return True
 
+    def release(self) -> None:
+        """Drop any locks. From then on only `open` works, and its bytes may have changed."""
+
 
 class Copied(DatabaseImage):
     """A private copy, made by SQLite's backup API or byte for byte."""
@@ -68,8 +73,8 @@ class Copied(DatabaseImage):
 class Unconfirmed(Copied):
     """Copied under a writer's exclusive lock, with no journal to undo an unfinished transaction."""
 
-    def examine(self, *, deep: bool) -> DatabaseState:
-        state = super().examine(deep=deep)
+    def examine(self, *, deep: bool, check: bool = True) -> DatabaseState:
+        state = super().examine(deep=deep, check=check)
         message = "is locked by a writer that keeps no journal, so it may hold half a transaction"
         remedy = "Try again once that program has closed it, or pass --accept database-unchecked."
         doubt = finding("database-unchecked", message, self.original.path, remedy=remedy)
@@ -86,6 +91,24 @@ class InPlace(DatabaseImage):
         return stat_of(self._file) == self.original.file_stat
 
 
+class Guarded(InPlace):
+    """A closed WAL database under a read lock. A writer that comes and goes leaves it unchanged.
+
+    Its commits stay in the WAL, because the lock keeps it from checkpointing as it closes.
+    """
+
+    holds_locks = True
+
+    def __init__(self, original: Original, index: WalIndex | None, locked: int) -> None:
+        super().__init__(original, original.file, index)
+        self._locked: int | None = os.dup(locked)  # shares the lock
+
+    def release(self) -> None:
+        if self._locked is not None:
+            os.close(self._locked)
+            self._locked = None
+
+
 class Recovered(DatabaseImage):
     """A private copy to which its WAL or journal was applied. The recovery examined it."""
 
@@ -95,7 +118,7 @@ class Recovered(DatabaseImage):
         super().__init__(original, file)
         self._state, self.wal_extent = state, extent
 
-    def examine(self, *, deep: bool) -> DatabaseState:
+    def examine(self, *, deep: bool, check: bool = True) -> DatabaseState:
         return self._state
 
 

@@ -12,7 +12,7 @@ from manifests.sqlite import locks
 from manifests.sqlite.health import uri
 from manifests.sqlite.image import Unusable
 from manifests.sqlite.schema import load_readable_schema
-from manifests.sqlite.take import pin, take
+from manifests.sqlite.take import Leeway, pin, take
 from manifests.system.disk import opened
 from manifests.system.scratch import Scratch
 
@@ -29,10 +29,10 @@ def read_consistently(file: Path, read: Callable[[sqlite3.Connection], Answer]) 
                 connection.execute("BEGIN")
                 load_readable_schema(connection)
                 return read(connection)
-    must_copy = False
+    leeway = Leeway()
     while True:
         with Scratch() as scratch:
-            image = take(pin(file.name, file, scratch, lambda: None, copy=must_copy), deep=False)
+            image = take(pin(file.name, file, scratch, lambda: None, leeway=leeway), deep=False)
             if isinstance(image, Unusable):
                 problems = list(filter(None, [image.state.problem]))
                 raise NotResumableError(f"{file} cannot be read", "", problems)
@@ -45,4 +45,4 @@ def read_consistently(file: Path, read: Callable[[sqlite3.Connection], Answer]) 
             else:
                 if image.is_still_valid():
                     return answer
-        must_copy = True  # a copy stays valid, so this loop ends
+        leeway = Leeway(unlocked=False)  # a copy stays valid, so this loop ends

@@ -16,9 +16,13 @@ _ANY = (2**30, 512)
 _WRITE_INTENT = (2**30, 2)
 _SHM_OPEN = (128, 1)
 _SHM_WRITE = (120, 1)
+_SHM_CHECKPOINT = (121, 1)
+_SHM_READ_MARK_0 = (123, 1)
+_SHM_READ_MARKS = (123, 5)
 
 # An open file description lock survives when other descriptors are closed. macOS lacks them.
 _SET = getattr(fcntl, "F_OFD_SETLK", fcntl.F_SETLK)
+CAN_HOLD = _SET != fcntl.F_SETLK
 
 
 def _lock_call(descriptor: int, call: int, kind: int, span: tuple[int, int]) -> tuple[int, int]:
@@ -77,6 +81,31 @@ def take_read_lock(descriptor: int) -> bool:
 
 def release_read_lock(descriptor: int) -> None:
     _lock_call(descriptor, _SET, fcntl.F_UNLCK, _SHARED)
+
+
+def hold_checkpoints(shm: int) -> bool:
+    """Keep the `-shm` file in use, and every checkpoint from writing. False while one is."""
+    try:
+        _lock_call(shm, _SET, fcntl.F_RDLCK, _SHM_OPEN)
+        _lock_call(shm, _SET, fcntl.F_RDLCK, _SHM_READ_MARK_0)
+    except OSError:
+        return False
+    return True
+
+
+def release_read_marks(shm: int) -> None:
+    """Those of this process's SQLite too, whose connections may be busy on other threads."""
+    for call in (_SET, fcntl.F_SETLK):
+        _lock_call(shm, call, fcntl.F_UNLCK, _SHM_READ_MARKS)
+
+
+def release_wal(shm: int) -> None:
+    for span in (_SHM_READ_MARK_0, _SHM_OPEN):
+        _lock_call(shm, _SET, fcntl.F_UNLCK, span)
+
+
+def is_checkpointing(shm: int) -> bool:
+    return _lock_call(shm, fcntl.F_GETLK, fcntl.F_RDLCK, _SHM_CHECKPOINT)[0] != fcntl.F_UNLCK
 
 
 def is_exclusive(descriptor: int) -> bool:

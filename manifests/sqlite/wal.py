@@ -1,4 +1,4 @@
-"""Evidence that a write-ahead log lost commits. SQLite itself discards them silently."""
+"""Where a write-ahead log has its commits, and evidence that it lost some, which SQLite hides."""
 
 import os
 import struct
@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manifests.sqlite.header import read_head
+from manifests.system.files import read_fully
 
 WAL_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 _WAL_HEADER, _FRAME_HEADER, _INDEX_HEADER = 32, 24, 48
 _INDEX_VERSION = 3007000
+_INDEX_SIZE = 2 * _INDEX_HEADER + 4
+
+
+class MismatchError(Exception):
+    """A WAL does not hold the commits that its `-shm` file describes."""
 
 
 class WalIndex(NamedTuple):
@@ -19,19 +25,61 @@ class WalIndex(NamedTuple):
     pages: int
     salt: bytes
     checkpointed: int
+    checksum: tuple[int, int]  # of the last frame
 
 
 def read_index(database: Path) -> WalIndex | None:
     try:
-        head = read_head(f"{database}-shm", size := 2 * _INDEX_HEADER + 4)
+        return _parse_index(read_head(f"{database}-shm", _INDEX_SIZE))
     except OSError:
         return None
+
+
+def read_open_index(shm: int) -> WalIndex | None:
+    return _parse_index(os.pread(shm, _INDEX_SIZE, 0))
+
+
+def _parse_index(head: bytes) -> WalIndex | None:
     # The header is stored twice. The copies differ while SQLite is rewriting it.
     first, second = head[:_INDEX_HEADER], head[_INDEX_HEADER : 2 * _INDEX_HEADER]
-    if len(head) < size or first != second or struct.unpack_from("=I", head)[0] != _INDEX_VERSION:
+    if len(head) < _INDEX_SIZE or first != second:
         return None
-    frames, pages = struct.unpack_from("=II", head, 16)
-    return WalIndex(frames, pages, head[32:40], struct.unpack_from("=I", head, 96)[0])
+    version, frames, pages, *checksum, salt = struct.unpack_from("=I12x4I8s", head)
+    (checkpointed,) = struct.unpack_from("=I", head, 2 * _INDEX_HEADER)
+    index = WalIndex(frames, pages, salt, checkpointed, (checksum[0], checksum[1]))
+    return index if version == _INDEX_VERSION else None
+
+
+def page_offsets(wal: int, index: WalIndex, page_size: int) -> dict[int, int]:
+    """By page number, where the WAL has the newest version of a page that is not checkpointed."""
+    offsets, step = {}, _FRAME_HEADER + page_size
+    end = _WAL_HEADER + index.frames * step
+    for offset in range(_WAL_HEADER + index.checkpointed * step, end, step):
+        head = os.pread(wal, 16, offset)
+        if head[8:] != index.salt:
+            raise MismatchError
+        offsets[int.from_bytes(head[:4])] = offset + _FRAME_HEADER
+    if offsets:
+        last = struct.pack(">I8s2I", index.pages, index.salt, *index.checksum)
+        if os.pread(wal, len(last), end - step + 4) != last or os.fstat(wal).st_size < end:
+            raise MismatchError
+    return offsets
+
+
+def is_intact(wal: int, index: WalIndex) -> bool:
+    """Whether the checksums hold up to the last commit that `index` knows. Slow in Python."""
+    head = read_fully(wal, _WAL_HEADER, 0)
+    if not _is_valid_header(head) or head[16:24] != index.salt:
+        return False
+    step = _FRAME_HEADER + int.from_bytes(head[8:12])
+    checksum = _checksum(head, head[:24], (0, 0))
+    for offset in range(_WAL_HEADER, _WAL_HEADER + index.frames * step, step):
+        if len(frame := read_fully(wal, step, offset)) < step or step % 8:
+            return False
+        checksum = _checksum(head, frame[:8] + frame[_FRAME_HEADER:], checksum)
+        if frame[8:_FRAME_HEADER] != index.salt + struct.pack(">2I", *checksum):
+            return False
+    return checksum == index.checksum
 
 
 class WalExtent(NamedTuple):
@@ -65,11 +113,15 @@ def survey(wal: Path) -> WalSurvey:
 def _is_valid_header(head: bytes) -> bool:
     if len(head) < _WAL_HEADER or head[:4] not in WAL_MAGIC:
         return False
-    words, first, second = struct.unpack_from(">6I" if head[3] & 1 else "<6I", head), 0, 0
-    for even, odd in zip(words[::2], words[1::2], strict=True):
-        first = (first + even + second) % 2**32
-        second = (second + odd + first) % 2**32
-    return (first, second) == struct.unpack_from(">II", head, 24)
+    return _checksum(head, head[:24], (0, 0)) == struct.unpack_from(">II", head, 24)
+
+
+def _checksum(wal_header: bytes, data: bytes, before: tuple[int, int]) -> tuple[int, int]:
+    first, second = before
+    for even, odd in struct.iter_unpack(">2I" if wal_header[3] & 1 else "<2I", data):
+        first = (first + even + second) & 0xFFFFFFFF
+        second = (second + odd + first) & 0xFFFFFFFF
+    return first, second
 
 
 def loss(wal: WalSurvey, index: WalIndex | None, recovered_frames: int) -> str | None:

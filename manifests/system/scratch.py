@@ -3,6 +3,7 @@
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
@@ -36,6 +37,10 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def on_exit(self, release: Callable[[], None]) -> None:
+        """For what stands in for a copy, and must last just as long."""
+        self._cleanup.callback(release)
 
     def new_file(self, size: int = 0) -> Path:
         """A name for a file of up to `size` bytes. Raises rather than let it fill a disk."""

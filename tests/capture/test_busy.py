@@ -21,7 +21,7 @@ CREATE TABLE checkpoints (thread_id, checkpoint_ns, checkpoint_id, parent_checkp
                           checkpoint, metadata);
 CREATE TABLE writes (thread_id, checkpoint_ns, checkpoint_id, task_id, idx, channel, type, value);
 """
-COPY = {"copy": True}  # or an idle database would be read in place
+COPY = {"leeway": take.Leeway(unlocked=False)}  # or an idle database would be read in place
 SERVE = """
 import sqlite3, sys
 database = sqlite3.connect(sys.argv[1], isolation_level=None, timeout=0)

@@ -12,7 +12,7 @@ import pytest
 from manifests.contract.view import RunView
 from manifests.model.manifest import Entry
 from manifests.sqlite.image import Copied, DatabaseImage, InPlace, Recovered, Unusable
-from manifests.sqlite.take import pin, take
+from manifests.sqlite.take import Leeway, pin, take
 from manifests.system.scan import stat_of
 from manifests.system.scratch import Scratch
 from tests.support.runs import crash_after, execute, flip_bit
@@ -32,9 +32,12 @@ def database(tmp_path):
 @pytest.fixture
 def taken(database, tmp_path):
     with Scratch(tmp_path) as scratch:
-        yield lambda copy=False: take(
-            pin("session.db", database, scratch, lambda: None, copy=copy), deep=False
-        )
+
+        def take_with(**leeway):
+            pinned = pin("session.db", database, scratch, lambda: None, leeway=Leeway(**leeway))
+            return take(pinned, deep=False)
+
+        yield take_with
 
 
 def rows(image):
@@ -51,7 +54,7 @@ def test_an_idle_database_is_read_in_place_until_it_changes(database, taken):
 
 
 def test_a_copy_outlasts_a_change(database, taken):
-    image = taken(copy=True)
+    image = taken(unlocked=False)
     execute(database, INSERT)
     assert (type(image), rows(image), image.is_cacheable()) == (Copied, 1, False)
     assert image.is_still_valid()
