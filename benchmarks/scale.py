@@ -10,6 +10,7 @@ from contextlib import closing
 import runsync
 from benchmarks.busy_writer import busy_writer
 from benchmarks.checkpoints import checkpoint_history
+from benchmarks.homes import homes
 from benchmarks.rig import HERE, RUNSYNC, program, workloads
 from benchmarks.sessions import sessions
 from benchmarks.transfers import medians
@@ -204,5 +205,6 @@ MEASUREMENTS = {
         many_files,
         large_database,
         sessions,
+        homes,
     )
 }

@@ -59,11 +59,15 @@ def check(run: Run) -> CheckResult:
 
 
 def write_manifest(run: Run, *, dry_run: bool) -> ManifestResult:
+    from manifests.directory.reading_cache import ReadingCache  # `check` starts faster without it
+
     state, writing = run.state, not (dry_run or run.is_empty())
     with state.locked(run.meter, writing=writing):
         run.refuse_unfinished_pull()
         parent = state.folder if writing else None
-        with capture(run, CaptureRequest(cache=state.stat_cache(), scratch_parent=parent)) as found:
+        readings = ReadingCache(state, writing=writing)
+        request = CaptureRequest(cache=state.stat_cache(), readings=readings, scratch_parent=parent)
+        with capture(run, request) as found:
             if writing:
                 state.adopt(state.keep(found.manifest), found.manifest, found.cache)
                 run.remember_choices()

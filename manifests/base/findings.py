@@ -97,10 +97,12 @@ def with_verdicts(sessions: Iterable[Session], findings: Sequence[Finding]) -> l
     for found in findings:
         own.setdefault(found.session, []).append(found)
     shared = own.get(None, [])
-    return [
-        session.model_copy(update={"verdict": verdict_of([*shared, *own.get(session.id, [])])})
-        for session in sessions
-    ]
+    usual, judged = verdict_of(shared), []
+    for session in sessions:
+        verdict = verdict_of([*shared, *own[session.id]]) if session.id in own else usual
+        is_right = session.verdict == verdict
+        judged.append(session if is_right else session.model_copy(update={"verdict": verdict}))
+    return judged
 
 
 def select_session(sessions: Sequence[Session], wanted: str | None) -> Session | None:

@@ -80,12 +80,15 @@ def _shell_word(word: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Drop logins and tokens from the URLs in `text`."""
-    return _URL_SECRET.sub(r"\1***", _URL_LOGIN.sub("", text))
+    if "@" in text:
+        text = _URL_LOGIN.sub("", text)
+    return _URL_SECRET.sub(r"\1***", text) if "=" in text else text
 
 
 def as_fact(text: str, limit: int = 300) -> str:
     """An agent's text without secrets or invalid Unicode, cut short enough to store and show."""
-    return _SURROGATE.sub("\ufffd", without_secrets(text))[:limit]
+    text = without_secrets(text)[:limit]
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -39,6 +39,7 @@ from manifests.capture.nested import (
 from manifests.capture.owners import WithOwners
 from manifests.capture.reading import Reader, Sink
 from manifests.contract.agent import Agent, Attachment, Inspection
+from manifests.contract.readings import Readings
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
@@ -65,6 +66,7 @@ class CaptureRequest:
     mid_run: bool = False  # neither the first checkpoint of a `run` nor its last
     sink: Sink | None = None
     cache: StatCache = field(default_factory=StatCache)
+    readings: Readings = field(default_factory=Readings)
     scratch_parent: Path | None = None
     baseline: Manifest | None = None  # for a directory that has none of its own
     wanted: Container[str] = ()  # taken even if excluded or a login
@@ -107,6 +109,7 @@ def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
                     moving = str(moved)
                 else:
                     if not _should_retry(captured, request, attempts):
+                        request.readings.save()
                         yield captured
                         return
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** min(number, 5))
@@ -180,6 +183,7 @@ def _attempt(
         if reader:
             reader.finish()
         view.entries = {p: collector.entries[p] for p in listing.stats if p in collector.entries}
+        view.readings = request.readings
         view.change_seen = collector.change_seen or attempts.number > 1
 
         header, inner = _judge(run, request, view, agent, nested, listing.findings, excludes)

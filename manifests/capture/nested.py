@@ -144,6 +144,7 @@ def views(view: RunView, nested: Nested) -> Iterator[tuple[str, Agent, RunView]]
             lock_holders=[each._replace(path=p) for p, each in holders[folder].items()],
             change_seen=view.change_seen,
             images=images[folder],
+            readings=view.readings,
         )
         yield from ((folder, agent, own_view) for agent in agents)
 

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from blake3 import blake3
 
+from manifests.contract.readings import Readings
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import split_root, without_litter
 from manifests.sqlite.health import connect_immutable
@@ -27,6 +28,10 @@ _QUERY_SECONDS = 300  # a pulled database can define a view whose query never en
 
 class FileMovedError(Exception):
     """A file changed after it was captured, so the capture must start again."""
+
+
+class OtherStartError(Exception):
+    """A file does not begin with the bytes that an earlier version of it had."""
 
 
 class TooLargeError(Exception):
@@ -51,6 +56,7 @@ class RunView:
     change_seen: bool = False
     on_disk: bool = True  # False for a snapshot that is not in `directory`
     images: dict[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
+    readings: Readings = field(default_factory=Readings)
     _writers: list[Writer] | None = None
     _connections: dict[str, sqlite3.Connection] = field(default_factory=dict)
 
@@ -90,13 +96,18 @@ class RunView:
 
     def files(self, pattern: str) -> list[str]:
         """The files whose whole path matches a regular expression."""
-        matches = re.compile(pattern, re.DOTALL).fullmatch
-        return [path for path, entry in self.entries.items() if entry.has_bytes and matches(path)]
+        matching = filter(re.compile(pattern, re.DOTALL).fullmatch, self.entries)
+        return [path for path in matching if self.entries[path].has_bytes]
 
     def location(self, path: str) -> Path:
         """Where `path` is, or will be, on this machine."""
         root, below = split_root(path)
         return (self.roots[root] if root else self.directory) / below
+
+    def folder_name(self, path: str) -> str:
+        """The name of the folder that a file is in, or will be in."""
+        folder = path.rpartition("/")[0].rpartition("/")[2]
+        return folder or self.location(path).parent.name
 
     def inside(self, recorded: str) -> str | None:
         """An absolute path that the agent recorded, relative to the run; None if it is outside."""
@@ -106,9 +117,12 @@ class RunView:
             return relative_to(os.path.realpath(path), str(self.directory))
         return found
 
-    def lines(self, path: str) -> Iterator[bytes]:
-        """Read these to the end, because only then is the hash checked for a change."""
-        for line in self._read(path, whole_lines=True):
+    def lines(self, path: str, *, after: tuple[int, str] = (0, "")) -> Iterator[bytes]:
+        """Read these to the end, because only then is the hash checked for a change.
+
+        `after` is the size and hash of a start to skip. Raises OtherStartError if it is not there.
+        """
+        for line in self._read(path, whole_lines=True, after=after):
             if len(line) > MAX_DOCUMENT_SIZE:
                 raise TooLargeError(f"a line of {path} is over {MAX_DOCUMENT_SIZE:,} bytes")
             yield line
@@ -164,13 +178,21 @@ class RunView:
             if (database := self.database(path)) is not None and has_tables(database):
                 yield path, database
 
-    def _read(self, path: str, *, whole_lines: bool) -> Iterator[bytes]:
-        entry, hasher = self.entries[path], blake3()
+    def _read(
+        self, path: str, *, whole_lines: bool, after: tuple[int, str] = (0, "")
+    ) -> Iterator[bytes]:
+        entry, hasher, (skipped, digest) = self.entries[path], blake3(), after
         with self.open(path) as file:
+            left = min(skipped, entry.size)
+            while left and (data := file.read(min(left, 2**20))):
+                left -= len(data)
+                hasher.update(data)
+            if skipped and hasher.hexdigest() != digest:
+                raise OtherStartError(path)
             take, most = (
                 (file.readline, MAX_DOCUMENT_SIZE + 1) if whole_lines else (file.read, 2**20)
             )
-            left = entry.size
+            left = entry.size - skipped
             while left and (data := take(min(left, most))):
                 left -= len(data)
                 hasher.update(data)

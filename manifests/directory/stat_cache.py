@@ -43,5 +43,6 @@ class StatCache:
     def from_bytes(cls, data: bytes, manifest: Manifest) -> "StatCache":
         if len(data) != 8 * len(manifest.entries):
             return cls()
-        keys = dict(zip(manifest.entries, array("q", data), strict=True))
+        pairs = zip(manifest.entries, array("q", data), strict=True)
+        keys = {path: key for path, key in pairs if key}
         return cls(manifest.entries, keys, manifest.header.databases)

@@ -196,6 +196,11 @@ class State:
                 return (self.folder / _LOCAL / name).read_bytes()
         return b""
 
+    def identity(self) -> str:
+        """Text that no copy of this `.runsync/` shares."""
+        here = self._here()
+        return f"{here.stamp} {here.directory}"
+
     def local_file(self, name: str) -> Path:
         """Where to write a cache."""
         if not self.settings.host:

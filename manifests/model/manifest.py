@@ -95,6 +95,11 @@ class Manifest:
     header: Header
     entries: dict[str, Entry]
 
+    def equals_but_for_its_date(self, other: "Manifest") -> bool:
+        redated = self.header.model_copy(update={"created": other.header.created})
+        has_same_entries = list(self.entries.values()) == list(other.entries.values())
+        return has_same_entries and redated == other.header
+
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.entries.values())

@@ -24,6 +24,9 @@ _COPY_MARK = re.compile(
     r"|(?:[._ -]| - )(?:bak|backup|old|orig|copy|save)\d*)+(?=\.|\Z)",
     re.IGNORECASE,
 )
+# A marked name matches one of these in lower case. Few do, and the search is many times quicker.
+_COPY_HINT = re.compile(r"~|\(|conflict|ba[ck]|old|orig|copy|save")
+_NUMBER_HINT = re.compile(r"[._ -]\d+(?:t\d+)?(?![^.])")
 _FORBIDDEN_PARTS = ("\0", "//", "/./", "/../", f"/{STATE_FOLDER}/")
 
 
@@ -65,6 +68,9 @@ def without_litter(by_path: dict[str, Value]) -> dict[str, Value]:
 
 def original_name(name: str) -> str:
     """The name of the file that a copy such as `auth.json.bak` or `auth (1).json` was made from."""
+    lowered = name.lower()
+    if name.isascii() and not (_COPY_HINT.search(lowered) or _NUMBER_HINT.search(lowered)):
+        return name
     return _COPY_MARK.sub("", name)
 
 

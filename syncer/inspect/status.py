@@ -8,6 +8,7 @@ from manifests.base.documents import Model, Text
 from manifests.base.errors import ExitCode
 from manifests.base.findings import Fact, Finding, Verdict, finding
 from manifests.capture.capture import CaptureRequest, capture
+from manifests.directory.reading_cache import ReadingCache
 from manifests.directory.run import Run
 from manifests.model.compare import Change, Difference, local_changes
 from manifests.model.manifest import Time
@@ -129,7 +130,9 @@ def status(run: Run, remote: Remote | None) -> StatusResult:
         ancestry = find_ancestry(state.ledger, repository) if repository else Ancestry("unrelated")
         position = ancestry.position
         before = state.kept_manifest(position.manifest) if position else state.intact_manifest()
-        with capture(run, CaptureRequest(cache=state.stat_cache(), only_compared=True)) as captured:
+        readings = ReadingCache(state, writing=False)
+        request = CaptureRequest(cache=state.stat_cache(), readings=readings, only_compared=True)
+        with capture(run, request) as captured:
             now = captured.manifest
             live = captured.agent.is_live(captured.view)
         relation = relate(head, ancestry, changed=has_changed(head, ancestry, before, now))

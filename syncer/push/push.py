@@ -7,6 +7,7 @@ from manifests.base.errors import NotResumableError, UnavailableError
 from manifests.base.findings import finding
 from manifests.base.workers import Pool
 from manifests.capture.capture import Captured, CaptureRequest, capture
+from manifests.directory.reading_cache import ReadingCache
 from manifests.directory.run import Run
 from manifests.directory.state import Position
 from manifests.judge.rules import filesystem_warnings
@@ -71,6 +72,7 @@ def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
                 capture_request = CaptureRequest(
                     sink=upload.sink,
                     cache=stat_cache,
+                    readings=ReadingCache(state, writing=not request.dry_run),
                     mid_run=request.mid_run,
                     scratch_parent=None if request.dry_run else state.folder,
                     baseline=_borrow_baseline(upload) if request.force else None,
@@ -140,8 +142,11 @@ def _act(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retr
 def _stay_at(position: Position, run: Run, repository: Repository, captured: Captured) -> None:
     """With nothing to commit, write the directory's state only if it is out of date."""
     is_recorded = run.state.ledger.positions.get(repository.url) == position
-    if not is_recorded or captured.cache.keys != run.state.stat_cache().keys:
-        record_position(run, repository, captured, position, run.state.keep(captured.manifest))
+    last, now = run.state.intact_manifest(), captured.manifest
+    # Keeping the earlier one spares later pushes the reading of two.
+    manifest = last if last and last.equals_but_for_its_date(now) else now
+    if manifest is now or not is_recorded or captured.cache.keys != run.state.stat_cache().keys:
+        record_position(run, repository, captured, position, run.state.keep(manifest))
     run.remember_choices()
 
 

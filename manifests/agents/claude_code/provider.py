@@ -5,6 +5,8 @@ import re
 import struct
 import unicodedata
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from manifests.agents.claude_code.detect import FILE_NAME, HOME, MIRROR
@@ -17,10 +19,10 @@ from manifests.agents.kit.transcripts import (
     Transcript,
     as_title,
     branch_of,
+    count_line,
     first_text,
     is_chain_broken,
     parent_of,
-    read_entries,
 )
 from manifests.contract.view import RunView, parse_json
 
@@ -68,46 +70,68 @@ class _Claude(Provider):
         return len(folder_name) > _LONGEST_FOLDER
 
     def read(self, view: RunView, path: str) -> Transcript:
-        transcript, parents = Transcript(path), dict[str, str | None]()
-        turns: dict[str, Turn] = {}
-        titles: dict[str, str] = {}
-        leaf, kept_by_compaction, has_other_messages = None, [], False
-        for line, entry in read_entries(view, transcript, has_header=False):
-            kind, uuid = entry.get("type"), as_text(entry.get("uuid"))
-            has_other_messages |= kind not in TURNS and "role" in as_dict(entry.get("message"))
-            if not uuid:
-                if kind in TURNS:
-                    transcript.reject(line)
-                titles |= {key: text for key in TITLES if (text := as_text(entry.get(key)))}
-                continue
-            parents[uuid] = parent_of(entry, "parentUuid", is_first=not parents)
-            transcript.saw_cwd(entry.get("cwd"))
-            transcript.version = as_text(entry.get("version")) or transcript.version
-            if kind in TURNS and not entry.get("isSidechain"):
-                transcript.roles.add(kind)
-                transcript.title = transcript.title or as_title(_prompt_in(entry))
-                leaf, turns[uuid] = uuid, turn_of(line, entry)
-            elif entry.get("subtype") == "compact_boundary":
-                kept_by_compaction += _first_kept(as_dict(entry.get("compactMetadata")))
+        transcript = view.readings.of_lines(view, path, _Reader)
+        is_mirror = matches(MIRROR, view.folder_name(path))
+        return replace(transcript, is_set_aside=True) if is_mirror else transcript
+
+
+CLAUDE = _Claude()
+
+
+@dataclass
+class _Reader:
+    path: str
+    transcript: Transcript = field(init=False)
+    line: int = 0
+    parents: dict[str, str | None] = field(default_factory=dict)
+    turns: dict[str, Turn] = field(default_factory=dict)
+    titles: dict[str, str] = field(default_factory=dict)
+    leaf: str | None = None
+    kept_by_compaction: list[str] = field(default_factory=list)
+    has_other_messages: bool = False
+
+    def __post_init__(self) -> None:
+        self.transcript = Transcript(self.path)
+
+    def add(self, line: bytes) -> None:
+        self.line += 1
+        transcript = self.transcript
+        if (entry := count_line(transcript, self.line, line, has_header=False)) is None:
+            return
+        kind, uuid = entry.get("type"), as_text(entry.get("uuid"))
+        self.has_other_messages |= kind not in TURNS and "role" in as_dict(entry.get("message"))
+        if not uuid:
+            if kind in TURNS:
+                transcript.reject(self.line)
+            self.titles |= {key: text for key in TITLES if (text := as_text(entry.get(key)))}
+            return
+        self.parents[uuid] = parent_of(entry, "parentUuid", is_first=not self.parents)
+        transcript.saw_cwd(entry.get("cwd"))
+        transcript.version = as_text(entry.get("version")) or transcript.version
+        if kind in TURNS and not entry.get("isSidechain"):
+            transcript.roles.add(kind)
+            transcript.title = transcript.title or as_title(_prompt_in(entry))
+            self.leaf, self.turns[uuid] = uuid, turn_of(self.line, entry)
+        elif entry.get("subtype") == "compact_boundary":
+            self.kept_by_compaction += _first_kept(as_dict(entry.get("compactMetadata")))
+
+    def finish(self) -> Transcript:
+        transcript, parents, turns, titles = self.transcript, self.parents, self.turns, self.titles
         transcript.title = next(
             (as_title(titles[k]) for k in TITLES if k in titles), transcript.title
         )
         # Claude Code links the entries that a compaction kept to the summary, not to their parents.
-        parents.update({uuid: None for uuid in kept_by_compaction if uuid in parents})
-        transcript.is_chain_broken = is_chain_broken(parents, leaf)
-        transcript.is_format_unknown = has_other_messages and not turns
-        transcript.is_set_aside = matches(MIRROR, view.location(path).parent.name)
-        if has_other_messages and turns:
+        parents.update({uuid: None for uuid in self.kept_by_compaction if uuid in parents})
+        transcript.is_chain_broken = is_chain_broken(parents, self.leaf)
+        transcript.is_format_unknown = self.has_other_messages and not turns
+        if self.has_other_messages and turns:
             message = "has messages of a type that runsync does not know"
             transcript.remarks.append(("schema-newer", message))
         if turns and not transcript.is_chain_broken:
-            transcript.remarks += refusals(turns, branch_of(parents, leaf))
+            transcript.remarks += refusals(turns, branch_of(parents, self.leaf))
             if not transcript.last_garbled_line:  # a kill tore a line, and the session went on
                 transcript.excuse_bad_lines()
         return transcript
-
-
-CLAUDE = _Claude()
 
 
 def running_session(note: bytes) -> Running:
@@ -132,6 +156,7 @@ def _first_kept(compaction: dict[str, Any]) -> list[str]:
     return [as_text(uuid) for uuid in (head, *(listed[:1] if isinstance(listed, list) else ()))]
 
 
+@lru_cache(maxsize=1024)  # thousands of sessions share a few projects
 def _folder_names(cwd: str) -> list[str]:
     """Every name that the folder may have, starting with the one that the CLI would choose.
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from manifests.agents.claude_code import expiry as claude_expiry
@@ -78,9 +79,12 @@ class ClaudeCode(ProjectFolders):
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
         findings = super().compare(view, now, before)
+        subagents = {mark: n for mark, n in before.header.marks.items() if "/" in mark}
+        if all(now.marks.get(mark, -1) >= reached for mark, reached in subagents.items()):
+            return findings
         located = self.locate(view)
         listed = {session.id for session in now.sessions} & located.keys()
-        for mark, reached in before.header.marks.items():
+        for mark, reached in subagents.items():
             session, _, name = mark.partition("/")
             # A missing sub-agent keeps a mark of 0, so its loss is reported until it is restored.
             if name and session in listed and now.marks.setdefault(mark, 0) < reached:
@@ -130,7 +134,7 @@ def read_subagents(
 ) -> Iterator[tuple[str, str, Transcript]]:
     """Each sub-agent's session id, its path in the session's folder, and its transcript."""
     for path, entry in view.entries.items():
-        if entry.has_bytes and (found := _SUBAGENT.search(path)) and found[1] in sessions:
-            transcript = CLAUDE.read(view, path)
-            transcript.is_chain_broken = False  # its first parent may be in the main transcript
-            yield found[1], found[2], transcript
+        found = _SUBAGENT.search(path) if "/subagents/" in path else None
+        if found and entry.has_bytes and found[1] in sessions:
+            # Its first parent may be in the main transcript.
+            yield found[1], found[2], replace(CLAUDE.read(view, path), is_chain_broken=False)

@@ -1,6 +1,7 @@
 """Detect Codex's home, or a folder of its rollouts."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from pathlib import Path
 
 from manifests.agents.kit.detection import (
@@ -30,6 +31,7 @@ def is_codex(directory: Path, paths: Collection[str]) -> bool:
     return is_session_folder(list(filter(is_codex_rollout, paths)), paths, FILE_NAME)
 
 
+@lru_cache(maxsize=2**15)  # the rules ask several times for each path
 def is_codex_rollout(path: str) -> bool:
     folder = r"(?:(?:archived_)?sessions/)?(?:\d+/){0,3}"
     return "rollout-" in path and matches(folder + FILE_NAME, path)

@@ -1,13 +1,14 @@
 """Read one rollout. Another may continue it from the middle, so faults are noted by position."""
 
-import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from manifests.agents.codex.detect import FILE_NAME
+from manifests.agents.kit.detection import compiled
 from manifests.agents.kit.json_values import as_dict, as_path, as_text
 from manifests.agents.kit.transcripts import TURNS, Transcript, as_title, first_text, parse_entry
 from manifests.contract.view import MAX_DOCUMENT_SIZE, RunView, TooLargeError
@@ -31,10 +32,11 @@ class Name(NamedTuple):
     thread: str
     segment: str  # "" for a thread's first file
 
-    @classmethod
-    def of(cls, path: str) -> "Name":
-        found = re.fullmatch(FILE_NAME, path.rpartition("/")[2])
-        return cls(found["id"], found["segment"] or "") if found else cls("", "")
+    @staticmethod
+    @lru_cache(maxsize=2**15)  # the rules ask many times for each rollout
+    def of(path: str) -> "Name":
+        found = compiled(FILE_NAME).fullmatch(path.rpartition("/")[2])
+        return Name(found["id"], found["segment"] or "") if found else Name("", "")
 
     @property
     def key(self) -> str:
@@ -85,23 +87,32 @@ class Rollout(Transcript):
 
 
 def read_rollout(view: RunView, path: str) -> Rollout:
-    reader = _Reader(Rollout(path, id="", is_set_aside=path.startswith(f"{ARCHIVE}/")))
-    is_compressed = path.endswith(".zst")
-    lines = decompressed_lines(view.blocks(path), path) if is_compressed else view.lines(path)
+    if path.endswith(".zst"):
+        return view.readings.of_file(view, path, _read_compressed)
+    return view.readings.of_lines(view, path, _Reader)
+
+
+def _read_compressed(view: RunView, path: str) -> Rollout:
+    reader = _Reader(path)
     try:
-        for line in lines:
+        for line in decompressed_lines(view.blocks(path), path):
             reader.add(line)
     except CompressionError:
         reader.rollout.faults.append(Fault(0, "history-damaged", "cannot be decompressed"))
     return reader.finish()
 
 
+@dataclass
 class _Reader:
-    def __init__(self, rollout: Rollout) -> None:
-        self.rollout = rollout
-        self._number = self._offset = 0  # of the current line
-        self._unreadable: tuple[int, int] | None = None  # the first such line since the last entry
-        self._reasoning: tuple[int, int] | None = None  # one that no reply has followed yet
+    path: str
+    rollout: Rollout = field(init=False)
+    _number: int = 0  # of the current line
+    _offset: int = 0
+    _unreadable: tuple[int, int] | None = None  # the first such line since the last entry
+    _reasoning: tuple[int, int] | None = None  # one that no reply has followed yet
+
+    def __post_init__(self) -> None:
+        self.rollout = Rollout(self.path, id="", is_set_aside=self.path.startswith(f"{ARCHIVE}/"))
 
     def add(self, line: bytes) -> None:
         rollout = self.rollout

@@ -76,7 +76,8 @@ class Codex(ProviderHome):
             )
             for thread in {*located, *(rows or ())}
         ]
-        threads.sort(key=lambda thread: (_rank(view, thread), thread.id), reverse=True)
+        ranks = {thread.id: _rank(view, thread) for thread in threads}
+        threads.sort(key=lambda thread: (ranks[thread.id], thread.id), reverse=True)
         by_key: dict[str, Rollout] = {}
         for thread in threads:
             for path, rollout in thread.files.items():
@@ -88,7 +89,8 @@ class Codex(ProviderHome):
         has_names, sizes = view.has_file(codex_index.NAMES), _sizes(threads)
         names = codex_index.names_in(view.lines(codex_index.NAMES) if has_names else ())
         for thread in threads:
-            _describe(view, thread, names.get(thread.id, ""), sizes[thread.id], inspection)
+            name = names.get(thread.id, "")
+            _describe(thread, ranks[thread.id], name, sizes[thread.id], inspection)
         if threads and (newest := threads[0].head) and newest.version:
             inspection.facts["version"] = newest.version
         return inspection
@@ -166,11 +168,12 @@ def _sizes(threads: list[Thread]) -> Counter[str]:
 
 def _title(thread: Thread, name: str) -> str:
     row, first_to_last = thread.row, reversed(thread.files.values())
-    titles = (row and row.name, name, row and row.preview, *(each.title for each in first_to_last))
-    return as_title(next(filter(None, titles), ""))
+    if given := (row and row.name) or name or (row and row.preview):
+        return as_title(given)
+    return next((each.title for each in first_to_last if each.title), "").rstrip()
 
 
-def _describe(view: RunView, thread: Thread, name: str, size: int, inspection: Inspection) -> None:
+def _describe(thread: Thread, rank: Rank, name: str, size: int, inspection: Inspection) -> None:
     head, row = thread.head, thread.row
     cwd = (row.cwd if row else "") or (head.cwd if head else "")
     entries = {Name.of(path): 0 for path in thread.files}
@@ -185,7 +188,7 @@ def _describe(view: RunView, thread: Thread, name: str, size: int, inspection: I
             status=status or ("sub-agent" if head and head.parent is not None else ""),
             items=items,
             project=as_fact(cwd, MAX_PATH_LENGTH),
-            updated=as_time(_rank(view, thread)[1]),
+            updated=as_time(rank[1]),
             size=size if head else None,
         )
     )

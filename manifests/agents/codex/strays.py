@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from manifests.agents.codex.detect import is_codex_rollout
 from manifests.agents.codex.rollout import Name, Rollout, read_rollout
+from manifests.agents.kit.detection import matches
 from manifests.base.findings import Finding, finding
 from manifests.contract.view import RunView
 
@@ -12,7 +13,8 @@ _LOOSE = r"(?:\d+/){0,3}rollout-[^/]*"  # when the run is a folder of rollouts
 
 
 def stray_files(view: RunView) -> list[str]:
-    return [path for path in view.files(f"{_STORE}|{_LOOSE}") if not is_codex_rollout(path)]
+    others = (path for path in view.entries if not is_codex_rollout(path))
+    return [p for p in others if view.has_file(p) and matches(f"{_STORE}|{_LOOSE}", p)]
 
 
 def check_stray(view: RunView, path: str, rollouts: Mapping[str, Rollout]) -> Iterator[Finding]:

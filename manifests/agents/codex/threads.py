@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from manifests.agents.codex.databases import Position
 from manifests.agents.codex.index import Row, rollout_of
@@ -13,13 +14,13 @@ from manifests.base.text import as_fact, count
 _AT_END = 2**63
 
 
-@dataclass
+@dataclass(frozen=True)
 class Thread:
     id: str
     files: dict[str, Rollout]  # by path, with the newest segment first
     row: Row | None
 
-    @property
+    @cached_property
     def head(self) -> Rollout | None:
         """The file that Codex opens: the one in the index, or else the newest segment."""
         path = rollout_of(self.row, self.files) if self.row else next(iter(self.files), None)
@@ -28,6 +29,8 @@ class Thread:
 
 def newest_first(paths: list[str]) -> list[str]:
     """Segment ids sort by time. Among copies of one segment, Codex prefers one in `sessions/`."""
+    if len(paths) < 2:
+        return paths
     return sorted(
         paths,
         key=lambda p: (Name.of(p).segment, not p.startswith("archived"), not p.endswith(".zst")),
@@ -45,7 +48,8 @@ def check_lineage(thread: str, head: Rollout, by_key: Mapping[str, Rollout]) -> 
             return
         compaction = max((offset for offset in rollout.compactions if offset < end), default=0)
         faults = (fault for fault in rollout.faults if fault.offset < end)
-        yield from _report(thread, rollout, faults, _AT_END if is_compacted else compaction)
+        if rollout.faults:
+            yield from _report(thread, rollout, faults, _AT_END if is_compacted else compaction)
         is_compacted |= compaction > 0
         has_turns |= rollout.first_turn is not None and rollout.first_turn < end
         if (wanted := rollout.base) is None:

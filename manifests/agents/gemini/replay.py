@@ -7,7 +7,7 @@ Messages are not linked to each other. But Gemini CLI writes a stamp (a line tha
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from manifests.agents.kit.json_values import as_dict, as_text, dicts_in
@@ -46,15 +46,14 @@ class Replay:
     model: str = ""
     title: str = ""  # its summary, or else its first prompt
     records: int = 0  # the lines that hold or edit history, whose number never falls
-    messages: dict[str, Message] = field(default_factory=dict)
+    turns: int = 0  # the messages that the model is sent; the next three are about those
+    is_waiting: bool = False  # a tool call of the last one has no result
+    needs: tuple[str, ...] = ()
+    sub_agents: tuple[str, ...] = ()
     damage: str = ""
     is_torn: bool = False
     unknown_line: int = 0
     has_unknown_history: bool = False
-
-    @property
-    def turns(self) -> list[Message]:
-        return [message for message in self.messages.values() if message.role]
 
     @property
     def is_usable(self) -> bool:
@@ -63,31 +62,38 @@ class Replay:
 
 
 def replay(view: RunView, path: str) -> Replay:
-    reader = _Reader(Replay(path))
-    # Old releases wrote one JSON document, which is a header that also holds the messages.
-    is_document = path.endswith(".json")
-    for line in [view.read(path) + b"\n"] if is_document else view.lines(path):
-        reader.read(line)
-    reader.finish()
-    if is_document:  # It is rewritten in place, and a rewind shortens it.
-        reader.found.records = 0
-    return reader.found
+    if path.endswith(".json"):
+        return view.readings.of_file(view, path, _replay_document)
+    return view.readings.of_lines(view, path, _Reader)
 
 
+def _replay_document(view: RunView, path: str) -> Replay:
+    """Old releases wrote one JSON document, which is a header that also holds the messages."""
+    reader = _Reader(path)
+    reader.add(view.read(path) + b"\n")
+    return replace(reader.finish(), records=0)  # it is rewritten in place, and a rewind shortens it
+
+
+@dataclass
 class _Reader:
-    def __init__(self, found: Replay) -> None:
-        self.found = found
-        self._line = 0
-        self._seen: set[str] = set()
-        self._calls: set[str] = set()
-        self._last: Message | None = None  # the latest message that the model is sent
-        self._stamp = ""  # the time in the latest stamp
-        self._awaits_stamp = False
-        self._gap = 0  # the line of a stamp that follows no message or edit
-        self._unstamped: list[tuple[Message, str]] = []  # new messages, and how their text begins
-        self._before_unstamped: Message | None = None
+    path: str
+    found: Replay = field(init=False)
+    _line: int = 0
+    _messages: dict[str, Message] = field(default_factory=dict)
+    _seen: set[str] = field(default_factory=set)
+    _calls: set[str] = field(default_factory=set)
+    _last: Message | None = None  # the latest message that the model is sent
+    _stamp: str = ""  # the time in the latest stamp
+    _awaits_stamp: bool = False
+    _gap: int = 0  # the line of a stamp that follows no message or edit
+    # New messages, and how their text begins.
+    _unstamped: list[tuple[Message, str]] = field(default_factory=list)
+    _before_unstamped: Message | None = None
 
-    def read(self, line: bytes) -> None:
+    def __post_init__(self) -> None:
+        self.found = Replay(self.path)
+
+    def add(self, line: bytes) -> None:
         self._line += 1
         if (record := parse_entry(line, "strict")) is not None:
             self._apply(record)
@@ -98,10 +104,15 @@ class _Reader:
         else:
             self._reject(f"has an unreadable entry in line {self._line}")
 
-    def finish(self) -> None:
+    def finish(self) -> Replay:
         self._close_gap(USER)
         if not self.found.id:
             self.found.damage = "does not begin with a session header"
+        turns = [message for message in self._messages.values() if message.role]
+        self.found.turns, self.found.is_waiting = len(turns), bool(turns) and turns[-1].is_waiting
+        self.found.needs = tuple(sorted({name for turn in turns for name in turn.needs}))
+        self.found.sub_agents = tuple(sorted({key for turn in turns for key in turn.sub_agents}))
+        return self.found
 
     def _apply(self, record: dict[str, Any]) -> None:
         if "$rewindTo" in record:
@@ -132,7 +143,7 @@ class _Reader:
             self._end_batch(removes=False)
             self._stamp, self._awaits_stamp = time, False
         elif isinstance(fields.get("messages"), list):
-            self.found.messages.clear()
+            self._messages.clear()
             self._last, self._gap = None, 0
             for message in dicts_in(fields["messages"]):
                 self._add(message)
@@ -153,7 +164,7 @@ class _Reader:
             self._unstamped.append((message, text[:200]))
         self._pair_tool_calls(record, parts)
         self._seen.add(key)
-        self.found.messages[key] = message
+        self._messages[key] = message
         self.found.model = as_text(record.get("model")) or self.found.model
         if message.role:
             self._last = message
@@ -195,7 +206,7 @@ class _Reader:
             self._reject(f"has lost part of the compression that ends in line {self._line}")
 
     def _rewind(self, key: str) -> None:
-        messages = self.found.messages
+        messages = self._messages
         if key not in messages:
             self._reject(f"rewinds to a lost message in line {self._line}, which drops them all")
             return
@@ -204,7 +215,7 @@ class _Reader:
         self._after_edit()
 
     def _patch(self, patch: dict[str, Any]) -> None:
-        messages, removed = self.found.messages, _texts(patch.get("removeIds"))
+        messages, removed = self._messages, _texts(patch.get("removeIds"))
         self._end_batch(removes=bool(removed))
         order = _texts(patch.get("orderIds"))
         if not self._seen.issuperset([*_ids([patch, *dicts_in(patch.get("updates"))]), *order]):
@@ -217,7 +228,7 @@ class _Reader:
         self._after_edit()
 
     def _after_edit(self) -> None:
-        self._last = next((m for m in reversed(self.found.messages.values()) if m.role), None)
+        self._last = next((m for m in reversed(self._messages.values()) if m.role), None)
 
     def _note_unknown(self, record: dict[str, Any]) -> None:
         self.found.unknown_line = self.found.unknown_line or self._line

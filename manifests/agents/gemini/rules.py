@@ -185,7 +185,7 @@ def _add(inspection: Inspection, session: Found, owners: list[str]) -> None:
         Session(
             id=session.id,
             title=read.title if read else "",
-            items=len(read.turns) if read else None,
+            items=read.turns if read else None,
             project=as_fact(owners[0] if owners else "", MAX_PATH_LENGTH),
             updated=as_time(session.time),
             size=session.size,
@@ -209,11 +209,12 @@ def _older_documents(now: Inspection, before: Header) -> Iterator[Finding]:
 
 def _list_emptied(view: RunView, now: Inspection, before: Header) -> None:
     """List a session whose file is still here but gives no session, or it would seem deleted."""
-    files = {short_id_in(path): path for path in view.files(TRANSCRIPT)}
     listed = {session.id for session in now.sessions}
-    for session in before.sessions:
+    unlisted = [session for session in before.sessions if session.id not in listed]
+    files = {short_id_in(path): path for path in view.files(TRANSCRIPT)} if unlisted else {}
+    for session in unlisted:
         path, mark = files.get(session.id[:SHORT_ID]), progress_mark(session.id)
-        if not path or session.id in listed:
+        if not path:
             continue
         # A rewind to the first prompt also leaves no conversation, but adds a line.
         if (records := replay(view, path).records) < before.marks.get(mark, 0):

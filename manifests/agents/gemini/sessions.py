@@ -48,9 +48,10 @@ def short_id_in(path: str) -> str:
 
 
 def seconds(time: str) -> float:
-    with suppress(ValueError, OverflowError):
+    try:
         return datetime.fromisoformat(time).timestamp()
-    return 0
+    except (ValueError, OverflowError):
+        return 0
 
 
 def find_sessions(view: RunView, owned: Container[str]) -> list[Found]:
@@ -121,7 +122,7 @@ def _time_of(view: RunView, read: Replay) -> float:
 
 
 def _check(view: RunView, read: Replay, children: list[Replay]) -> Iterator[Finding]:
-    path, turns = read.path, read.turns
+    path = read.path
     if read.damage:
         yield finding("history-damaged", read.damage, path)
     if read.is_torn:
@@ -133,7 +134,7 @@ def _check(view: RunView, read: Replay, children: list[Replay]) -> Iterator[Find
         yield finding(
             "session-unchecked" if read.has_unknown_history else "schema-newer", message, path
         )
-    if turns and turns[-1].is_waiting:
+    if read.is_waiting:
         message = "the last tool call has no result"
         remedy = "Gemini CLI will tell the model that the call was interrupted."
         yield finding("tool-call-unanswered", message, path, remedy=remedy)
@@ -143,14 +144,12 @@ def _check(view: RunView, read: Replay, children: list[Replay]) -> Iterator[Find
             yield finding("history-damaged", child.damage, child.path, severity="warns")
     present = {re.sub(r".*/|\.jsonl?$", "", child.path) for child in children}
     chats, _, _ = path.rpartition("session-")
-    for lost in (
-        sorted({key for turn in turns for key in turn.sub_agents} - present) if chats else ()
-    ):
+    for lost in sorted(set(read.sub_agents) - present) if chats else ():
         message = "a sub-agent's transcript is missing; the session keeps its result"
         yield finding(
             "transcript-missing", message, f"{chats}{read.id}/{lost}.jsonl", severity="warns"
         )
-    for name in sorted({name for turn in turns for name in turn.needs}) if chats else ():
+    for name in read.needs if chats else ():
         if not view.has_file(output := chats.removesuffix("chats/") + name):
             message = "a tool's full output is missing; the session keeps its start and end"
             remedy = "Expect this after a resume, when Gemini CLI itself can delete the file."

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from manifests.sqlite.header import read_head
@@ -15,7 +15,13 @@ GIT_FILES = r"\.git(?:ignore|attributes|modules)?"
 
 
 def matches(pattern: str, path: str) -> bool:
-    return re.fullmatch(pattern, path, re.DOTALL) is not None
+    return compiled(pattern).fullmatch(path) is not None
+
+
+@lru_cache(maxsize=512)
+def compiled(pattern: str) -> re.Pattern[str]:
+    """A look-up in the `re` module's own cache takes longer than most matches."""
+    return re.compile(pattern, re.DOTALL)
 
 
 def matches_any(patterns: Iterable[str]) -> Callable[[str], bool]:

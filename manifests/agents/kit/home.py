@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from manifests.agents.kit.detection import matches
@@ -35,7 +36,7 @@ class ProviderHome(Agent):
         found: dict[str, list[str]] = {}
         for path, entry in view.entries.items():
             is_transcript = entry.has_bytes and self.is_transcript(path)
-            if is_transcript and (session := self.provider.id_of(path, view.head)):
+            if is_transcript and (session := self.provider.id_in(view, path)):
                 found.setdefault(session, []).append(path)
         return found
 
@@ -71,7 +72,8 @@ class ProviderHome(Agent):
             longest = max(read[session], key=lambda transcript: transcript.entries)
             inspection.marks[session] = longest.entries
             if self.holds_conversation(longest):
-                ranked[session] = self._rank(view, longest), self._session(view, session, longest)
+                rank = self._rank(view, longest)
+                ranked[session] = rank, self._session(view, session, longest, rank)
                 for transcript in read[session]:
                     inspection.findings += self._check(session, transcript)
                 inspection.findings += _copies_beside(session, longest, read[session])
@@ -93,17 +95,17 @@ class ProviderHome(Agent):
         """Check the files other than transcripts, and add sessions that only those files name."""
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
-        located, earlier = self.locate(view), before.header.sessions
+        located, earlier = cache(partial(self.locate, view)), before.header.sessions
         findings = []
         for session in earlier:
             reached = before.header.marks.get(session.id, 0)
             if (entries := now.marks.get(session.id, reached)) < reached:
                 message = cut_short(reached, entries)
-                path = located[session.id][0]
+                path = located()[session.id][0]
                 findings.append(finding("history-rolled-back", message, path, session=session.id))
                 _keep_listed(now.sessions, session, was_newest=session is earlier[0])
         listed = {session.id for session in now.sessions}
-        if gone := [s.id for s in earlier if s.id not in located and s.id not in listed]:
+        if gone := [s.id for s in earlier if s.id not in listed and s.id not in located()]:
             more = f" and {count(len(gone) - 1, 'other')}" if gone[1:] else ""
             findings.append(finding("session-gone", f"no longer here: session {gone[0]}{more}"))
         return findings
@@ -112,15 +114,15 @@ class ProviderHome(Agent):
         mtime_ns = view.entries[transcript.path].mtime_ns
         return not transcript.is_set_aside, transcript.time or mtime_ns / 1e9, mtime_ns
 
-    def _session(self, view: RunView, session: str, transcript: Transcript) -> Session:
-        folder, cwds = view.location(transcript.path).parent.name, list(transcript.cwds)
-        fitting = [cwd for cwd in cwds if self.provider.is_folder_for(folder, cwd)]
+    def _session(self, view: RunView, session: str, transcript: Transcript, rank: Rank) -> Session:
+        cwds, folder = list(transcript.cwds), view.folder_name(transcript.path)
+        fitting = cwds[1:] and [cwd for cwd in cwds if self.provider.is_folder_for(folder, cwd)]
         return Session(
             id=session,
             title=transcript.title,
             items=transcript.entries,
             project=as_fact(next(iter(fitting or cwds), ""), MAX_PATH_LENGTH),
-            updated=as_time(self._rank(view, transcript)[1]),
+            updated=as_time(rank[1]),
             size=view.entries[transcript.path].size,
         )
 

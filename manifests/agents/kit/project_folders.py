@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from manifests.agents.kit.detection import head_of, matches
@@ -63,9 +64,10 @@ class ProjectFolders(ProviderHome):
             for path, entry in view.entries.items()
             if entry.size and entry.has_bytes and path not in known and self.is_stray(path)
         ]
+        place_of = cache(view.directory.joinpath)
         for session in found.ranked:
             for transcript in found.read[session]:
-                place = view.directory / folder_of(transcript.path)
+                place = place_of(folder_of(transcript.path))
                 self._note_project(inspection.workdirs, place, transcript)
                 if self.provider.has_uncertain_folder(place.name, transcript):
                     path, remedy = transcript.path, LONG_PATH_REMEDY
@@ -80,7 +82,7 @@ class ProjectFolders(ProviderHome):
 
     def _in_unknown_forms(self, view: RunView, found: FoundSessions) -> Iterator[tuple[str, str]]:
         """Sessions whose only file has a transcript's name and another extension, such as .zst."""
-        for path in view.files(r"(?:.*/)?[^/.]+\.(?!jsonl$|(?:.*\.)?(?:lock|tmp)$)[^/]+"):
+        for path in view.files(r"(?:[^/]*/)*+[^/.]++\.(?!jsonl$|(?:.*\.)?(?:lock|tmp)$)[^/]+"):
             folder, slash, name = path.rpartition("/")
             usual = f"{folder}{slash}{name.partition('.')[0]}.jsonl"
             session = self.provider.id_in_name(usual)
@@ -91,11 +93,12 @@ class ProjectFolders(ProviderHome):
 
     def _note_project(self, workdirs: dict[str, str], place: Path, transcript: Transcript) -> None:
         folder, cwds = folder_of(transcript.path), list(transcript.cwds)
-        fitting = [cwd for cwd in cwds if self.provider.is_folder_for(place.name, cwd)]
-        # A folder outside the agent's store can have any name, so any cwd may be its own.
-        is_loose = folder == TOP and place.parent.name != self.provider.store_name
-        if fitting or (is_loose and cwds):
-            workdirs.setdefault(folder, (fitting or cwds)[0])
+        if folder not in workdirs:
+            fitting = [cwd for cwd in cwds if self.provider.is_folder_for(place.name, cwd)]
+            # A folder outside the agent's store can have any name, so any cwd may be its own.
+            is_loose = folder == TOP and place.parent.name != self.provider.store_name
+            if fitting or (is_loose and cwds):
+                workdirs[folder] = (fitting or cwds)[0]
         if self.opens_any_path and cwds and (folder == TOP or workdirs.get(folder) != cwds[0]):
             workdirs[transcript.path] = cwds[0]
 

@@ -1,12 +1,11 @@
 """How a coding agent that keeps one transcript per session lays out and names its files."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
-from manifests.agents.kit.detection import matches, provider_home
+from manifests.agents.kit.detection import compiled, matches, provider_home
 from manifests.agents.kit.transcripts import Transcript
 from manifests.base.text import command
 from manifests.contract.view import RunView
@@ -68,8 +67,11 @@ class Provider(ABC):
         return matches(self.folder_pattern if is_folder else self.file_pattern, path)
 
     def id_in_name(self, path: str) -> str:
-        found = re.fullmatch(self.file_name, path.rpartition("/")[2], re.DOTALL)
+        found = compiled(self.file_name).fullmatch(path.rpartition("/")[2])
         return found["id"] if found else ""
+
+    def id_in(self, view: RunView, path: str) -> str:
+        return self.id_of(path, view.head)
 
     def id_of(self, path: str, head: Callable[[str, int], bytes]) -> str:
         return self.id_in_name(path)

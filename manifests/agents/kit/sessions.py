@@ -66,7 +66,8 @@ def conflict_copies(
     view: RunView, transcripts: Mapping[str, tuple[str, int]], length_of: Callable[[str], int]
 ) -> Iterator[Finding]:
     """`transcripts` has each file's session and length. A longer copy has turns that it lacks."""
-    for path in view.files(".*(?i:conflict)[^/]*"):
+    named = (path for path in view.entries if "conflict" in path.rpartition("/")[2].lower())
+    for path in filter(view.has_file, named):
         # A file syncer adds its remark to the end of the name, or before the extension.
         twins = (x for x in transcripts if x != path and path.startswith(x.rpartition(".")[0]))
         twins = (x for x in twins if os.path.dirname(x) == os.path.dirname(path))

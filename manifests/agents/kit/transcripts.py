@@ -3,14 +3,12 @@
 import codecs
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from manifests.agents.kit.json_values import as_project, as_text, dicts_in, refuse_constant
 from manifests.base.text import as_fact
-from manifests.contract.view import RunView
 
 TURNS = ("user", "assistant")
 _TITLE_LENGTH = 100
@@ -38,9 +36,10 @@ class Transcript:
 
     @property
     def time(self) -> float | None:
-        with suppress(ValueError, OverflowError):
+        try:
             return datetime.fromisoformat(self.last_time).timestamp()
-        return None
+        except (ValueError, OverflowError):
+            return None
 
     def saw_cwd(self, cwd: object) -> None:
         if as_text(cwd) not in self.cwds and (path := as_project(cwd)):
@@ -79,9 +78,10 @@ def as_title(text: str) -> str:
 
 
 def as_time(seconds: float) -> datetime | None:
-    with suppress(ValueError, OverflowError, OSError):
+    try:
         return datetime.fromtimestamp(seconds, UTC)
-    return None
+    except (ValueError, OverflowError, OSError):
+        return None
 
 
 def first_text(content: object) -> str:
@@ -102,23 +102,23 @@ def parse_entry(line: bytes, errors: str = "replace") -> dict[str, Any] | None:
 _DECODER = json.JSONDecoder(parse_int=float, parse_constant=refuse_constant)
 
 
-def read_entries(
-    view: RunView, transcript: Transcript, *, has_header: bool = True, errors: str = "replace"
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(view.lines(transcript.path), 1):
-        if (entry := parse_entry(line, errors)) is not None:
-            transcript.entries += 1
-            transcript.last_time = as_text(entry.get("timestamp")) or transcript.last_time
-            yield number, entry
-        elif line.isspace():
-            continue
-        elif number == 1 and not has_header and _is_metadata_after_bom(line):
-            transcript.entries += 1
-        elif line.endswith(b"\n"):
-            is_torn = line.startswith(b'{"') and not line.rstrip().endswith(b"}")
-            transcript.reject(number, is_torn=is_torn)
-        else:
-            transcript.is_torn = True
+def count_line(
+    transcript: Transcript, number: int, line: bytes, *, has_header: bool = True
+) -> dict[str, Any] | None:
+    """The line's entry. If it has none, the transcript notes why."""
+    if (entry := parse_entry(line)) is not None:
+        transcript.entries += 1
+        transcript.last_time = as_text(entry.get("timestamp")) or transcript.last_time
+    elif line.isspace():
+        pass
+    elif number == 1 and not has_header and _is_metadata_after_bom(line):
+        transcript.entries += 1
+    elif line.endswith(b"\n"):
+        is_torn = line.startswith(b'{"') and not line.rstrip().endswith(b"}")
+        transcript.reject(number, is_torn=is_torn)
+    else:
+        transcript.is_torn = True
+    return entry
 
 
 def _is_metadata_after_bom(line: bytes) -> bool:
