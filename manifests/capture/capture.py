@@ -39,6 +39,7 @@ from manifests.capture.nested import (
 from manifests.capture.owners import WithOwners
 from manifests.capture.reading import Reader, Sink
 from manifests.contract.agent import Agent, Attachment, Inspection
+from manifests.contract.check_budget import CheckBudget
 from manifests.contract.readings import Readings
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
@@ -158,7 +159,10 @@ def _attempt(
     holds = cleanup.enter_context(Holds(_leeway(request), attempts, request.sink, scratch))
     reader = _start_reader(run, holds.sink, listing, pool) if request.hashes else None
     logins = _login_policy(run, request, file_rules)
-    collector = Collector(run, file_rules, listing, scratch, pool, reader, attempts, logins, holds)
+    budget = CheckBudget(request.mid_run)
+    collector = Collector(
+        run, file_rules, listing, scratch, pool, reader, attempts, logins, holds, budget
+    )
     view = cleanup.enter_context(closing(collector.view()))
     with _confirming(view, attempts):
         try:

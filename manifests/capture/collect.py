@@ -9,7 +9,7 @@ import os
 import shutil
 import sqlite3
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -19,9 +19,11 @@ from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
 from manifests.capture.attempts import Attempts, IndexMovedError
 from manifests.capture.holds import Holds
+from manifests.capture.known_chunks import known_hashes, remember_hashes
 from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
 from manifests.capture.reading import Digests, Reader, file_entry
 from manifests.contract.agent import Agent, is_named_like_database
+from manifests.contract.check_budget import CheckBudget
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
@@ -59,10 +61,11 @@ class Collector:
         attempts: Attempts,
         logins: LoginPolicy,
         holds: Holds,
+        budget: CheckBudget,
     ) -> None:
         self._run, self.agent, self.listing, self._attempts = run, agent, listing, attempts
         self._scratch, self._pool, self._reader, self._logins = scratch, pool, reader, logins
-        self._holds = holds
+        self._holds, self._budget = holds, budget
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
         self.next_cache = StatCache()
@@ -85,6 +88,7 @@ class Collector:
             self.listing.left_out,
             self._lock_holders,
             images=self._images,
+            budget=self._budget,
         )
 
     def collect(self, paths: Iterable[str]) -> None:
@@ -179,7 +183,7 @@ class Collector:
                     self._holds.add(pinned)
         for path in indexes:
             if copy := self._index_copies.get(path):
-                digest, _, size = self._digest(path, copy.open("rb"), database=False)
+                digest, _, size, _ = self._digest(path, copy.open("rb"), {}, database=False)
                 self.entries[path] = file_entry(path, self.listing.stats[path], size, digest)
         for path, pinned in pins.items():
             with self._left_out_on_error(path, database=True):
@@ -271,7 +275,8 @@ class Collector:
             image.examine(deep=self._run.options.deep)  # only a sound database can be copied
         entry, state = cached or self._read_image(image)
         self.entries[path], self._databases[path] = entry, state
-        if cacheable:
+        # The cache stands for a check that passed, even at the last checkpoint.
+        if cacheable and original.file not in self._budget.skipped:
             self._record(entry, original.file_stat)
             self.next_cache.databases[path] = state
 
@@ -285,12 +290,15 @@ class Collector:
         return entry, state
 
     def _read_image(self, image: DatabaseImage) -> _Database:
-        examined = self._pool.submit(image.examine, deep=self._run.options.deep)
-        digest, content, size = self._digest(image.original.path, image.open(), database=True)
+        examined = self._pool.submit(self._budget.examine, image, deep=self._run.options.deep)
         path, file_stat = image.original.path, image.original.file_stat
+        known = known_hashes(image) if self._budget.mid_run else {}
+        digest, content, size, chunks = self._digest(path, image.open(), known, database=True)
         mode = stat.S_IMODE(file_stat.mode)
         entry = Entry(path, "database", mode, file_stat.mtime_ns, size, digest, content)
-        return entry, examined.result()
+        state = examined.result()
+        remember_hashes(image, chunks)
+        return entry, state
 
     def _keep_raw(self, path: str, state: DatabaseState) -> None:
         """Store an unusable database as a plain file, so that it can be salvaged later."""
@@ -302,11 +310,13 @@ class Collector:
         owner = self.entries.get(name)
         return owner.kind == "database" if owner else name in self._attempts.busy_databases
 
-    def _digest(self, path: str, stream: BinaryIO, *, database: bool) -> Digests:
+    def _digest(
+        self, path: str, stream: BinaryIO, known: Mapping[int, str], *, database: bool
+    ) -> Digests:
         with stream:
             if self._reader is None:
                 return Digests("", "", stream.seek(0, os.SEEK_END))
-            return self._reader.read_stable(path, stream, database=database)
+            return self._reader.read_stable(path, stream, known, database=database)
 
     def _cached(self, path: str, file_stat: FileStat) -> Entry | None:
         entry = self._attempts.cache.lookup(path, file_stat)

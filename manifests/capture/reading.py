@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ MOST_THREADS_FED = 12  # one reader cannot keep more threads busy, and each hold
 _LINE_IN_PROGRESS_NS = 5 * 10**9
 
 Piece = tuple[str, bytes | memoryview]
+_Hashes = list[tuple[str, str]]
 ReadAt = Callable[[int, int], bytes]  # (length, offset)
 
 
@@ -64,6 +65,7 @@ class Digests(NamedTuple):
     blake3: str
     content: str
     size: int
+    chunks: Sequence[str] = ()
 
 
 class Reader:
@@ -99,12 +101,14 @@ class Reader:
         """Whether a file with a cached hash need not be read: the sink must already have it."""
         return self._sink is None or not entry.size or self._sink.has_file(entry.blake3)
 
-    def read_stable(self, path: str, stream: BinaryIO, *, database: bool) -> Digests:
-        """For a private copy or a database image, which does not change while it is read."""
+    def read_stable(
+        self, path: str, stream: BinaryIO, known: Mapping[int, str], *, database: bool
+    ) -> Digests:
+        """For a private copy or a database image. `known` has some chunks' hashes, by number."""
         header = DatabaseHeader.parse(stream.read(HEADER_SIZE)) if database else None
         size = stream.seek(0, os.SEEK_END)
         stream.seek(0)
-        return self._stream(path, lambda length, _offset: stream.read(length), size, header)
+        return self._stream(path, lambda length, _offset: stream.read(length), size, header, known)
 
     def _read_changing_file(self, path: str, full: str, descriptor: int, scanned: FileStat) -> Read:
         changed = False
@@ -116,7 +120,7 @@ class Reader:
             size = before.size
             if _ends_mid_line(path, descriptor, size) and (changed or _is_in_use(full, before)):
                 size, changed = _end_of_last_line(descriptor, size), True
-            read = self._stream(path, partial(read_fully, descriptor), size)
+            read = self._stream(path, partial(read_fully, descriptor), size, None, {})
             entry = file_entry(path, before, read.size, read.blake3)
             if FileStat.of(os.fstat(descriptor)) == before:
                 return Read(entry, changed)
@@ -143,34 +147,45 @@ class Reader:
         self._small, self._small_size = [], 0
 
     def _stream(
-        self, path: str, read: ReadAt, size: int, header: DatabaseHeader | None = None
+        self,
+        path: str,
+        read: ReadAt,
+        size: int,
+        header: DatabaseHeader | None,
+        known: Mapping[int, str],
     ) -> Digests:
         in_chunks = self._sink is not None or header is not None
         hasher = blake3() if in_chunks or size < 4 * BLOCK_SIZE else blake3(max_threads=self._jobs)
-        blocks: list[Future[list[tuple[str, str]]]] = []
+        # With little but the one hash to do, smaller blocks stay in the processor's cache.
+        step = BLOCK_SIZE // 4 if known else BLOCK_SIZE
+        blocks: list[Future[_Hashes] | _Hashes] = []
         offset = 0
-        while offset < size and (block := read(min(BLOCK_SIZE, size - offset), offset)):
+        while offset < size and (block := read(min(step, size - offset), offset)):
             if in_chunks:
                 origin = Origin(path, size, header is not None, offset)
-                blocks.append(self._tasks.submit(partial(self._hash_chunks, block, origin, header)))
+                task = partial(self._hash_chunks, block, origin, header, known)
+                numbers = range(offset // CHUNK_SIZE, (offset + step) // CHUNK_SIZE)
+                is_known = all(number in known for number in numbers)
+                blocks.append(task() if is_known else self._tasks.submit(task))
             hasher.update(block)
             offset += len(block)
             self._meter.advance(len(block))
-            if len(block) < BLOCK_SIZE:
+            if len(block) < step:
                 break
-        hashes = [pair for block_hashes in blocks for pair in block_hashes.result()]
-        digest = hasher.hexdigest()
+        hashes = [pair for b in blocks for pair in (b.result() if isinstance(b, Future) else b)]
+        digest, chunks = hasher.hexdigest(), [chunk for chunk, _ in hashes]
         if self._sink is not None:
-            self._sink.add_file(digest, [chunk for chunk, _ in hashes])
-        return Digests(digest, join_content(p for _, p in hashes) if header else "", offset)
+            self._sink.add_file(digest, chunks)
+        return Digests(digest, join_content(p for _, p in hashes) if header else "", offset, chunks)
 
     def _hash_chunks(
-        self, block: bytes, origin: Origin, header: DatabaseHeader | None
-    ) -> list[tuple[str, str]]:
+        self, block: bytes, origin: Origin, header: DatabaseHeader | None, known: Mapping[int, str]
+    ) -> _Hashes:
         """Returns each chunk's hash, and its part of a database's content hash."""
         view, starts = memoryview(block), range(0, len(block), CHUNK_SIZE)
         chunks = [view[start : start + CHUNK_SIZE] for start in starts]
-        digests = [blake3(chunk).hexdigest() for chunk in chunks]
+        numbered = enumerate(chunks, origin.offset // CHUNK_SIZE)
+        digests = [known.get(number) or blake3(chunk).hexdigest() for number, chunk in numbered]
         if self._sink is not None:
             self._sink.add_chunks(list(zip(digests, chunks, strict=True)), origin)
         offset = origin.offset

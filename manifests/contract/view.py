@@ -7,15 +7,18 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from blake3 import blake3
 
+from manifests.base.findings import Finding
+from manifests.contract.check_budget import CheckBudget
 from manifests.contract.readings import Readings
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import split_root, without_litter
-from manifests.sqlite.health import connect_immutable
+from manifests.sqlite.health import check_indexes, connect_immutable
 from manifests.sqlite.image import DatabaseImage
 from manifests.system.files import OPEN_FLAGS
 from manifests.system.machine import PathMap, relative_to
@@ -57,6 +60,7 @@ class RunView:
     on_disk: bool = True  # False for a snapshot that is not in `directory`
     images: dict[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
     readings: Readings = field(default_factory=Readings)
+    budget: CheckBudget = field(default_factory=CheckBudget)
     _writers: list[Writer] | None = None
     _connections: dict[str, sqlite3.Connection] = field(default_factory=dict)
 
@@ -169,6 +173,11 @@ class RunView:
         deadline = time.monotonic() + _QUERY_SECONDS
         connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
         return connection
+
+    def check_indexes(self, database: sqlite3.Connection, path: str) -> Finding | None:
+        """Compare the indexes of `database(path)` with their tables, as the budget allows."""
+        check, image = partial(check_indexes, database, path), self.images.get(path)
+        return self.budget.run(image, "indexes", check) if image else check()
 
     def databases_with(
         self, has_tables: Callable[[sqlite3.Connection], bool]

@@ -18,6 +18,7 @@ import os
 import sqlite3
 import threading
 import time
+from bisect import bisect
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -68,22 +69,20 @@ class _Pages:
     def __init__(self, files: _Descriptors, session: _Session) -> None:
         self._files, self.page_size = files, _pragma(session.rules, "page_size")
         self.size = _pragma(session.rules, "page_count") * self.page_size
-        self.in_wal = wal.page_offsets(files.wal, session.commit, self.page_size)
+        # The start of each newer page in the database, and in the WAL.
+        offsets = wal.page_offsets(files.wal, session.commit, self.page_size).items()
+        self.in_wal = sorted(((number - 1) * self.page_size, at) for number, at in offsets)
+        self.ignores_wal = False
 
     def read(self, length: int, offset: int) -> bytes:
-        length, size, in_wal = max(min(length, self.size - offset), 0), self.page_size, self.in_wal
-        # The main file may end before the pages that only the WAL has.
-        data = read_fully(self._files.main, length, offset).ljust(length, b"\0")
-        numbers = range(offset // size + 1, (offset + length + size - 1) // size + 1)
-        if not in_wal or not (newer := in_wal.keys() & numbers):
-            return data
-        patched = bytearray(data)
-        for number in newer:
-            page = (number - 1) * size
-            start, end = max(page, offset), min(page + size, offset + length)
-            part = read_fully(self._files.wal, end - start, in_wal[number] + start - page)
-            patched[start - offset : start - offset + len(part)] = part
-        return bytes(patched)
+        end, parts = min(offset + length, self.size), []
+        first, last = (bisect(self.in_wal, (at, 0)) for at in (offset - self.page_size + 1, end))
+        for page, at in () if self.ignores_wal or end <= offset else self.in_wal[first:last]:
+            start, stop = max(page, offset), min(page + self.page_size, end)
+            parts.append(_read_padded(self._files.main, start - offset, offset))
+            parts.append(_read_padded(self._files.wal, stop - start, at + start - page))
+            offset = stop
+        return b"".join([*parts, _read_padded(self._files.main, end - offset, offset)])
 
 
 class _Stream(io.BufferedIOBase, BinaryIO):
@@ -119,6 +118,7 @@ class InTransaction(DatabaseImage):
         self._files, self._session, self._scratch = files, session, scratch
         self._pages = _Pages(files, session)
         self._main_written = _written(files.main)
+        self._was_settled = not original.file_stat.is_fresh()
         self._checking = threading.Lock()
         self._copy: Path | None = None
         self._is_held = self._is_connected = True
@@ -152,6 +152,14 @@ class InTransaction(DatabaseImage):
         is_held = self._is_held and self._session.rules.in_transaction
         return is_held and _written(self._files.main) == self._main_written
 
+    def blocks_in_main(self, block_size: int) -> set[int]:
+        """The numbers of the whole blocks whose bytes the main file's stat alone identifies."""
+        pages, file_stat = self._pages, self.original.file_stat
+        if not self._was_settled:
+            return set()
+        in_wal = {page // block_size for page, _ in pages.in_wal}
+        return set(range(min(pages.size, file_stat.size) // block_size)) - in_wal
+
     def wal_growth(self) -> int:
         """The bytes that were committed since the pin, none of which can be checkpointed."""
         then, now = self._session.commit, wal.read_open_index(self._files.shm)
@@ -163,7 +171,7 @@ class InTransaction(DatabaseImage):
 
     def let_checkpoints_pass(self) -> None:
         """Give up the committed state, from any thread. Streams go on with the main file alone."""
-        self._is_held, self._pages.in_wal = False, {}
+        self._is_held, self._pages.ignores_wal = False, True
         locks.release_read_marks(self._files.shm)
 
     def release(self) -> None:
@@ -253,6 +261,11 @@ def _begin_together(shm: int, *connections: sqlite3.Connection) -> wal.WalIndex 
 def _pragma(connection: sqlite3.Connection, name: str) -> int:
     with closing(connection.execute(f"PRAGMA {name}")) as answer:
         return int(answer.fetchone()[0])
+
+
+def _read_padded(descriptor: int, length: int, offset: int) -> bytes:
+    """As SQLite does, read zeros beyond the end of a file."""
+    return read_fully(descriptor, length, offset).ljust(length, b"\0") if length > 0 else b""
 
 
 def _written(descriptor: int) -> tuple[int, int]:

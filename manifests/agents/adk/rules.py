@@ -69,7 +69,7 @@ class Adk(Agent):
     def inspect(self, view: RunView) -> Inspection:
         inspection, stores, artifacts = Inspection(), [p for p, _ in _stores(view)], Artifacts(view)
         findings, marks = inspection.findings, inspection.marks
-        sessions = [s for path, db in _stores(view) for s in read_store(db, path, findings)]
+        sessions = [s for path, db in _stores(view) for s in read_store(view, db, path, findings)]
         sessions.sort(key=lambda each: (_time_of(each), each.key), reverse=True)
         names = _names([session.key for session in sessions])
         for session in sessions:

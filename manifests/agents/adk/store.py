@@ -12,8 +12,8 @@ from manifests.agents.adk.detect import METADATA
 from manifests.agents.adk.events import History
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, count
-from manifests.contract.view import parse_json
-from manifests.sqlite.health import check_indexes, column_names, table_names
+from manifests.contract.view import RunView, parse_json
+from manifests.sqlite.health import column_names, table_names
 
 _KNOWN_VERSION = "1"
 _COLUMNS = {
@@ -68,10 +68,12 @@ def uses_sqlalchemy(database: Connection) -> bool:
     return METADATA in table_names(database)
 
 
-def read_store(database: Connection, path: str, findings: list[Finding]) -> list[Stored]:
+def read_store(
+    view: RunView, database: Connection, path: str, findings: list[Finding]
+) -> list[Stored]:
     """Problems of the whole database are added to `findings`."""
     # ADK finds a session's events through an index, and quick_check does not verify indexes.
-    if damage := check_indexes(database, path):
+    if damage := view.check_indexes(database, path):
         findings.append(damage)
         return []
     findings += (problems := list(_check_schema(database, path)))

@@ -29,7 +29,6 @@ from manifests.base.text import as_fact, command, count
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
-from manifests.sqlite.health import check_indexes
 
 IN_PROJECT = f"{FOLDER}/{DATABASE}"
 
@@ -63,7 +62,7 @@ class Crush(Agent):
         findings = list(schema.check_schema(applied, columns, path))
         by_id = {}
         if schema.is_readable(columns):
-            findings += _check_integrity(database, path)
+            findings += _check_integrity(view, database, path)
             by_id = read_conversations(database, columns)
         elif findings:
             return Inspection(findings)
@@ -131,9 +130,9 @@ def _worked_in(view: RunView, path: str) -> str:
     return str(project_of((next(origins, view.directory) / path).parent) or "")
 
 
-def _check_integrity(database: sqlite3.Connection, path: str) -> Iterator[Finding]:
+def _check_integrity(view: RunView, database: sqlite3.Connection, path: str) -> Iterator[Finding]:
     # Crush finds a session's messages through an index, and quick_check does not verify indexes.
-    if problem := check_indexes(database, path):
+    if problem := view.check_indexes(database, path):
         yield problem
     elif orphans := sum(1 for _ in database.execute("PRAGMA foreign_key_check")):
         message = (

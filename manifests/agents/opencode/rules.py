@@ -22,7 +22,7 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
 from manifests.model.paths import original_name
 from manifests.sqlite.blanking import credential_columns, with_credential_tables
-from manifests.sqlite.health import check_indexes, table_names
+from manifests.sqlite.health import table_names
 from manifests.system.machine import is_read_only
 
 _LOGIN_TABLES = ("credential", "account", "account_state", "control_account", "session_share")
@@ -65,7 +65,7 @@ class Opencode(Agent):
     def inspect(self, view: RunView) -> Inspection:
         path = _database_path(view.entries)
         if (database := view.database(path)) is not None:
-            return _inspect_database(database, path)
+            return _inspect_database(view, database, path)
         if self.required_databases(view):
             return Inspection()
         if view.files(_JSON_SESSIONS):
@@ -145,13 +145,13 @@ def _workdir_key(session: str) -> str:
     return f"session:{session}"
 
 
-def _inspect_database(database: sqlite3.Connection, path: str) -> Inspection:
+def _inspect_database(view: RunView, database: sqlite3.Connection, path: str) -> Inspection:
     tables, applied = table_names(database), schema.applied_migrations(database)
     findings = list(schema.check_schema(applied, tables, path))
     findings += _stored_credentials(database, path)
     lines = [line for line in schema.lines_in(tables) if set(line.history) <= set(tables)]
     # opencode finds a session's rows through indexes, which quick_check does not verify.
-    if problem := check_indexes(database, path):
+    if problem := view.check_indexes(database, path):
         return Inspection([problem])
     if not lines:
         return Inspection(findings)
