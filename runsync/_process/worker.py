@@ -1,9 +1,11 @@
 """The child process behind the API: it serves one call at a time until its parent disconnects."""
 
+import gc
 import itertools
 import os
 import queue
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -69,7 +71,11 @@ def serve(descriptor: int) -> None:
     with suppress(KeyboardInterrupt):
         threading.Thread(target=parent.listen, daemon=True).start()
         while True:
+            modules = len(sys.modules)
             parent.send(*_run(parent, *parent.calls.get()))
+            if len(sys.modules) > modules:  # what was imported stays, so never scan it again
+                gc.collect()
+                gc.freeze()
     os._exit(0)
 
 

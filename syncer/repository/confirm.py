@@ -1,13 +1,14 @@
 """Confirm that the packs which a push would reuse have not changed since their read-back."""
 
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 
 from manifests.base.workers import in_order
 from syncer.format.frames import MAX_PACK_SIZE, PACKS, Chunk, PackInfo, pack_key
-from syncer.format.pack_names import by_prefix, prefix_of
+from syncer.format.pack_names import PERIOD_DIGITS
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_index
 from syncer.repository.pack_writer import holds
@@ -23,7 +24,7 @@ _LINES_PER_REQUEST = 10
 
 def find_packs(store: Store, names: Collection[str], expected_total: int) -> dict[str, Stored]:
     """A listing of all packs grows with the history, so a few among many are looked up apart."""
-    groups = by_prefix(names) if store.address.lists_by_prefix else [[name] for name in names]
+    groups = _by_prefix(names, PERIOD_DIGITS if store.address.lists_by_prefix else None)
     if not groups:
         return {}
     if len(groups) * _LINES_PER_REQUEST >= expected_total:
@@ -34,14 +35,20 @@ def find_packs(store: Store, names: Collection[str], expected_total: int) -> dic
 
 
 def _look_up(store: Store, names: list[str]) -> list[Stored]:
-    """Find packs whose names share a prefix. So may any number of others, hence the limit."""
-    listed: list[Stored] = []
-    if len(names) > 1:
-        limit = 4 * len(names) * _LINES_PER_REQUEST
-        if len(listed := store.objects(PACKS, prefix_of(names[0]), limit)) < limit:
-            return listed
-        names = [name for name in names if name > listed[-1].name]
-    return [*listed, *filter(None, (store.stat(pack_key(name)) for name in names))]
+    """List the start of the names' common prefix, and look for any that lie beyond it likewise."""
+    if len(names) == 1:
+        return [stored] if (stored := store.stat(pack_key(names[0]))) else []
+    prefix = os.path.commonprefix(names)  # noqa: RUF071 - these are not paths
+    limit = len(names) * 5 // 4 + _LINES_PER_REQUEST
+    if len(found := store.objects(PACKS, prefix, limit)) == limit:
+        beyond = [name for name in names if name > found[-1].name]
+        for group in _by_prefix(beyond, len(prefix) + 1):
+            found += _look_up(store, group)
+    return found
+
+
+def _by_prefix(names: Iterable[str], length: int | None) -> list[list[str]]:
+    return [list(group) for _, group in groupby(sorted(names), lambda name: name[:length])]
 
 
 def is_intact(repository: Repository, snapshot: Snapshot) -> bool:

@@ -20,7 +20,7 @@ from syncer.format.records import (
     read_envelope,
 )
 from syncer.repository.pack_reader import READS_BEFORE_DAMAGE
-from syncer.repository.remote import PROBE, Remote
+from syncer.repository.remote import PROBE, Remote, WrittenRecord
 from syncer.stores.base import CreateUnsupportedError, KeyExistsError, MissingKeyError, Stored
 from syncer.stores.store import Store
 
@@ -42,7 +42,11 @@ class RecordGarbledError(NotResumableError):
 def read_head(remote: Remote, cipher: Cipher) -> tuple[Head, Cipher]:
     """The newest readable records and their cipher, which is `cipher` if there are none."""
     reader, unreadable = RecordReader(remote, cipher, key_is_known=False), list[int]()
-    for number, names in groupby(_names_newest_first(remote.store), _number_of):
+    page = _first_page(remote)
+    if (written := remote.written) and _is_newest(written, page):
+        record = reader.decode(written.data, _number_of(written.name))
+        return Head({blake3(written.data).hexdigest(): record}), reader.cipher
+    for number, names in groupby(_names_newest_first(remote.store, page), _number_of):
         if records := reader.read_all(list(names), listed=True):
             return Head(records, tuple(unreadable)), reader.cipher
         unreadable.append(number)
@@ -86,11 +90,11 @@ class RecordReader:
                     ) from None
                 return None
             with suppress(ValueError):
-                return blake3(data).hexdigest(), self._decode(data, _number_of(name))
+                return blake3(data).hexdigest(), self.decode(data, _number_of(name))
         store.require_steady(key, 0, data)
         return None
 
-    def _decode(self, data: bytes, number: int) -> Record:
+    def decode(self, data: bytes, number: int) -> Record:
         key = read_envelope(data, url := self._remote.url).key
         if key != self.cipher.key:
             # A run has one key, so a record with another key, or with none, is a forgery.
@@ -114,7 +118,7 @@ def write_record(remote: Remote, record: Record, data: bytes) -> bool:
     except CreateUnsupportedError:  # the probe object was copied here from another kind of store
         remote.create_only = False
         return False
-    if not _reads_back(store, key, data):
+    if (tag := _read_back(store, key, data)) is None:
         if existed:
             return False
         raise RecordGarbledError(
@@ -122,12 +126,15 @@ def write_record(remote: Remote, record: Record, data: bytes) -> bool:
             "Check the store and any proxy in front of it, or push somewhere else.",
         )
     if create_only:
+        remote.written = WrittenRecord(name, data, tag, _folder_tag(store))
         # A writer that is denied create-only writes takes another name, so both may have
         # succeeded. That is only a fork, unless a prune goes on to delete the other's packs.
         return record.kind != "prune" or not store.objects(LOG, f"{_stem(record.number)}-")
     # Without create-only writes, the commit counts only if no other record has this number or
     # a higher one.
-    by_number = groupby(_names_newest_first(store), _number_of)
+    by_number = groupby(
+        _names_newest_first(store, store.objects(LOG, limit=_FIRST_PAGE)), _number_of
+    )
     return next((list(names) for _, names in by_number), []) == [name]
 
 
@@ -153,17 +160,45 @@ def has_old_packs(store: Store) -> bool:
     return bool(times) and max(times) < time.time() - _SECONDS_FOR_A_FIRST_PUSH
 
 
-def _reads_back(store: Store, key: str, data: bytes) -> bool:
+def _read_back(store: Store, key: str, data: bytes) -> str | None:
+    """The object's tag, if it holds `data`."""
     for _ in range(2):
         with suppress(MissingKeyError):
-            if store.read_back(key, len(data) + 1)[0] == data:
-                return True
-    return False
+            found, tag = store.read_back(key, len(data) + 1)
+            if found == data:
+                return tag
+    return None
 
 
-def _names_newest_first(store: Store) -> Iterator[str]:
+def _first_page(remote: Remote) -> list[Stored]:
+    """A folder on disk can only be listed whole, but its tag tells whether that is needed."""
+    store, written = remote.store, remote.written
+    if written and written.folder_tag and written.folder_tag == _folder_tag(store):
+        own = store.stat(f"{LOG}/{written.name}")
+        # A record that was added right after ours may have left the tag as it was.
+        is_last = store.stat(record_key(_number_of(written.name) + 1)) is None
+        if own and is_last and _is_newest(written, [own]):
+            return [own]
+    return store.objects(LOG, limit=_FIRST_PAGE)
+
+
+def _folder_tag(store: Store) -> str | None:
+    folder = None if store.address.service else store.stat(LOG)
+    return folder.tag if folder else None
+
+
+def _is_newest(written: WrittenRecord, page: list[Stored]) -> bool:
+    """Whether it is alone at the top of the log, with the size and tag of its read-back."""
+    # A record of the same number with an id in its name would sort before it.
+    return bool(page and written.tag) and page[0][:3] == (
+        written.name,
+        len(written.data),
+        written.tag,
+    )
+
+
+def _names_newest_first(store: Store, page: list[Stored]) -> Iterator[str]:
     """Lists the whole log only if the caller reads past the first page."""
-    page = store.objects(LOG, limit=_FIRST_PAGE)
     names = [found.name for found in page if is_record_name(found.name)]
     if len(names) < len(page):  # other objects share the folder, so the page proves nothing
         names = []

@@ -47,7 +47,7 @@ def push_checkpoint(
         if follows is not None:
             resume.follow_on(run, remote.url, follows)
     request = PushRequest(encrypt=target.encrypt, only_resumable=True, mid_run=mid_run)
-    result = push(run, remote, request)
+    result = push(run, remote.continued() if mid_run else remote, request)
     manifest = run.state.intact_manifest()
     return result, Watch.of(manifest) if manifest else None
 

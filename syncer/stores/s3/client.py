@@ -5,11 +5,14 @@ import logging
 import os
 import ssl
 from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
 from aiobotocore.session import AioSession
 from botocore.exceptions import BotoCoreError
+from botocore.utils import parse_timestamp
 from s3fs import S3FileSystem
 
 from manifests.base.errors import UsageError
@@ -82,11 +85,23 @@ def _session(profile: str | None) -> Any:
         return providers
 
     session.lazy_register_component("credential_provider", credential_providers)
+    parsers = session.get_component("response_parser_factory")
+    parsers.set_parser_defaults(timestamp_parser=_parse_time)
     with suppress(BotoCoreError):  # creating the client raises the same error, and reports it
         # Otherwise botocore scans the folders of all AWS services, which slows start-up.
         loader = session.get_component("data_loader")
         loader.list_available_services = lambda type_name: _SERVICES
     return session
+
+
+def _parse_time(text: Any) -> Any:
+    """botocore's own parser takes any form, and most of the time that a listing costs."""
+    with suppress(ValueError, AttributeError):
+        if text.endswith("Z"):
+            return datetime.fromisoformat(text)
+        if text.endswith(" GMT"):
+            return parsedate_to_datetime(text)
+    return parse_timestamp(text)
 
 
 def _ask_for_mfa_code(prompt: str) -> str:
