@@ -19,12 +19,14 @@ _EXPORTS = {
     "manifests.sessions.selection": "SessionInfo SessionsResult Unread",
     "runsync._api.browse": "cat diff ls",
     "runsync._api.run.checkpointer": "Checkpoint",
+    "runsync._api.copying": "copy",
     "runsync._api.local": "check manifest verify",
     "runsync._api.run.job": "Job RunResult run",
     "runsync._api.sessions": "sessions",
     "runsync._api.sync": "log pull push status",
     "runsync._api.transfer": "export import_",
     "runsync._api.upkeep": "backup prune restore rm scrub",
+    "syncer.copy.copy": "CopyResult",
     "syncer.inspect.browse": "CatResult DiffResult FileInfo RunInfo Side",
     "syncer.inspect.status": "LogResult PathChange SnapshotInfo StatusResult TableChange",
     "syncer.maintain.prune": "PruneResult",
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from runsync._api.browse import cat as cat
     from runsync._api.browse import diff as diff
     from runsync._api.browse import ls as ls
+    from runsync._api.copying import copy as copy
     from runsync._api.local import check as check
     from runsync._api.local import manifest as manifest
     from runsync._api.local import verify as verify
@@ -85,6 +88,7 @@ if TYPE_CHECKING:
     from runsync._api.upkeep import restore as restore
     from runsync._api.upkeep import rm as rm
     from runsync._api.upkeep import scrub as scrub
+    from syncer.copy.copy import CopyResult as CopyResult
     from syncer.inspect.browse import CatResult as CatResult
     from syncer.inspect.browse import DiffResult as DiffResult
     from syncer.inspect.browse import FileInfo as FileInfo

@@ -8,7 +8,7 @@ from runsync._process.allocator import reuse_large_buffers
 from runsync._process.support import require_posix
 
 _STORE_COMMANDS = (
-    "export import push pull verify status log diff ls cat backup restore scrub prune rm"
+    "export import push pull verify status log diff ls cat backup restore copy scrub prune rm"
 )
 
 

@@ -17,6 +17,7 @@ from runsync._api.arguments import (
     setting_names,
 )
 from runsync._api.durations import Seconds, duration
+from runsync._api.two_stores import options_for_both
 from runsync._process.isolation import isolated
 from syncer.maintain.prune import DEFAULT_GRACE, PruneResult
 from syncer.maintain.prune import prune as prune_run
@@ -30,6 +31,7 @@ from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.pull.pull import PullRequest, PullResult
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult
+from syncer.repository.remote import Counterpart
 from syncer.stores.options import StoreOptions
 
 _PRUNES_AT_ONCE = 8
@@ -139,21 +141,40 @@ def scrub(
     url: StrPath,
     *,
     sample: float = 100,
+    repair_from: StrPath | None = None,
+    repair_store: StoreOptions | None = None,
     scheduler: str | None = None,
     jobs: int | None = None,
     dry_run: bool = False,
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
 ) -> RunsResult[ScrubResult]:
-    """Read back `sample` percent of the packs of one run or many, and record any damage."""
+    """Read back `sample` percent of the packs of one run or many, and record any damage.
+
+    With `repair_from`, it first heals damaged packs from that copy. `store` serves that too, unless
+    it has `repair_store` or is a named store.
+    """
     if not 0 < sample <= 100:
         raise UsageError(f"--sample is {sample}", "Give a percentage above 0, up to 100.")
+    if repair_from is not None:
+        store, repair_store = options_for_both(url, repair_from, store, repair_store)
+    elif repair_store is not None:
+        raise UsageError("The --repair options are for a copy", "Name it with --repair-from URL.")
     prefix, meter, options = open_remote(url, store), Meter(progress), RunOptions(jobs=jobs)
     with disk_errors_explained():
+        copy = None
+        if repair_from is not None:
+            require_runs(other := open_remote(repair_from, repair_store))
+            copy = Counterpart.of(other, for_workers=scheduler is not None)
         names = require_runs(prefix)
         own_meter = meter if names == [""] and scheduler is None else None
         job = partial(
-            scrub_run, percent=sample, jobs=options.jobs, meter=own_meter, dry_run=dry_run
+            scrub_run,
+            percent=sample,
+            jobs=options.jobs,
+            meter=own_meter,
+            dry_run=dry_run,
+            repair_from=copy,
         )
         return for_each(job, prefix, names, meter, _SCRUBS_AT_ONCE, scheduler)
 

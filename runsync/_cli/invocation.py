@@ -47,7 +47,8 @@ def take_console(flags: dict[str, Any]) -> Console:
 def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """Flags map to API arguments by name, except the store's options and --exclude-from."""
     arguments = dict(flags)
-    if str(arguments.get("url")).lower().startswith("memory://"):
+    urls = (str(arguments.get(name)) for name in ("url", "source", "dest", "repair_from"))
+    if any(url.lower().startswith("memory://") for url in urls):
         raise UsageError("A memory:// store would end with this command", "Give a path or s3://")
     store = {f.name: arguments.pop(f.name) for f in fields(StoreOptions) if f.name in arguments}
     if store:
@@ -56,6 +57,18 @@ def api_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         patterns = [pattern for file in files for pattern in _patterns_in(file)]
         arguments["exclude"] = [*patterns, *arguments["exclude"]]
     return arguments
+
+
+def take_other_store(flags: dict[str, Any], prefix: str) -> StoreOptions | None:
+    """The options of a command's second store, if any flag that begins with `prefix` was given."""
+    names = [field.name for field in fields(StoreOptions)]
+    given = {name: value for name in names if (value := flags.pop(f"{prefix}_{name}", None))}
+    if not given:
+        return None
+    shared = {name: flags[name] for name in names if name in flags}
+    if given.keys() & {"profile", "endpoint_url"}:  # the first store's endpoint is not this one's
+        shared |= {"profile": None, "endpoint_url": None}
+    return StoreOptions(**shared | given)
 
 
 def _patterns_in(file: str) -> list[str]:

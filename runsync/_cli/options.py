@@ -143,8 +143,20 @@ server_encryption = together(
     ),
     click.option("--sse-kms-key-id", metavar="KEY", help="The KMS key for server-side encryption."),
 )
-uploading = together(
-    transfer,
-    server_encryption,
-    click.option("--storage-class", metavar="CLASS", help="S3's storage class for packs."),
+storage_class = click.option(
+    "--storage-class", metavar="CLASS", help="S3's storage class for packs."
 )
+uploading = together(transfer, server_encryption, storage_class)
+scheduler = click.option(
+    "--scheduler", metavar="ADDRESS", help="Spread the runs over this Dask cluster."
+)
+
+
+def other_connection(prefix: str, subject: str) -> Decorator:
+    """For the second store of a command that has two."""
+    return together(
+        click.option(f"--{prefix}-profile", metavar="NAME", help=f"The AWS profile for {subject}."),
+        click.option(
+            f"--{prefix}-endpoint-url", metavar="URL", help=f"The S3 server of {subject}."
+        ),
+    )

@@ -1,6 +1,7 @@
 """AES-256-GCM under a random key per run, wrapped with Argon2id."""
 
 import os
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -29,9 +30,21 @@ class Cipher:
     """The base class does not encrypt. `place` is associated data: where the bytes are stored."""
 
     key: WrappedKey | None = None
+    overhead = 0  # the bytes that sealing adds
 
     def seal(self, data: bytes, place: str) -> bytes:
         return data
+
+    def peek(self, data: memoryview) -> Callable[[int], bytes]:
+        """A reader of the piece at the start of `data`, to find its end. It checks nothing."""
+        position = 0
+
+        def read(size: int) -> bytes:
+            nonlocal position
+            position += size
+            return bytes(data[position - size : position])
+
+        return read
 
     def open(self, data: bytes | memoryview, place: str) -> bytes | memoryview:
         """Raises ValueError for bytes that were changed or moved."""
@@ -42,10 +55,21 @@ PLAIN = Cipher()
 
 
 class AesGcm(Cipher):
+    overhead = NONCE_SIZE + TAG_SIZE
+
     def __init__(self, secret: bytes, key: WrappedKey | None = None) -> None:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         self._aead, self.key = AESGCM(secret), key
+        self._secret = secret
+
+    def peek(self, data: memoryview) -> Callable[[int], bytes]:
+        from cryptography.hazmat.primitives import ciphers
+
+        read = super().peek(data)
+        mode = ciphers.modes.GCM(read(NONCE_SIZE))
+        decryptor = ciphers.Cipher(ciphers.algorithms.AES(self._secret), mode).decryptor()
+        return lambda size: decryptor.update(read(size))
 
     def seal(self, data: bytes, place: str) -> bytes:
         nonce = os.urandom(NONCE_SIZE)

@@ -80,7 +80,7 @@ def open_frame(stored: bytes | memoryview, chunk: Chunk, cipher: Cipher) -> byte
 
 
 def extract(
-    stored: bytes, start: int, chunks: Iterable[Chunk], cipher: Cipher
+    stored: bytes | bytearray, start: int, chunks: Iterable[Chunk], cipher: Cipher
 ) -> Iterable[tuple[Chunk, bytes | None]]:
     """Yield each chunk with its verified bytes, or None. `stored` begins at pack offset `start`."""
     view, opened, content = memoryview(stored), None, None

@@ -16,6 +16,7 @@ from syncer.format.records import (
     Record,
     RecordKind,
     Snapshot,
+    Span,
     count_in,
     intersection,
     union,
@@ -36,6 +37,21 @@ class Head:
     @property
     def number(self) -> int:
         return max([*self.unreadable, *(r.number for r in self.records.values())], default=0)
+
+    @property
+    def is_reserved(self) -> bool:
+        """Whether a copy has begun to write a batch of records, and nothing has followed it."""
+        return any((r.next_number or 0) > self.number for r in self.records.values())
+
+    @property
+    def next_number(self) -> int:
+        """The number that every writer competes for."""
+        return max([self.number + 1, *(r.next_number or 0 for r in self.records.values())])
+
+    @property
+    def awaited(self) -> list[Span]:
+        """The snapshots that a copy has left numbers free for, and has not committed."""
+        return sorted({span for record in self.records.values() for span in record.awaited})
 
     @property
     def rivals(self) -> list[Snapshot]:
@@ -127,7 +143,7 @@ class Head:
         return self.next_record("prune", job=self._signed(job))
 
     def _signed(self, job: Job) -> Job:
-        return job.model_copy(update={"record": self.number + 1, "updated": datetime.now(UTC)})
+        return job.model_copy(update={"record": self.next_number, "updated": datetime.now(UTC)})
 
     def next_record(self, kind: RecordKind, **changes: Any) -> Record:
         carried: dict[str, Any] = {
@@ -139,6 +155,7 @@ class Head:
             "condemned": sorted(self.condemned),
             "job": self.job,
             "last_snapshot": self.last_snapshot,
+            "awaited": self.awaited,
         }
         carried |= changes
         # If the newest snapshot's own record is lost, prune omits it. Keep it, marked as damaged.
@@ -147,7 +164,7 @@ class Head:
             carried["damaged"] = union([*carried["damaged"], (newest, newest)])
         self._refuse_full(max(count_in(carried["kept"]), count_in(carried["damaged"])))
         return Record(
-            number=self.number + 1,
+            number=self.next_number,
             id=os.urandom(16).hex(),
             parents=sorted(self.records),
             kind=kind,
@@ -156,7 +173,7 @@ class Head:
         )
 
     def _refuse_full(self, snapshots: int) -> None:
-        if self.number >= MAX_RECORD_NUMBER or snapshots > MAX_SNAPSHOTS:
+        if self.next_number > MAX_RECORD_NUMBER or snapshots > MAX_SNAPSHOTS:
             raise NotResumableError(
                 "The run's log can take no more records",
                 "Pull the newest snapshot and push it to a new URL.",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from itertools import pairwise
 from operator import itemgetter
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from blake3 import blake3
 from pydantic import AfterValidator, Field, model_validator
@@ -64,6 +64,14 @@ class Job(Model):
     updated: Created
 
 
+class Span(NamedTuple):
+    """Records of a copy's source. Each has a number in the copy that is higher by `shift`."""
+
+    first: Number
+    last: Number
+    shift: Count
+
+
 class Snapshot(Model):
     """`root` locates the manifest. `packs` adds those still uploading when the root was built."""
 
@@ -104,6 +112,8 @@ class Record(Model):
     job: Job | None = None
     aside: Snapshot | None = None
     last_snapshot: Count = 0
+    next_number: Number | None = None
+    awaited: StoredList[Span] = []
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -180,6 +190,12 @@ def intersection(one: Ranges, other: Ranges) -> Ranges:
             common.append((first, min(last, reached)))
         reached = max(reached, last)
     return common
+
+
+def without(ranges: Ranges, others: Ranges) -> Ranges:
+    ends = [0, *(number for each in others for number in each), MAX_RECORD_NUMBER + 1]
+    gaps = zip(ends[::2], ends[1::2], strict=True)
+    return intersection(ranges, [(low + 1, high - 1) for low, high in gaps if low + 1 < high])
 
 
 def within(ranges: Ranges, number: int) -> bool:

@@ -99,13 +99,7 @@ def write_manifest(
         )
 
     def store(lines: Iterable[bytes], *, kept: bool) -> list[Chunk]:
-        pieces = [
-            (blake3(piece).hexdigest(), piece)
-            for line in lines
-            for piece in (line[at : at + CHUNK_SIZE] for at in range(0, len(line), CHUNK_SIZE))
-        ]
-        if sum(len(piece) for _, piece in pieces) > MAX_STREAM_SIZE:
-            raise _too_large(f"a manifest of over {MAX_STREAM_SIZE:,} bytes")
+        pieces = pieces_of(lines)
         add_chunks(pieces)
         if kept:
             for _, piece in pieces:
@@ -117,7 +111,7 @@ def write_manifest(
     entry_stream = store(
         (text for line in entry_lines for text in _encode_entries(line)), kept=False
     )
-    chunk_stream = store((chunk_list().dump_json(line) + b"\n" for line in chunk_lines), kept=True)
+    chunk_stream = store(map(chunk_line, chunk_lines), kept=True)
     used = {chunk.pack for chunks in (rows, entry_stream, chunk_stream) for chunk in chunks}
     root = Root.model_construct(
         header=manifest.header,
@@ -138,6 +132,22 @@ def write_manifest(
     return root_chunks, root, used | {chunk.pack for chunk in root_chunks}
 
 
+def chunk_line(rows: list[Chunk]) -> bytes:
+    return chunk_list().dump_json(rows) + b"\n"
+
+
+def pieces_of(lines: Iterable[bytes]) -> list[tuple[str, bytes]]:
+    """The chunks that hold a stream, with their hashes. Each line starts a new one."""
+    pieces = [
+        (blake3(piece).hexdigest(), piece)
+        for line in lines
+        for piece in (line[at : at + CHUNK_SIZE] for at in range(0, len(line), CHUNK_SIZE))
+    ]
+    if sum(len(piece) for _, piece in pieces) > MAX_STREAM_SIZE:
+        raise _too_large(f"a manifest of over {MAX_STREAM_SIZE:,} bytes")
+    return pieces
+
+
 Fetch = Callable[[Sequence[Chunk]], Iterable[bytes | None]]
 
 
@@ -153,14 +163,21 @@ def packs_of(snapshot: Snapshot, root: Root) -> dict[str, PackInfo]:
     return {**root.packs, **snapshot.packs}
 
 
-def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> Index:
-    root = root or read_root(snapshot, fetch)
+def read_rows(snapshot: Snapshot, stream: Sequence[Chunk], fetch: Fetch) -> list[Chunk]:
+    """`stream` is the snapshot's chunk stream, or some whole lines of it."""
     rows: list[Chunk] = []
     with _reported_as_damage(snapshot):
-        for line in _stream_lines(root.chunks, fetch):
+        for line in _stream_lines(stream, fetch):
             rows += _non_empty(chunk_list().validate_json(within_bounds(line)))
             if len(rows) > MAX_CHUNKS:
                 raise ValueError(f"it has over {MAX_CHUNKS:,} chunks")
+    return rows
+
+
+def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> Index:
+    root = root or read_root(snapshot, fetch)
+    rows = read_rows(snapshot, root.chunks, fetch)
+    with _reported_as_damage(snapshot):
         if sum(count for _, count in root.files.values()) > len(rows):
             raise ValueError("its files have more chunks than it lists")
         own = (*snapshot.root, *root.entries, *root.chunks)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from manifests.base.documents import Text
 from manifests.base.errors import ExitCode, NotFoundError, NotResumableError, UnavailableError
@@ -16,9 +17,10 @@ from syncer.format.chunk_map import files_in_packs
 from syncer.format.frames import PACKS, Chunk
 from syncer.format.records import Snapshot, to_ranges, within
 from syncer.format.stored_manifest import DamagedSnapshotError, read_index, read_manifest
+from syncer.maintain.repair import Repairer
 from syncer.repository.history import history
 from syncer.repository.log import has_old_packs
-from syncer.repository.remote import COMMIT_ROUNDS, Remote
+from syncer.repository.remote import COMMIT_ROUNDS, Counterpart, Remote
 from syncer.repository.repository import Repository, open_repository
 
 _HEAL = "Push from a good copy to heal the run; or pull with --fallback or --salvage."
@@ -28,7 +30,8 @@ _UNTIL_PRUNED = "It stays unusable until a prune drops it."
 class ScrubResult(Result):
     """Damage that an earlier scrub recorded, and a push has healed since, only warns.
 
-    `recorded` is whether the store's log agrees with what was found.
+    `recorded` is whether the store's log agrees with what was found. `repaired_packs` were put
+    right from a copy, or in a dry run could be.
     """
 
     url: Text
@@ -41,6 +44,7 @@ class ScrubResult(Result):
     findings: list[Finding]
     recorded: bool
     dry_run: bool
+    repaired_packs: list[str] = []
 
     def _exit_code(self) -> int:
         is_damaged = any(found.severity == "blocks" for found in self.findings)
@@ -48,7 +52,13 @@ class ScrubResult(Result):
 
 
 def scrub(
-    remote: Remote, percent: float, jobs: int | None, meter: Meter | None, *, dry_run: bool
+    remote: Remote,
+    percent: float,
+    jobs: int | None,
+    meter: Meter | None,
+    *,
+    dry_run: bool,
+    repair_from: Counterpart | None = None,
 ) -> ScrubResult:
     repository = open_repository(remote)
     try:
@@ -62,20 +72,28 @@ def scrub(
             f"{command('runsync', 'rm', remote.store.as_typed)}",
         ) from None
     checked = _PackCheck(repository, percent, jobs or usable_cores(), meter or Meter())
+    repairer = repair_from and Repairer(repository, repair_from.matching(remote), dry_run=dry_run)
     for _ in range(COMMIT_ROUNDS):
         head, unreadable = repository.head, list[int]()
         snapshots = list(history(repository, unreadable))
         checked.add(snapshots, head.damaged_packs)
+        if repairer and (checked.bad or checked.lost_spares):
+            repository = repository.refreshed()
+            if repository.head.number != head.number:
+                continue  # a prune may have deleted those packs on purpose
+            checked.repair(snapshots, repairer)
         damaged = [snapshot for snapshot in snapshots if checked.is_damaged(snapshot)]
-        packs = sorted({p for s in damaged for p in checked.packs_of[s.id] if p in checked.bad})
+        used = set[str]().union(*(checked.packs_of[s.id] for s in snapshots))
+        packs = sorted(used & {*checked.bad, *checked.lost_spares})
         # A prune commits before it deletes, so if the head has not moved, the damage is real.
-        if damaged or unreadable:
+        if damaged or packs or unreadable:
             repository = repository.refreshed()
             if repository.head.number != head.number:
                 continue
         ranges = to_ranges([*(snapshot.record for snapshot in damaged), *unreadable])
         is_change = (ranges, packs) != (head.damaged, sorted(head.damaged_packs))
         findings = _findings(repository, checked, damaged, unreadable)
+        findings += repairer.findings(packs) if repairer else []
         recorded = not is_change
         # A new record would hide that the head is damaged or forked.
         if is_change and not (dry_run or head.unreadable or len(head.rivals) > 1):
@@ -92,7 +110,7 @@ def scrub(
         return ScrubResult(
             url=repository.url,
             snapshots=len(snapshots),
-            packs=len(set[str]().union(*(checked.packs_of[s.id] for s in snapshots))),
+            packs=len(used),
             packs_read=len(checked.sampled),
             bytes_received=checked.reader.received,
             damaged_packs=packs,
@@ -100,6 +118,7 @@ def scrub(
             findings=findings,
             recorded=recorded,
             dry_run=dry_run,
+            repaired_packs=sorted(repairer.healed) if repairer else [],
         )
     raise remote.too_busy()
 
@@ -113,7 +132,10 @@ class _PackCheck:
         self.bad = self.reader.damaged
         self.packs_of: dict[str, set[str]] = {}
         self.sampled: set[str] = set()
+        # A re-keyed copy lists packs that hold only the source's manifests, for repairing that.
+        self.lost_spares: set[str] = set()
         self._unusable: set[str] = set()
+        self._unreadable: set[Chunk] = set()
         self._seen: set[Chunk] = set()
         self._pieces: dict[Chunk, bytes | None] = {}
         self._earlier: dict[Chunk, bytes | None] = {}
@@ -130,6 +152,7 @@ class _PackCheck:
             except DamagedSnapshotError:
                 self._unusable.add(snapshot.id)
                 self.packs_of[snapshot.id] = {chunk.pack for chunk in self._pieces}
+                self._unreadable.update(self._pieces)
             else:
                 self.packs_of[snapshot.id] = set(contents.packs)
                 new.update(contents.chunks.values())
@@ -137,6 +160,28 @@ class _PackCheck:
         self._seen |= new
         if new:
             self._read(new, known_bad)
+
+    def repair(self, snapshots: Sequence[Snapshot], repairer: Repairer) -> None:
+        """A manifest that is healed can reveal more damage, so this repeats until none is new."""
+        self._meter.start("Repairing")
+        while True:
+            used = set[str]().union(*(self.packs_of[snapshot.id] for snapshot in snapshots))
+            lost = used & {*self.bad, *self.lost_spares}
+            chunks: dict[str, list[Chunk]] = {pack: [] for pack in lost - repairer.failed.keys()}
+            for chunk in chain(self._seen, self._unreadable - self._seen):
+                if chunk.pack in chunks:
+                    chunks[chunk.pack].append(chunk)
+            healed = repairer.heal(chunks, knows_all=not self._unusable)
+            if not healed or repairer.dry_run:
+                return
+            for pack in healed:
+                self.bad.pop(pack, None)
+            self.lost_spares -= healed
+            for snapshot_id in self._unusable:
+                del self.packs_of[snapshot_id]
+            self._unusable, self._pieces = set(), {}
+            self._percent = 100  # nothing has checked the packs of those snapshots yet
+            self.add(snapshots, set())
 
     def _fetch(self, chunks: Sequence[Chunk]) -> list[bytes | None]:
         """Reuses the previous snapshot's pieces, as neighbours share most of their manifests."""
@@ -150,6 +195,8 @@ class _PackCheck:
         for chunk in chunks:
             ends[chunk.pack] = max(ends.get(chunk.pack, 0), chunk.offset + chunk.length)
         sizes = {found.name: found.size for found in self._store.objects(PACKS)}
+        listed = set[str]().union(*self.packs_of.values())
+        self.lost_spares = listed - sizes.keys() - {chunk.pack for chunk in self._seen}
         suspect = {pack for pack, end in ends.items() if sizes.get(pack, 0) < end}
         suspect |= known_bad & ends.keys()
         share = math.ceil(len(ends) * self._percent / 100)

@@ -100,7 +100,7 @@ def _next_snapshot(found: Preflight, manifest: Manifest, name: str, root: list[C
     reasons = [f for f in weigh(header.findings, header.sessions, None) if f.severity != "warns"]
     return Snapshot(
         number=head.next_snapshot_number,
-        record=head.number + 1,
+        record=head.next_number,
         id=os.urandom(16).hex(),
         created=header.created,
         host=header.host,

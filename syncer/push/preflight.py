@@ -8,20 +8,16 @@ from manifests.base.errors import UsageError
 from manifests.base.text import command
 from manifests.base.workers import Pool
 from manifests.directory.run import Run
-from manifests.system.disk import TEMPORARY_SUFFIX
 from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import PLAIN, Cipher, WrappedKey
 from syncer.format.frames import PackInfo
 from syncer.repository.confirm import confirm_packs
 from syncer.repository.keys import WrongPasswordError
-from syncer.repository.log import OWN_NAMES
-from syncer.repository.nesting import refuse_run_above
+from syncer.repository.nesting import foreign_name, refuse_run_above
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository, open_repository
 from syncer.stores.store import Store
 from syncer.tracking.relation import Ancestry, find_ancestry
-
-_HARMLESS_NAMES = {"lost+found/", ".DS_Store"}
 
 
 class Preflight(NamedTuple):
@@ -89,17 +85,9 @@ def _first_cipher(remote: Remote, key: WrappedKey | None) -> Cipher:
 
 
 def _refuse_occupied(run: Run, store: Store, children: list[str]) -> None:
-    foreign = [
-        name
-        for name in children
-        if name not in OWN_NAMES | _HARMLESS_NAMES and not name.endswith(TEMPORARY_SUFFIX)
-    ]
-    if not foreign and "log/" in children:
-        foreign = [f"log/{found.name}" for found in store.objects("log", limit=20)]
-        foreign = [name for name in foreign if not name.endswith((TEMPORARY_SUFFIX, ".json"))]
-    if foreign:
+    if foreign := foreign_name(store, children):
         better = store.child_as_typed(run.directory.name)
         raise UsageError(
-            f"{store.url} already holds other things, such as {foreign[0]}",
+            f"{store.url} already holds other things, such as {foreign}",
             f"A URL names one run: {command('runsync', 'push', run.directory, better)}",
         )

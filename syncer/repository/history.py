@@ -10,7 +10,7 @@ from typing import TypeVar
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError, UsageError
 from manifests.base.text import command
 from manifests.base.workers import in_order
-from syncer.format.records import Snapshot
+from syncer.format.records import Record, Snapshot
 from syncer.repository.dates import Dates
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository, open_repository
@@ -24,6 +24,11 @@ _MOST_UNREADABLE = 200
 
 def snapshots_at(repository: Repository, number: int) -> list[Snapshot] | None:
     """The snapshots that records with this number committed. None if no such record is readable."""
+    records = records_that_count(repository, number)
+    return None if records is None else [record.snapshot for record in records if record.snapshot]
+
+
+def records_that_count(repository: Repository, number: int) -> list[Record] | None:
     records = repository.records(number)
     if not records:
         return None
@@ -32,8 +37,11 @@ def snapshots_at(repository: Repository, number: int) -> list[Snapshot] | None:
         parents = {
             digest for child in repository.records(number + 1).values() for digest in child.parents
         }
-        records = {digest: r for digest, r in records.items() if digest in parents}
-    return [record.snapshot for record in records.values() if record.snapshot]
+        # A copy writes a batch of records at once, so those are nobody's parents.
+        records = {d: r for d, r in records.items() if d in parents or r.next_number}
+    # Two copies at once can both commit the same snapshot.
+    same = {(s.id, *s.root) if (s := r.snapshot) else r.id: r for r in records.values()}
+    return list(same.values())
 
 
 def history(repository: Repository, unreadable: list[int] | None = None) -> Iterator[Snapshot]:
@@ -71,7 +79,7 @@ def choose(repository: Repository, at: At | None) -> Snapshot:
         in_line = (s for s in history(repository) if not s.aside)
         found = [next((s for s in in_line if dates.saved(s) <= latest), None)]
     elif isinstance(at, int):
-        found = list(_numbered(repository, at))
+        found = list({s.id: s for s in numbered(repository, at)}.values())
     else:
         found = [s for s in history(repository) if s.id.startswith(at)]
     if len(found) > 1:
@@ -109,7 +117,7 @@ def with_snapshot(
     raise remote.too_busy()
 
 
-def _numbered(repository: Repository, wanted: int) -> list[Snapshot]:
+def numbered(repository: Repository, wanted: int) -> list[Snapshot]:
     """Binary search, because prunes and scrubs make record numbers differ from snapshot numbers."""
     kept = repository.head.kept
     starts = [0, *accumulate(last - first + 1 for first, last in kept)]

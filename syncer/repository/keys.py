@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from manifests.base.errors import RunsyncError, UsageError
@@ -116,7 +115,7 @@ def _first_source(options: StoreOptions) -> _Source | None:
     """Flags beat the environment, which beats config.toml."""
 
     def in_file(file: str, name: str, is_for_this_store: bool) -> _Source:
-        return _Source(name, partial(_read_password, Path(file), name), is_for_this_store)
+        return _Source(name, partial(read_password, file, name), is_for_this_store)
 
     if (password := options.password) is not None:
         is_given = bool(password)
@@ -142,9 +141,9 @@ def _first_line(data: bytes) -> bytes:
     return data.partition(b"\n")[0].removeprefix(b"\xef\xbb\xbf").rstrip(b"\r")
 
 
-def _read_password(file: Path, source: str) -> bytes:
+def read_password(file: str, source: str) -> bytes:
     try:
-        with file.open("rb") as opened:
+        with open(file, "rb") as opened:
             return _first_line(opened.readline(2**16))
     except OSError as error:
         raise UsageError(

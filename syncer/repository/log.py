@@ -26,6 +26,7 @@ from syncer.stores.store import Store
 
 LOG = "log"
 OWN_NAMES = {f"{LOG}/", f"{PACKS}/", PROBE}
+NEW_KEY = f"{PACKS}/key"
 MAX_FORK_WIDTH = 1000
 
 _NAME = re.compile(r"[0-9]{12}(?:-[0-9a-f]{32})?\.json")
@@ -109,7 +110,7 @@ class RecordReader:
 def write_record(remote: Remote, record: Record, data: bytes) -> bool:
     """Returns False if another writer got there first."""
     store, create_only = remote.store, remote.has_create_only_writes()
-    name = f"{_stem(record.number)}{'' if create_only else '-' + record.id}.json"
+    name = _name_of(record, create_only)
     key, existed = f"{LOG}/{name}", False
     try:
         (store.create if create_only else store.write)(key, data)
@@ -121,12 +122,11 @@ def write_record(remote: Remote, record: Record, data: bytes) -> bool:
     if (tag := _read_back(store, key, data)) is None:
         if existed:
             return False
-        raise RecordGarbledError(
-            f"{remote.url} does not return the bytes of record {record.number} as they were sent",
-            "Check the store and any proxy in front of it, or push somewhere else.",
-        )
+        raise _garbled(remote, record)
     if create_only:
-        remote.written = WrittenRecord(name, data, tag, _folder_tag(store))
+        # Any of the numbers that a copy has reserved may come next, so then the log is listed.
+        folder_tag = None if record.next_number else _folder_tag(store)
+        remote.written = WrittenRecord(name, data, tag, folder_tag)
         # A writer that is denied create-only writes takes another name, so both may have
         # succeeded. That is only a fork, unless a prune goes on to delete the other's packs.
         return record.kind != "prune" or not store.objects(LOG, f"{_stem(record.number)}-")
@@ -136,6 +136,38 @@ def write_record(remote: Remote, record: Record, data: bytes) -> bool:
         _names_newest_first(store, store.objects(LOG, limit=_FIRST_PAGE)), _number_of
     )
     return next((list(names) for _, names in by_number), []) == [name]
+
+
+def fill_slot(
+    remote: Remote, record: Record, data: bytes, *, is_shared: bool = False, replace: bool = False
+) -> bool:
+    """Write a record whose number a copy has reserved. False if its key holds something else.
+
+    The sides of a fork share their number, so each has its id in its name.
+    """
+    store, is_exclusive = remote.store, remote.has_create_only_writes() and not is_shared
+    key = f"{LOG}/{_name_of(record, is_exclusive)}"
+    try:
+        (store.create if is_exclusive and not replace else store.write)(key, data)
+    except KeyExistsError:
+        return False
+    except CreateUnsupportedError:  # as in `write_record`
+        remote.create_only = False
+        return False
+    if _read_back(store, key, data) is not None:
+        return True
+    if is_exclusive and not replace:
+        raise _garbled(remote, record)
+    return False
+
+
+def withdraw_record(remote: Remote, record: Record) -> None:
+    """Delete the record with which a copy began a log, if another writer began it first."""
+    remote.store.delete([f"{LOG}/{_name_of(record, remote.has_create_only_writes())}"])
+
+
+def record_numbers(store: Store) -> list[int]:
+    return sorted({_number_of(s.name) for s in store.objects(LOG) if is_record_name(s.name)})
 
 
 def record_key(number: int) -> str:
@@ -158,6 +190,17 @@ def has_old_packs(store: Store) -> bool:
     """Old packs without a record mean that the log is lost, or that a first push never ended."""
     times = [found.modified for found in list_packs(store).values()]
     return bool(times) and max(times) < time.time() - _SECONDS_FOR_A_FIRST_PUSH
+
+
+def _name_of(record: Record, is_exclusive: bool) -> str:
+    return f"{_stem(record.number)}{'' if is_exclusive else '-' + record.id}.json"
+
+
+def _garbled(remote: Remote, record: Record) -> RecordGarbledError:
+    return RecordGarbledError(
+        f"{remote.url} does not return the bytes of record {record.number} as they were sent",
+        "Check the store and any proxy in front of it, or push somewhere else.",
+    )
 
 
 def _read_back(store: Store, key: str, data: bytes) -> str | None:

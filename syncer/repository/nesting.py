@@ -8,12 +8,14 @@ from manifests.base.errors import RunsyncError, UsageError
 from manifests.base.text import command
 from manifests.base.workers import in_order
 from manifests.model.paths import STATE_FOLDER, parents_of, without_litter
-from syncer.repository.log import LOG, is_run
+from manifests.system.disk import TEMPORARY_SUFFIX
+from syncer.repository.log import LOG, OWN_NAMES, is_run
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
 
 _LISTINGS_AT_ONCE = 8
+_HARMLESS_NAMES = {"lost+found/", ".DS_Store"}
 DEEPEST_NAME = 8  # in folders below a prefix
 
 
@@ -32,6 +34,19 @@ def refuse_overlap(directory: Path, store: Address) -> None:
         raise UsageError(
             f"{directory} and the store {store} would overlap", "Name another directory to pull to."
         )
+
+
+def foreign_name(store: Store, children: list[str]) -> str | None:
+    """Something at a new run's URL that is no part of a stored run."""
+    foreign = [
+        name
+        for name in children
+        if name not in OWN_NAMES | _HARMLESS_NAMES and not name.endswith(TEMPORARY_SUFFIX)
+    ]
+    if not foreign and "log/" in children:
+        foreign = [f"log/{found.name}" for found in store.objects("log", limit=20)]
+        foreign = [name for name in foreign if not name.endswith((TEMPORARY_SUFFIX, ".json"))]
+    return next(iter(foreign), None)
 
 
 def refuse_run_above(store: Store) -> None:

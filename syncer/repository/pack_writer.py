@@ -189,7 +189,7 @@ class PackWriter:
         return None
 
 
-def holds(data: bytes, chunks: list[Chunk], cipher: Cipher) -> bool:
+def holds(data: bytes | bytearray, chunks: list[Chunk], cipher: Cipher) -> bool:
     return all(content is not None for _, content in extract(data, 0, chunks, cipher))
 
 

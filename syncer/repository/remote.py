@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from manifests.base.errors import UnavailableError
 from syncer.repository.keys import Keyring
+from syncer.stores.address import Address
 from syncer.stores.base import CreateUnsupportedError, KeyExistsError
+from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
 
 PROBE = "probe"
@@ -68,3 +70,21 @@ class Remote:
         except CreateUnsupportedError:
             pass
         return False
+
+
+class Counterpart(NamedTuple):
+    """A command's second store, whose runs are named like the first's. It can be pickled."""
+
+    address: Address
+    options: StoreOptions
+    keyring: Keyring | None
+
+    @classmethod
+    def of(cls, prefix: Remote, *, for_workers: bool) -> "Counterpart":
+        address, options = prefix.store.address, prefix.store.options
+        if for_workers:
+            return cls(address, options.for_workers(address.service), None)
+        return cls(address, options, prefix.keyring)
+
+    def matching(self, run: Remote) -> Remote:
+        return Remote(Store(self.address, self.options), self.keyring).below(run.name)

@@ -45,6 +45,10 @@ class Backend(ABC):
     def write(self, key: str, data: bytes, *, bulk: bool = False) -> None:
         """Durably store a key that nobody else writes. The write is atomic unless `bulk`."""
 
+    def replace(self, key: str, data: bytes) -> None:
+        """Store a pack atomically, at a key that may be in use or that others may write too."""
+        self.write(key, data)
+
     @abstractmethod
     def create(self, key: str, data: bytes) -> None:
         """Write only if the key is free. Some stores ignore the condition, so probe them first."""

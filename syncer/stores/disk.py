@@ -42,13 +42,33 @@ class DiskBackend(Backend):
             disk.make_folders(path.parent.parent)
             disk.make_folders(path.parent)
             if bulk:
-                # The store may share the agent's disk, and a prune needs room for its record.
-                room.require_room(path.parent, len(data), "The next pack", _NO_ROOM, self._written)
-                self._written += len(data)
+                self._take_room(path.parent, len(data))
                 disk.write_new(path, [data], cached=False)
                 disk.flush_path(path.parent)
             else:
                 disk.replace_file(path, [data], cached=False)
+
+    def replace(self, key: str, data: bytes) -> None:
+        path = Path(key)
+        with disk_errors_explained():
+            disk.make_folders(path.parent.parent)
+            disk.make_folders(path.parent)
+            self._take_room(path.parent, len(data))
+            if os.path.lexists(path):
+                return self.write(key, data)
+        # `write` needs to be the only writer, which a hard link does not.
+        try:
+            self.create(key, data)
+        except KeyExistsError:
+            pass  # another writer got there first, with the same pack
+        except CreateUnsupportedError:
+            self.write(key, data)
+        return None
+
+    def _take_room(self, folder: Path, size: int) -> None:
+        """The store may share the agent's disk, and a prune needs room for its record."""
+        room.require_room(folder, size, "The next pack", _NO_ROOM, self._written)
+        self._written += size
 
     def create(self, key: str, data: bytes) -> None:
         path = Path(key)

@@ -142,6 +142,10 @@ class Store:
         self._up.take(len(data))
         self.backend.write(self._key(key), data, bulk=bulk)
 
+    def replace(self, key: str, data: bytes) -> None:
+        self._up.take(len(data))
+        self.backend.replace(self._key(key), data)
+
     def create(self, key: str, data: bytes) -> None:
         self.backend.create(self._key(key), data)
 

@@ -1,5 +1,6 @@
 """How a directory relates to a store's history."""
 
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from manifests.directory.state import Ledger, Position
@@ -8,7 +9,7 @@ from manifests.model.manifest import Manifest
 from manifests.model.report import stored_verdict
 from syncer.format.head import Head
 from syncer.format.records import Snapshot
-from syncer.repository.history import snapshots_at
+from syncer.repository.history import numbered, snapshots_at
 from syncer.repository.repository import Repository
 
 Relation = Literal["not-pushed", "up-to-date", "ahead", "behind", "diverged"]
@@ -38,13 +39,24 @@ def find_ancestry(ledger: Ledger, repository: Repository) -> Ancestry:
     own, pending = ledger.positions.get(repository.url), ledger.pending.get(repository.url)
     # A pending commit counts if it reached the store before we crashed. A position at another
     # URL counts if this store is a copy of that one.
-    for position in filter(None, [pending, own, *([] if own else ledger.positions.values())]):
+    elsewhere = (_as_numbered_here(each, repository) for each in ledger.positions.values())
+    for position in filter(None, chain([pending, own], [] if own else elsewhere)):
         is_unreadable_top = position.record == head.number and head.number in head.unreadable
         if head.tip in (position.id, position.skipped or None) or is_unreadable_top:
             return Ancestry("current", position, position == pending)
         if position.record <= head.number and snapshot_of(position, repository):
             return Ancestry("behind", position, position == pending)
     return Ancestry("lost" if own else "unrelated")
+
+
+def _as_numbered_here(position: Position, repository: Repository) -> Position:
+    """A snapshot has the same number and id in every copy, but perhaps another record."""
+    newest = repository.head.newest
+    if newest is None or position.snapshot > repository.head.last_snapshot:
+        return position
+    found = [newest] if newest.id == position.id else numbered(repository, position.snapshot)
+    same = [snapshot for snapshot in found if snapshot.id == position.id]
+    return position.model_copy(update={"record": same[0].record}) if same else position
 
 
 def snapshot_of(position: Position, repository: Repository) -> Snapshot | None:

@@ -10,14 +10,19 @@ from manifests.base.text import command, count, printable
 from runsync._api.lookalikes import as_typed
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
-from runsync._cli.invocation import api_arguments, call, can_prompt, invoke, present, take_console
+from runsync._cli.invocation import (
+    api_arguments,
+    call,
+    can_prompt,
+    invoke,
+    present,
+    take_console,
+    take_other_store,
+)
 from runsync._cli.reports import brief_facts, show_runs, verdict
 from runsync._cli.values import Duration, Percent, size
 
 _FILES_NAMED = 5
-_SCHEDULER = click.option(
-    "--scheduler", metavar="ADDRESS", help="Spread the runs over this Dask cluster."
-)
 
 
 def _keep(period: str, unit: str) -> options.Decorator:
@@ -108,7 +113,7 @@ def restore(**flags: Any) -> int:
     default="24h",
     help="How long to keep the packs of unfinished pushes. Default: 24h",
 )
-@_SCHEDULER
+@options.scheduler
 @options.store
 @options.server_encryption
 @options.dry_run
@@ -128,7 +133,15 @@ def prune(**flags: Any) -> int:
 @click.command(short_help="Read stored runs back and record damage.")
 @click.argument("url")
 @click.option("--sample", type=Percent(), default="100", help="Read only this share of the packs.")
-@_SCHEDULER
+@click.option("--repair-from", metavar="URL", help="Heal damaged packs from this copy.")
+@click.option(
+    "--repair-password-file",
+    type=options.PATH,
+    metavar="FILE",
+    help="The password of that copy, if it has another.",
+)
+@options.other_connection("repair", "that copy")
+@options.scheduler
 @options.transfer
 @options.server_encryption
 @options.dry_run
@@ -141,7 +154,9 @@ def scrub(**flags: Any) -> int:
     \b
     Example:
       runsync scrub s3://bucket/runs --sample 10
+      runsync scrub s3://bucket/runs --repair-from /mnt/nas/runs
     """
+    flags["repair_store"] = take_other_store(flags, "repair")
     return invoke(runsync.scrub, _show_scrub, flags)
 
 
@@ -221,12 +236,18 @@ def _show_old_versions(console: Console, amount: int) -> None:
 def _show_scrub(console: Console, result: "runsync.RunsResult[runsync.ScrubResult]") -> None:
     def row(scrub: "runsync.ScrubResult") -> list[str | Styled]:
         state = Styled("healed", "yellow") if scrub.findings else Styled("intact", "green")
+        repaired = count(len(scrub.repaired_packs), "pack")
+        notes = [
+            f"{repaired} {'to repair' if scrub.dry_run else 'repaired'}"
+            * bool(scrub.repaired_packs),
+            "" if scrub.recorded else "not recorded in the store",
+        ]
         return [
             Styled("DAMAGED", "red") if scrub.exit_code else state,
             str(scrub.snapshots),
             f"{scrub.packs_read} of {scrub.packs}",
             size(scrub.bytes_received),
-            "" if scrub.recorded else "not recorded in the store",
+            ", ".join(filter(None, notes)),
         ]
 
     show_runs(console, result, ["state", "snapshots", "packs read", "received", ""], row)

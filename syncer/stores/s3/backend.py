@@ -65,6 +65,9 @@ class S3Backend(Backend):
             if self._content_if_readable(key, len(data) + 1) != data:
                 raise
 
+    def replace(self, key: str, data: bytes) -> None:
+        self.write(key, data, bulk=True)
+
     def create(self, key: str, data: bytes) -> None:
         try:
             self._put(key, data, {"IfNoneMatch": "*"}, checksum=True)

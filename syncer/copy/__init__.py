@@ -1,0 +1,1 @@
+"""Copy a stored run to another store."""
