@@ -1,10 +1,11 @@
 """Fetch chunks in the order asked for, with few requests and bounded memory."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
+from typing import NamedTuple
 
 from manifests.base.workers import Pool, in_order
 from syncer.format.cipher import Cipher
@@ -21,6 +22,28 @@ _BATCHES_AHEAD = 8
 _REQUESTS = 16
 _GAP_WORTH_READING = 32 * 2**10
 _BY_PLACE = itemgetter(1, 2, 3, 4)
+_SMALL_RANGE = 128 * 2**10
+_SHARED_BYTES = 24 * 2**20
+
+
+class _Range(NamedTuple):
+    pack: str
+    start: int
+    end: int
+
+
+class _SharedRead:
+    """One request for the small ranges that several batches need, made by the first of them."""
+
+    def __init__(self, whole: _Range) -> None:
+        self._whole, self._lock = whole, threading.Lock()
+        self._stored: bytes | None = None
+
+    def part(self, wanted: _Range, fetch: Callable[[_Range], bytes]) -> bytes:
+        with self._lock:
+            if self._stored is None:
+                self._stored = fetch(self._whole)
+        return self._stored[wanted.start - self._whole.start : wanted.end - self._whole.start]
 
 
 class PackReader:
@@ -33,32 +56,44 @@ class PackReader:
 
     def read(self, chunks: Iterable[Chunk]) -> Generator[bytes | None, None, None]:
         """None stands for a chunk that is missing or does not match its hash."""
-        batches = _batches(
-            chunks, min(self._store.options.limit_rate or _BATCH_STORED, _BATCH_STORED)
-        )
+        most_stored = min(self._store.options.limit_rate or _BATCH_STORED, _BATCH_STORED)
+        batches = list(_batches(chunks, most_stored))
+        shared = _shared_reads(batches, most_stored)
         with Pool(_REQUESTS) as requests:
-            for batch in in_order(partial(self._batch, requests), batches, _BATCHES_AHEAD):
+            for batch in in_order(partial(self._batch, requests, shared), batches, _BATCHES_AHEAD):
                 yield from batch
 
-    def _batch(self, requests: Pool, chunks: list[Chunk]) -> list[bytes | None]:
+    def _batch(
+        self, requests: Pool, shared: Mapping[_Range, _SharedRead], chunks: list[Chunk]
+    ) -> list[bytes | None]:
         first, *others = _spans(sorted(set(chunks), key=_BY_PLACE))
-        pending = [requests.submit(self._span, span) for span in others]
-        found = self._span(first)
+        pending = [requests.submit(self._span, span, shared) for span in others]
+        found = self._span(first, shared)
         for future in pending:
             found.update(future.result())
         return [found.get(chunk) for chunk in chunks]
 
-    def _span(self, chunks: list[Chunk]) -> dict[Chunk, bytes]:
+    def _fetch(self, wanted: _Range) -> bytes:
+        pack, start, end = wanted
+        stored = self._store.read(pack_key(pack), start, end - start, bulk=True)
+        with self._counting:
+            self.received += len(stored)
+        return stored
+
+    def _span(
+        self, chunks: list[Chunk], shared: Mapping[_Range, _SharedRead]
+    ) -> dict[Chunk, bytes]:
         pack, found, problem, last_read = chunks[0].pack, {}, "missing", None
-        for _ in range(READS_BEFORE_DAMAGE):
-            start, end = chunks[0].offset, max(chunk.offset + chunk.length for chunk in chunks)
+        for attempt in range(READS_BEFORE_DAMAGE):
+            wanted = _range_of(chunks)
             with suppress(MissingKeyError):
-                stored = self._store.read(pack_key(pack), start, end - start, bulk=True)
-                problem, last_read = "damaged", (start, stored)
-                with self._counting:
-                    self.received += len(stored)
+                if attempt == 0 and wanted in shared:
+                    stored = shared[wanted].part(wanted, self._fetch)
+                else:
+                    stored = self._fetch(wanted)
+                problem, last_read = "damaged", (wanted.start, stored)
                 with self._cores:
-                    extracted = extract(stored, start, chunks, self._cipher)
+                    extracted = extract(stored, wanted.start, chunks, self._cipher)
                     found.update({chunk: data for chunk, data in extracted if data is not None})
             if not (chunks := [chunk for chunk in chunks if chunk not in found]):
                 return found
@@ -88,6 +123,36 @@ def _batches(chunks: Iterable[Chunk], most_stored: int) -> Iterator[list[Chunk]]
         content += chunk.size + 100  # a tiny chunk still takes memory
     if batch:
         yield batch
+
+
+def _shared_reads(batches: list[list[Chunk]], most_stored: int) -> dict[_Range, _SharedRead]:
+    """A database's changed slices lie side by side in a few packs, but far apart in the file.
+    Fetched batch by batch, each would take a request.
+    """
+    ranges = (
+        _range_of(span)
+        for batch in (batches if len(batches) > 1 else ())
+        for span in _spans(sorted({chunk[1:4]: chunk for chunk in batch}.values(), key=_BY_PLACE))
+    )
+    groups: list[tuple[_Range, list[_Range]]] = []
+    for each in sorted(each for each in ranges if each.end - each.start < _SMALL_RANGE):
+        last = groups[-1][0] if groups else None
+        is_near = last and last.pack == each.pack and each.start <= last.end + _GAP_WORTH_READING
+        if last and is_near and each.end - last.start <= most_stored:
+            groups[-1][1].append(each)
+            groups[-1] = last._replace(end=max(last.end, each.end)), groups[-1][1]
+        else:
+            groups.append((each, [each]))
+    shared: dict[_Range, _SharedRead] = {}
+    room = _SHARED_BYTES
+    for whole, parts in sorted(groups, key=lambda group: -len(group[1])):
+        if len(parts) > 1 and (room := room - (whole.end - whole.start)) >= 0:
+            shared |= dict.fromkeys(parts, _SharedRead(whole))
+    return shared
+
+
+def _range_of(span: list[Chunk]) -> _Range:
+    return _Range(span[0].pack, span[0].offset, max(chunk.offset + chunk.length for chunk in span))
 
 
 def _spans(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

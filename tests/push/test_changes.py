@@ -8,7 +8,9 @@ import pytest
 import runsync
 from manifests.model.manifest import CHUNK_SIZE
 from syncer.push import repack
+from syncer.repository import pack_reader
 from tests.support.chat import pulled, rows_of
+from tests.support.faults import intercept
 from tests.support.runs import execute, flip_bit, packs, tree
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -82,6 +84,20 @@ def test_a_transcript_that_grew_costs_its_growth(tmp_path, store, size):
     assert max(sent[1:8]) < 12_000
     assert sum(sent[1:]) < 11 * 15_000  # its small chunks are joined now and then
     assert tree(pulled(store)) == tree(run)
+
+
+def test_a_pull_fetches_scattered_slices_together(spliced, store, monkeypatch):
+    monkeypatch.setattr(pack_reader, "_BATCH_CONTENT", CHUNK_SIZE)
+    monkeypatch.setattr(pack_reader, "_SMALL_RANGE", 2 * CHUNK_SIZE)
+    patch, reads = packs(store)[-1].name, []
+
+    def note(method, args, proceed):
+        reads.append(method == "read" and args[0].endswith(patch))
+        return proceed()
+
+    intercept(monkeypatch, note)
+    assert rows_of(pulled(store)) == rows_of(spliced.run)
+    assert 0 < sum(reads) <= 4  # the manifest takes three
 
 
 def stale(file, older):
