@@ -149,6 +149,7 @@ def pieces_of(lines: Iterable[bytes]) -> list[tuple[str, bytes]]:
 
 
 Fetch = Callable[[Sequence[Chunk]], Iterable[bytes | None]]
+ParseLine = Callable[[bytes], list[Chunk]]
 
 
 def read_root(snapshot: Snapshot, fetch: Fetch) -> Root:
@@ -163,20 +164,34 @@ def packs_of(snapshot: Snapshot, root: Root) -> dict[str, PackInfo]:
     return {**root.packs, **snapshot.packs}
 
 
-def read_rows(snapshot: Snapshot, stream: Sequence[Chunk], fetch: Fetch) -> list[Chunk]:
+def parse_chunk_line(line: bytes) -> list[Chunk]:
+    return _non_empty(chunk_list().validate_json(within_bounds(line)))
+
+
+def read_rows(
+    snapshot: Snapshot,
+    stream: Sequence[Chunk],
+    fetch: Fetch,
+    parse_line: ParseLine = parse_chunk_line,
+) -> list[Chunk]:
     """`stream` is the snapshot's chunk stream, or some whole lines of it."""
     rows: list[Chunk] = []
     with _reported_as_damage(snapshot):
         for line in _stream_lines(stream, fetch):
-            rows += _non_empty(chunk_list().validate_json(within_bounds(line)))
+            rows += parse_line(line)
             if len(rows) > MAX_CHUNKS:
                 raise ValueError(f"it has over {MAX_CHUNKS:,} chunks")
     return rows
 
 
-def read_index(snapshot: Snapshot, fetch: Fetch, root: Root | None = None) -> Index:
+def read_index(
+    snapshot: Snapshot,
+    fetch: Fetch,
+    root: Root | None = None,
+    parse_line: ParseLine = parse_chunk_line,
+) -> Index:
     root = root or read_root(snapshot, fetch)
-    rows = read_rows(snapshot, root.chunks, fetch)
+    rows = read_rows(snapshot, root.chunks, fetch, parse_line)
     with _reported_as_damage(snapshot):
         if sum(count for _, count in root.files.values()) > len(rows):
             raise ValueError("its files have more chunks than it lists")

@@ -3,6 +3,7 @@
 import threading
 from bisect import bisect
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -13,7 +14,7 @@ from syncer.format.chunk_map import ChunkMap
 from syncer.format.frames import Chunk
 from syncer.push.splice import (
     Placed,
-    blocks_of,
+    block_starts,
     slice_hashes,
     spliced,
     unchanged_chunks,
@@ -29,7 +30,21 @@ _MOST_FILES_IN_ROOT = 1000
 
 class _OldBlock(NamedTuple):
     digest: str  # empty if it is not known
-    chunks: list[Placed]
+    chunks: Sequence[str]
+
+
+class _OldFile(NamedTuple):
+    chunks: Sequence[str] = ()
+    starts: Sequence[int] = ()  # of each block in `chunks`, and of what would follow the last
+    digests: Sequence[bytes] = ()  # of the blocks, if they are known
+
+    def block(self, number: int) -> _OldBlock:
+        if number + 1 >= len(self.starts):
+            return _OldBlock("", ())
+        chunks = self.chunks[self.starts[number] : self.starts[number + 1]]
+        if len(chunks) == 1:
+            return _OldBlock(chunks[0], chunks)
+        return _OldBlock(self.digests[number].hex() if self.digests else "", chunks)
 
 
 class ChangeSink:
@@ -43,9 +58,9 @@ class ChangeSink:
         self._writer, self._contents = writer, writer.contents
         self._parent, self._before, self._parts = parent, before, parts
         self._lock = threading.Lock()
-        self._old_files: dict[str, list[_OldBlock]] = {}
+        self._old_files: dict[str, _OldFile] = {}
         self._split_files: list[tuple[int, str]] | None = None
-        self._split_blocks: dict[str, list[str]] = {}  # the chunks of each, by its hash
+        self._split_blocks: dict[str, Sequence[str]] = {}  # the chunks of each, by its hash
 
     def has_file(self, digest: str) -> bool:
         return self._contents.has_file(digest)
@@ -73,9 +88,11 @@ class ChangeSink:
             self._parts.add(digest, slice_hashes(block))
         if digest in self._contents.chunks:
             return []
-        old = self._old_blocks(origin)
-        kept = self._kept(digest, block, old[number]) if number < len(old) else []
-        if not kept:
+        old = self._old_file(origin).block(number)
+        if old.digest == digest and all(chunk in self._contents.chunks for chunk in old.chunks):
+            self._split_blocks[digest] = old.chunks
+            return []
+        if not (kept := self._kept(digest, block, old)):
             return [(digest, block)]
         digests: list[str] = []
         new: list[Piece] = []
@@ -91,22 +108,23 @@ class ChangeSink:
 
     def _kept(self, digest: str, block: memoryview, old: _OldBlock) -> list[Placed]:
         known = self._contents.chunks  # it lacks the chunks of packs that are known to be lost
-        stored = [(at, known[chunk.blake3]) for at, chunk in old.chunks if chunk.blake3 in known]
+        offsets = [0, *accumulate(self._parent.chunks[chunk].size for chunk in old.chunks)]
+        stored = [(at, known[d]) for at, d in zip(offsets, old.chunks, strict=False) if d in known]
         if old.digest == digest:
             return stored
         if (old_slices := self._parts.get(old.digest)) and (slices := self._parts.get(digest)):
             kept = unchanged_ranges(block, stored, slices, old_slices)
-        elif sum(chunk.size for _, chunk in old.chunks) == len(block) and old.digest:
+        elif len(old.chunks) == 1 and offsets[-1] == len(block):
             return []
         else:
             kept = unchanged_chunks(block, stored)
         is_same = sum(chunk.size for _, chunk in kept) == len(block)
         return kept if is_same else worth_keeping(kept, len(block))
 
-    def _old_blocks(self, origin: Origin) -> list[_OldBlock]:
+    def _old_file(self, origin: Origin) -> _OldFile:
         with self._lock:
             if origin.path not in self._old_files:
-                self._old_files[origin.path] = self._blocks_of(self._older_version(origin))
+                self._old_files[origin.path] = self._layout(self._older_version(origin))
             return self._old_files[origin.path]
 
     def _older_version(self, origin: Origin) -> str | None:
@@ -120,14 +138,12 @@ class ChangeSink:
         near = self._split_files[max(place - 1, 0) : place + 1]
         return min(near, key=lambda file: abs(file[0] - origin.size))[1] if near else None
 
-    def _blocks_of(self, file: str | None) -> list[_OldBlock]:
+    def _layout(self, file: str | None) -> _OldFile:
         if file is None:
-            return []
-        blocks = blocks_of(self._parent.chunks[d] for d in self._parent.files.get(file, (file,)))
-        digests = [digest.hex() for digest in self._parts.get(file)]
-        if len(digests) != len(blocks):
-            digests = [chunks[0][1].blake3 if len(chunks) == 1 else "" for chunks in blocks]
-        return list(map(_OldBlock, digests, blocks))
+            return _OldFile()
+        chunks, digests = self._parent.files.get(file, (file,)), self._parts.get(file)
+        starts = block_starts([self._parent.chunks[chunk].size for chunk in chunks])
+        return _OldFile(chunks, starts, digests if len(digests) + 1 == len(starts) else ())
 
 
 def _split_files(contents: ChunkMap) -> list[tuple[int, str]]:

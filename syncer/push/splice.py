@@ -4,8 +4,9 @@ A block is `CHUNK_SIZE` bytes of a file, at a multiple of that. It is stored as 
 several, and a chunk can be any range of an older frame.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 
 from blake3 import blake3
 
@@ -13,7 +14,11 @@ from manifests.model.manifest import CHUNK_SIZE
 from syncer.format.frames import Chunk
 
 # Smaller slices would send less, but BLAKE3 needs this much to run at full speed.
-SLICE_SIZE = 16 * 2**10
+_SLICE_SIZE = 16 * 2**10
+# The pages that change all over a database are those of indexes, and the inner pages of tables.
+# Their first byte tells them, and each is a slice of its own. A wrong guess only moves a cut.
+_PAGE_SIZE = 4096
+_BUSY_PAGE = re.compile(rb"[\x02\x05\x0a]")
 
 _SMALLEST_KEPT = 4 * 2**10
 _MOST_KEPT = 8
@@ -23,22 +28,19 @@ _LEAST_SHARE_KEPT = 0.25
 Placed = tuple[int, Chunk]  # a chunk, after its offset in the block
 
 
-def blocks_of(chunks: Iterable[Chunk]) -> list[list[Placed]]:
-    """A file's chunks by block. Empty if another writer has cut the file elsewhere."""
-    blocks: list[list[Placed]] = []
-    start = 0
-    for chunk in chunks:
-        if start == 0:
-            blocks.append([])
-        blocks[-1].append((start, chunk))
-        if (start := start + chunk.size) > CHUNK_SIZE:
-            return []
-        start %= CHUNK_SIZE
-    return blocks
+def block_starts(sizes: Sequence[int]) -> list[int]:
+    """The number of each block's first chunk, then the count of chunks.
+
+    Empty if another writer has cut the file elsewhere.
+    """
+    ends = accumulate(sizes[:-1])
+    starts = [0, *(n for n, end in enumerate(ends, 1) if end % CHUNK_SIZE == 0), len(sizes)]
+    return starts if len(starts) - 1 == -(-sum(sizes) // CHUNK_SIZE) else []
 
 
 def slice_hashes(block: memoryview) -> list[bytes]:
-    return [blake3(block[at : at + SLICE_SIZE]).digest() for at in range(0, len(block), SLICE_SIZE)]
+    """Each is keyed by its offset, so equal hashes mean equal bytes in the same place."""
+    return [blake3(block[a:b], key=a.to_bytes(32)).digest() for a, b in _slices(block)]
 
 
 def unchanged_chunks(block: memoryview, old: Iterable[Placed]) -> list[Placed]:
@@ -51,11 +53,11 @@ def unchanged_chunks(block: memoryview, old: Iterable[Placed]) -> list[Placed]:
 
 
 def unchanged_ranges(
-    block: memoryview, old: Sequence[Placed], slices: Sequence[bytes], old_slices: Sequence[bytes]
+    block: memoryview, old: Sequence[Placed], slices: Sequence[bytes], old_slices: Collection[bytes]
 ) -> list[Placed]:
     """The ranges of the old chunks that lie in equal slices, each as a chunk of its own."""
     kept = []
-    for first, last in _equal_spans(slices, old_slices):
+    for first, last in _equal_spans(block, slices, set(old_slices)):
         for start, chunk in old:
             begin, end = max(first, start), min(last, start + chunk.size)
             if end - begin == chunk.size:
@@ -86,10 +88,18 @@ def spliced(block: memoryview, kept: Iterable[Placed]) -> Iterator[Chunk | memor
         yield block[done:]
 
 
-def _equal_spans(slices: Sequence[bytes], old: Sequence[bytes]) -> Iterator[tuple[int, int]]:
-    start = 0
-    for is_equal, run in groupby(a == b for a, b in zip(slices, old, strict=False)):
-        end = start + SLICE_SIZE * len(list(run))
-        if is_equal:
-            yield start, end
-        start = end
+def _slices(block: memoryview) -> Iterable[tuple[int, int]]:
+    cuts = {*range(0, len(block), _SLICE_SIZE), len(block)}
+    for page in _BUSY_PAGE.finditer(block[::_PAGE_SIZE].tobytes()):
+        cuts |= {page.start() * _PAGE_SIZE, min(page.end() * _PAGE_SIZE, len(block))}
+    return pairwise(sorted(cuts))
+
+
+def _equal_spans(
+    block: memoryview, hashes: Sequence[bytes], old: Collection[bytes]
+) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for (start, end), digest in zip(_slices(block), hashes, strict=False):
+        if digest in old:
+            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
+    return spans

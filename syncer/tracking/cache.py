@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from blake3 import blake3
 
@@ -12,9 +13,19 @@ from manifests.system import disk
 from syncer.format.cipher import WrappedKey
 from syncer.format.frames import Chunk, PackInfo, PackName
 from syncer.format.records import Snapshot
-from syncer.format.stored_manifest import DamagedSnapshotError, Fetch, Index, read_index
+from syncer.format.stored_manifest import (
+    DamagedSnapshotError,
+    Fetch,
+    Index,
+    parse_chunk_line,
+    read_index,
+)
 from syncer.tracking.append_file import AppendFile
 from syncer.tracking.part_hashes import PartHashes
+
+# One checkpoint's index shares nearly all of its lines with the next one's.
+_parsed_line = lru_cache(maxsize=1024)(parse_chunk_line)
+_MOST_BYTES_KEPT_PARSED = 8 * 2**20
 
 
 class UploadedPack(Model):
@@ -39,7 +50,11 @@ class StoreCache:
         lines = _checked_lines(b"".join(self._opened_index().items[-1:]))
         with suppress(ValueError, StopIteration, DamagedSnapshotError):
             snapshot, pieces = Snapshot.model_validate_json(next(lines)), self.pieces()
-            return read_index(snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks])
+            is_small = sum(map(len, pieces.values())) <= _MOST_BYTES_KEPT_PARSED
+            parse = _parsed_line if is_small else parse_chunk_line
+            return read_index(
+                snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks], None, parse
+            )
         return None
 
     def pieces(self) -> dict[str, bytes]:
