@@ -16,9 +16,10 @@ spec:
     spec:
       restartPolicy: Never
       terminationGracePeriodSeconds: 90 # --grace, plus time for the final push
+      shareProcessNamespace: true # the pod's pause process reaps the agent's orphans
       containers:
         - name: agent
-          image: registry.example.com/my-agent:1 # with runsync installed
+          image: registry.example.com/my-agent:1 # built from Dockerfile
           workingDir: /work
           command:
             - runsync

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
 from itertools import islice
 from typing import BinaryIO
 
@@ -17,33 +16,33 @@ from runsync._api.arguments import (
     required_remote_of,
 )
 from runsync._api.durations import Seconds, duration
+from runsync._api.metrics import with_metrics
 from runsync._process.isolation import isolated
 from syncer.inspect import browse
-from syncer.inspect.browse import CatResult, Comparand, DiffResult, RunInfo
-from syncer.many.fleet import RunsResult, for_each, require_runs
+from syncer.inspect.browse import CatResult, Comparand, DiffResult
+from syncer.many.listing import LsResult, list_runs
 from syncer.repository.history import At, history
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
 from syncer.stores.options import StoreOptions
 
-_RUNS_AT_ONCE = 16
 
-
+@with_metrics
 def ls(
     url: StrPath,
     *,
     files: bool = False,
     at: int | str | datetime | None = None,
     max_age: Seconds | None = None,
+    metrics: StrPath | None = None,
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
-) -> RunsResult[RunInfo]:
+) -> LsResult:
     """List the run at `url`, or the runs under it, each at its newest snapshot or at `at`."""
     prefix = open_remote(url, store)
     limit = None if max_age is None else duration(max_age, "max_age")
-    job = partial(browse.run_info, at=at, max_age=limit, files=files)
     with disk_errors_explained():
-        return for_each(job, prefix, require_runs(prefix), Meter(progress), _RUNS_AT_ONCE)
+        return list_runs(prefix, at, limit, Meter(progress), files=files)
 
 
 def cat(

@@ -17,6 +17,7 @@ from runsync._api.arguments import (
     setting_names,
 )
 from runsync._api.durations import Seconds, duration
+from runsync._api.metrics import with_metrics
 from runsync._api.two_stores import options_for_both
 from runsync._process.isolation import isolated
 from syncer.maintain.prune import DEFAULT_GRACE, PruneResult
@@ -39,6 +40,7 @@ _SCRUBS_AT_ONCE = 2  # each scrub already makes several requests at once
 
 
 @isolated
+@with_metrics
 def backup(
     root: StrPath | None = None,
     url: StrPath | None = None,
@@ -54,6 +56,7 @@ def backup(
     encrypt: bool = False,
     deep: bool = False,
     jobs: int | None = None,
+    metrics: StrPath | None = None,
     dry_run: bool = False,
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,
@@ -137,6 +140,7 @@ def prune(
         return for_each(job, prefix, require_runs(prefix), meter, _PRUNES_AT_ONCE, scheduler)
 
 
+@with_metrics
 def scrub(
     url: StrPath,
     *,
@@ -145,6 +149,7 @@ def scrub(
     repair_store: StoreOptions | None = None,
     scheduler: str | None = None,
     jobs: int | None = None,
+    metrics: StrPath | None = None,
     dry_run: bool = False,
     store: StoreOptions | None = None,
     progress: OnProgress | None = None,

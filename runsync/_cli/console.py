@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, pairwise, zip_longest
 from typing import NamedTuple, TextIO
 
 import click
@@ -58,15 +58,22 @@ class Console(NamedTuple):
             )
 
     def table(
-        self, heads: Sequence[str], rows: Iterable[Sequence[str | Styled]], indent: str = ""
+        self,
+        heads: Sequence[str],
+        rows: Iterable[Sequence[str | Styled]],
+        indent: str = "",
+        notes: Sequence[str] = (),
     ) -> None:
+        """Each of the `notes` goes on a line of its own, below its row."""
         cells: list[Sequence[str | Styled]] = [[Styled(head, dim=True) for head in heads], *rows]
         widths = [max(_width(row[column]) for row in cells) for column in range(len(heads))]
-        for row in cells:
+        for row, note in zip_longest(cells, ["", *notes]):
             gaps = (
                 " " * (width - _width(cell) + 2) for cell, width in zip(row, widths, strict=True)
             )
             self.line(indent, *(part for pair in zip(row, gaps, strict=True) for part in pair))
+            if note:
+                self.line(indent, Styled(f"  {note}", dim=True))
 
     def findings(self, findings: Sequence[Finding]) -> None:
         """Print the findings in groups, each followed by the remedy that it shares."""

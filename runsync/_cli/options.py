@@ -105,6 +105,9 @@ jobs = click.option(
     help="Threads that compress at once; reading takes one more. Default: one per core.",
 )
 dry_run = flag("--dry-run", "Say what would be done, and change nothing.")
+metrics = click.option(
+    "--metrics", type=PATH, metavar="FILE", help="Write Prometheus metrics here, even on failure."
+)
 encrypt = flag("--encrypt", "Encrypt a new stored run with a password.")
 pulling = together(
     flag("--as-is", "Do not adapt the run's paths to this machine."),

@@ -130,13 +130,17 @@ def show_runs(
         for run in (bad if console.quiet else result.runs)
     )
     console.table(["run", *heads], rows)
-    for run in bad:
+    show_troubles(console, result)
+    if len(result.runs) > 1:
+        trouble = f", {len(bad):,} in trouble" if bad else ""
+        console.line(Styled(f"{count(len(result.runs), 'run')}{trouble}", bold=True))
+
+
+def show_troubles(console: Console, result: "runsync.RunsResult[Outcome]") -> None:
+    for run in (run for run in result.runs if run.exit_code):
         findings = getattr(run.result, "findings", [])
         if run.error is not None:
             console.error(run.error, f"{run.name}: ")
         elif findings:
             console.line(Styled(f"{run.name}:", bold=True))
             console.findings([f for f in findings if f.severity != "warns" or console.verbose])
-    if len(result.runs) > 1:
-        trouble = f", {len(bad):,} in trouble" if bad else ""
-        console.line(Styled(f"{count(len(result.runs), 'run')}{trouble}", bold=True))

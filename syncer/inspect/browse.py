@@ -22,13 +22,16 @@ from manifests.model.manifest import Entry, Kind, Manifest, Time
 from manifests.model.report import Result
 from manifests.sqlite.health import connect_immutable, quoted, table_names
 from manifests.system.scratch import Scratch
-from syncer.format.head import Head
+from syncer.format.cipher import PLAIN
+from syncer.format.frames import PACKS
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_manifest
+from syncer.inspect.run_state import RunState, is_too_old, run_state
 from syncer.inspect.status import PathChange, SnapshotInfo, TableChange, describe, path_changes
 from syncer.repository.assembly import Assembly
 from syncer.repository.dates import Dates
 from syncer.repository.history import At, with_snapshot
+from syncer.repository.log import LOG, read_head
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
 
@@ -44,12 +47,17 @@ class FileInfo(Model):
 
 
 class RunInfo(Result):
-    """`stale`: with a maximum age, the run is unfinished and has no resumable snapshot that new."""
+    """`stale`: with a maximum age, the run is unfinished and has no resumable snapshot that new.
+
+    `stored_bytes` is the size of all the run's packs and records.
+    """
 
     url: Text
     encrypted: bool
     snapshot: int
     details: SnapshotInfo
+    state: RunState
+    stored_bytes: int
     last_resumable_at: Time | None
     stale: bool
     damaged: bool
@@ -84,16 +92,11 @@ class DiffResult(Result):
     changes: list[PathChange]
 
 
-def is_stale(head: Head, max_age: timedelta, dates: Dates) -> bool:
-    if (resumable := head.resumable) is None:
-        return True
-    # A finished run may have been resumed since, so the newest snapshot must be finished too.
-    is_finished = resumable.finished and (head.newest or resumable).finished
-    is_recent = not dates.is_unknown(resumable) and dates.now - dates.saved(resumable) <= max_age
-    return not (is_finished or is_recent)
-
-
 def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
+    # One listing of the log serves to find the head and to count the records' bytes.
+    records = remote.store.objects(LOG)
+    opened = Repository(remote, *read_head(remote, PLAIN, records))
+
     def info(repository: Repository, snapshot: Snapshot) -> RunInfo:
         resumable, dates = repository.head.resumable, Dates(repository.store)
         entries = _open(repository, snapshot, Meter())[0].entries if files else {}
@@ -102,14 +105,16 @@ def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files:
             encrypted=repository.is_encrypted,
             snapshot=snapshot.number,
             details=describe(repository, snapshot),
+            state=run_state(repository.head, max_age, dates),
+            stored_bytes=sum(each.size for each in (*records, *remote.store.objects(PACKS))),
             last_resumable_at=dates.saved(resumable) if resumable else None,
-            stale=max_age is not None and is_stale(repository.head, max_age, dates),
+            stale=max_age is not None and is_too_old(repository.head, max_age, dates),
             damaged=repository.head.is_damaged(snapshot) or bool(repository.head.unreadable),
             findings=repository.record_damage(),
             entries=[_file_info(entries[path]) for path in sorted(entries)] if files else None,
         )
 
-    return with_snapshot(remote, at, info)
+    return with_snapshot(remote, at, info, opened=opened)
 
 
 def cat(

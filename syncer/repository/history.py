@@ -102,10 +102,11 @@ def with_snapshot(
     use: Callable[[Repository, Snapshot], Answer],
     *,
     retry: bool = True,
+    opened: Repository | None = None,
 ) -> Answer:
     """Choose a snapshot and use it. If a prune deletes it meanwhile, choose again."""
     for _ in range(COMMIT_ROUNDS):
-        repository = open_repository(remote)
+        repository, opened = opened or open_repository(remote), None
         snapshot = choose(repository, at)
         try:
             return use(repository, snapshot)

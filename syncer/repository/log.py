@@ -40,14 +40,23 @@ class RecordGarbledError(NotResumableError):
     """The store accepted a record, but returns other bytes for it."""
 
 
-def read_head(remote: Remote, cipher: Cipher) -> tuple[Head, Cipher]:
-    """The newest readable records and their cipher, which is `cipher` if there are none."""
+def read_head(
+    remote: Remote, cipher: Cipher, listing: list[Stored] | None = None
+) -> tuple[Head, Cipher]:
+    """The newest readable records and their cipher, which is `cipher` if there are none.
+
+    `listing` is the whole log, if the caller has just listed it.
+    """
     reader, unreadable = RecordReader(remote, cipher, key_is_known=False), list[int]()
-    page = _first_page(remote)
-    if (written := remote.written) and _is_newest(written, page):
-        record = reader.decode(written.data, _number_of(written.name))
-        return Head({blake3(written.data).hexdigest(): record}), reader.cipher
-    for number, names in groupby(_names_newest_first(remote.store, page), _number_of):
+    if listing is not None:
+        newest_first: Iterator[str] = (s.name for s in listing if is_record_name(s.name))
+    else:
+        page = _first_page(remote)
+        if (written := remote.written) and _is_newest(written, page):
+            record = reader.decode(written.data, _number_of(written.name))
+            return Head({blake3(written.data).hexdigest(): record}), reader.cipher
+        newest_first = _names_newest_first(remote.store, page)
+    for number, names in groupby(newest_first, _number_of):
         if records := reader.read_all(list(names), listed=True):
             return Head(records, tuple(unreadable)), reader.cipher
         unreadable.append(number)

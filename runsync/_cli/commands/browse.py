@@ -14,8 +14,9 @@ from manifests.base.text import count
 from runsync._cli import options
 from runsync._cli.console import Console, Styled
 from runsync._cli.invocation import invoke
-from runsync._cli.reports import brief_facts, show_changes, show_runs, verdict
-from runsync._cli.values import Duration, Moment, age, local_time, size
+from runsync._cli.reports import show_changes
+from runsync._cli.run_table import show_listing
+from runsync._cli.values import Duration, Moment, local_time, size
 
 _FILE_TYPES = {"directory": stat.S_IFDIR, "link": stat.S_IFLNK}
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -30,10 +31,14 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
     type=Duration(),
     help="Exit 1 if an unfinished run has no resumable snapshot this recent.",
 )
+@options.metrics
 @options.store
 @options.output
 def ls(**flags: Any) -> int:
-    """List the run at URL, or the runs under it, with verdict, age, host, size and facts.
+    """List the run at URL, or the runs under it, with state, verdict, age and stored bytes.
+
+    A run is running, finished, failed or stale. "Last good" is the age of its last resumable
+    snapshot. Columns that do not fit the terminal are left out; -v shows them all.
 
     \b
     Example:
@@ -108,29 +113,9 @@ class _TerminalText:
             sys.stdout.write("\n".join("\t".join(map(printable, n.split("\t"))) for n in lines))
 
 
-def _show_ls(console: Console, result: "runsync.RunsResult[runsync.RunInfo]") -> None:
-    def row(info: "runsync.RunInfo") -> list[str | Styled]:
-        snapshot = info.details
-        problems = ", ".join(dict.fromkeys(f.code for f in (*info.findings, *snapshot.findings)))
-        return [
-            Styled("DAMAGED", "red") if info.damaged else verdict(snapshot),
-            str(snapshot.number),
-            Styled(age(snapshot.created), "red" if info.stale else None),
-            snapshot.host,
-            size(snapshot.size),
-            snapshot.agent,
-            problems or brief_facts(snapshot.facts),
-        ]
-
-    heads = ["verdict", "snapshot", "saved", "host", "size", "agent", "facts"]
-    show_runs(console, result, heads, row)
+def _show_ls(console: Console, result: "runsync.LsResult") -> None:
+    show_listing(console, result)
     for run in result.runs:
-        if run.result and run.result.stale:
-            last = run.result.last_resumable_at
-            since = (
-                f"the last resumable snapshot was saved {age(last)}" if last else "none resumable"
-            )
-            console.line(Styled("Too old: ", "red", bold=True), f"{run.name}: {since}")
         if run.result and run.result.entries is not None:
             console.line()
             console.line(Styled(f"{run.name}:", bold=True))

@@ -44,6 +44,7 @@ def _keep(period: str, unit: str) -> options.Decorator:
 @options.capturing
 @options.encrypt
 @options.uploading
+@options.metrics
 @options.dry_run
 @options.output
 def backup(**flags: Any) -> int:
@@ -144,6 +145,7 @@ def prune(**flags: Any) -> int:
 @options.scheduler
 @options.transfer
 @options.server_encryption
+@options.metrics
 @options.dry_run
 @options.output
 def scrub(**flags: Any) -> int:
