@@ -52,6 +52,41 @@ class ClaudeCode:
             os.utime(file, (second, second))
 
 
+class Codex:
+    title = "Codex"
+
+    def __init__(self, user):
+        self.project, self.path = user / "app", user / ".codex"
+        self.project.mkdir(parents=True)
+        self.folder = self.path / "sessions/2025/10/09"
+        self.folder.mkdir(parents=True)
+
+    def add(self, turns):
+        with closing(sqlite3.connect(self.path / "state_5.sqlite")) as index, index:
+            index.execute(
+                "CREATE TABLE IF NOT EXISTS threads "
+                "(id TEXT PRIMARY KEY, rollout_path TEXT, cwd TEXT, updated_at INT, archived INT)"
+            )
+            for session, number, second, said in turns:
+                role, kind = (("user", "input_text"), ("assistant", "output_text"))[number % 2]
+                header = {"id": session, "cwd": str(self.project), "cli_version": "0.148.0"}
+                message = {
+                    "type": "message",
+                    "role": role,
+                    "content": [{"type": kind, "text": said}],
+                }
+                time = datetime.fromtimestamp(second, UTC).isoformat()
+                entries = [("session_meta", header)] * (number == 0) + [("response_item", message)]
+                file = self.folder / f"rollout-2025-10-09T08-00-00-{session}.jsonl"
+                with file.open("a") as rollout:
+                    for name, payload in entries:
+                        entry = {"timestamp": time, "type": name, "payload": payload}
+                        print(json.dumps(entry, ensure_ascii=False), file=rollout)
+                os.utime(file, (second, second))
+                row = session, str(file), str(self.project), second
+                index.execute("INSERT OR REPLACE INTO threads VALUES (?, ?, ?, ?, 0)", row)
+
+
 class Crush:
     title = "Crush"
 
@@ -163,5 +198,5 @@ def _measure(rig, rounds, agent):
 
 
 def sessions(rig, rounds):
-    for agent in (ClaudeCode, Crush):
+    for agent in (ClaudeCode, Codex, Crush):
         yield from _measure(rig, rounds, agent)

@@ -91,6 +91,10 @@ class Driver:
         """
         raise NotImplementedError
 
+    def after_import(self, machine, history):
+        """The history that is expected once an import has rewritten its paths for `machine`."""
+        return history
+
     def sessions_to_try(self, damage, sessions):
         """The labels worth resuming after this damage. The others are not tried or counted."""
         return list(sessions)

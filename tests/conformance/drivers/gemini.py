@@ -1,6 +1,7 @@
 """Gemini CLI: headless, and its terminal interface for /rewind and /compress."""
 
 import json
+import re
 import uuid
 from contextlib import contextmanager
 
@@ -83,6 +84,16 @@ class Gemini(NpmDriver):
         history = model.history(lambda request: request.tools)
         # That message holds the date and the project's files, and is written afresh.
         return [entry for entry in history if not entry.startswith("user: <session_context>")]
+
+    def after_import(self, machine, history):
+        """Long tool output moves to the new project's folder, and must be there."""
+
+        def moved(found):
+            path = f".gemini/tmp/{machine.project.name}/{found[1]}"
+            return f"<home>/{path}" if (machine.home / path).is_file() else "<a lost file>"
+
+        named = r"<home>/\.gemini/tmp/\w+/(tool-outputs/[\w/.-]+)"
+        return [re.sub(named, moved, entry) for entry in history]
 
     def sessions_to_try(self, damage, sessions):
         owners = [label for label, id in sessions.items() if id[:8] in damage.path]

@@ -78,7 +78,7 @@ def _arrive(recording, label, exported, machine, name):
         said = ask(machine, runsync.import_, _file(recording, label), project=machine.project)
     if not said.resumable:
         return Leg(label, name, said, Outcome("fails", "not run"))
-    expected = recording.about["histories"][label]
+    expected = recording.driver.after_import(machine, recording.about["histories"][label])
 
     def is_whole(history):
         if name == "there":

@@ -91,9 +91,13 @@ class File(NamedTuple):
             return None
         try:
             start = os.read(descriptor, 160)
+            if start.startswith(b"{") and _FIRST_ORDINAL.search(start):
+                return None
+            start += os.read(descriptor, 2**15)  # older rollouts have no ordinals
         finally:
             os.close(descriptor)
-        if start.startswith(b"{") and _FIRST_ORDINAL.search(start):
+        end = start.find(b"\n")
+        if start.startswith(b"{") and end > 0 and start.find(b"history_base", 0, end) < 0:
             return None
         return base_of(self.header())
 
