@@ -10,7 +10,9 @@ import shutil
 import sqlite3
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -271,8 +273,6 @@ class Collector:
         self._images[path], original = image, image.original
         cacheable = image.is_cacheable() and self._logins.trusts_cache(path)
         cached = self._cached_database(path, original.file_stat) if cacheable else None
-        if not cached and isinstance(image, WithoutLogins):
-            image.examine(deep=self._run.options.deep)  # only a sound database can be copied
         entry, state = cached or self._read_image(image)
         self.entries[path], self._databases[path] = entry, state
         # The cache stands for a check that passed, even at the last checkpoint.
@@ -290,13 +290,18 @@ class Collector:
         return entry, state
 
     def _read_image(self, image: DatabaseImage) -> _Database:
-        examined = self._pool.submit(self._budget.examine, image, deep=self._run.options.deep)
+        examine = partial(self._budget.examine, image, deep=self._run.options.deep)
+        examined: Future[DatabaseState] = Future()
+        if isinstance(image, WithoutLogins):  # it has no bytes until it is found sound
+            examined.set_result(examine())
+        else:
+            examined = self._pool.submit(examine)
         path, file_stat = image.original.path, image.original.file_stat
         known = known_hashes(image) if self._budget.mid_run else {}
         digest, content, size, chunks = self._digest(path, image.open(), known, database=True)
         mode = stat.S_IMODE(file_stat.mode)
         entry = Entry(path, "database", mode, file_stat.mtime_ns, size, digest, content)
-        state = examined.result()
+        state = examined.result()  # before anything else uses the image's connections
         remember_hashes(image, chunks)
         return entry, state
 

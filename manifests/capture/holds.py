@@ -6,7 +6,7 @@ spools those that the store lacks, and so never waits for the network while it h
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -68,10 +68,12 @@ class Holds:
             self._watchdogs.append(threading.Thread(target=self._watch, args=[pinned], daemon=True))
             self._watchdogs[-1].start()
 
-    def finish_upload(self) -> None:
+    def finish_upload(self, images: Iterable[DatabaseImage]) -> None:
         """Release the databases before the rest of a push, which only waits for the store."""
         if self.sink:
             self._release()
+            for image in images:
+                image.release()
             self.sink.send()
 
     def _release(self) -> None:

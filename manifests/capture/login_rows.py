@@ -6,19 +6,23 @@ free space, which can hold earlier logins, so that entry also records how the da
 
 import os
 import sqlite3
-from collections.abc import Collection, Container
-from contextlib import closing
+from collections.abc import Collection, Container, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from shutil import copyfileobj
 from typing import BinaryIO, NamedTuple
 
+from manifests.base.errors import UnavailableError
+from manifests.base.findings import finding
 from manifests.contract.agent import Agent
 from manifests.contract.view import FileMovedError
 from manifests.model.manifest import DatabaseState, Header, LeftOut
 from manifests.model.paths import sidecar_owner
-from manifests.sqlite.blanking import copy_without, with_credential_tables
+from manifests.sqlite.blanking import Blanks, find_blanks, with_credential_tables
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import column_names, examine, quoted, table_names
-from manifests.sqlite.image import DatabaseImage
+from manifests.sqlite.image import DatabaseImage, Stream
+from manifests.system.files import BLOCK_SIZE
 from manifests.system.scratch import Scratch
 
 
@@ -72,12 +76,15 @@ class LoginPolicy(NamedTuple):
 
 
 class WithoutLogins(DatabaseImage):
-    """A private copy of another image, made only once its bytes are needed."""
+    """Another image, blanked as it is read. A copy is made only for SQLite to check the result."""
 
     def __init__(self, whole: DatabaseImage, tables: Collection[str], scratch: Scratch) -> None:
-        super().__init__(whole.original, scratch.new_file())
+        super().__init__(whole.original, whole.original.file)
         self._whole, self._tables, self._scratch = whole, tables, scratch
         self._state: DatabaseState | None = None
+        self._blanks: Blanks | None = None
+        self._copy: Path | None = None
+        self._is_released = False
 
     def left_out(self) -> list[LeftOut]:
         path = self.original.path
@@ -90,21 +97,25 @@ class WithoutLogins(DatabaseImage):
         return self._whole
 
     def open(self) -> BinaryIO:
-        return self.as_file().open("rb")
+        self.examine(deep=False, check=False)
+        return self._copy.open("rb") if self._copy else self._stream()
 
     def connect(self) -> sqlite3.Connection:
         return self._whole.connect()
 
     def examine(self, *, deep: bool, check: bool = True) -> DatabaseState:
-        """Makes the copy. The state is the original's, whose page count only ever grows."""
+        """`check` is for the result. The state is the original's, whose page count only grows."""
         if self._state is None:
-            state = self._whole.examine(deep=deep)
-            is_copied = not _is_corrupt(state) and self._copy()
-            # A page read during a write could hold anything, so none of it may reach a store.
+            state = self._whole.examine(deep=deep)  # only a sound database can be blanked
+            if not _is_corrupt(state):
+                with self._whole.open() as source, closing(self.connect()) as database:
+                    self._blanks = _blanks_of(self._tables, database, source)
             if not self.is_still_valid():
                 raise FileMovedError(self.original.path)
-            if not is_copied:
+            if self._blanks is None:
                 raise LoginsStuckError(state)
+            if check:
+                state = self._with_result_checked(state)
             if state.without_wal:
                 with self._whole.open() as stream:
                     if state.without_wal == content_hash(stream):  # the WAL added nothing
@@ -114,7 +125,7 @@ class WithoutLogins(DatabaseImage):
 
     def as_file(self) -> Path:
         self.examine(deep=False)
-        return self._file
+        return self._copy or self._write_copy()
 
     def is_cacheable(self) -> bool:
         return self._whole.is_cacheable()
@@ -123,25 +134,76 @@ class WithoutLogins(DatabaseImage):
         return self._whole.is_still_valid()
 
     def release(self) -> None:
-        self._whole.release()
+        self._is_released = True
 
-    def _copy(self) -> bool:
-        with self._whole.open() as source, closing(self.connect()) as database:
-            self._file = self._scratch.new_file(source.seek(0, os.SEEK_END))
+    def _stream(self) -> BinaryIO:
+        if (blanks := self._blanks) is None:
+            raise FileMovedError(self.original.path)
+
+        def read_at(length: int, offset: int) -> bytes:
+            with self._whole.open() as source:
+                data = blanks.read(source, length, offset)
+            # A page read during a write could hold anything, so none of it may reach a store.
+            # After the release, callers take only the chunks that match their hashes.
+            if not (self._is_released or self.is_still_valid()):
+                raise FileMovedError(self.original.path)
+            return data
+
+        return Stream(read_at, blanks.size)
+
+    def _write_copy(self) -> Path:
+        with self._stream() as source:
+            copy = self._scratch.new_file(source.seek(0, os.SEEK_END))
             source.seek(0)
-            return write_without_logins(self._tables, database, source, self._file)
+            with copy.open("wb") as target:
+                copyfileobj(source, target, BLOCK_SIZE)
+        self._copy = copy
+        return copy
+
+    def _with_result_checked(self, state: DatabaseState) -> DatabaseState:
+        try:
+            copy = self._write_copy()
+        except UnavailableError:
+            message = "passed SQLite's check, but there was no room to repeat it without the logins"
+            remedy = "Free space of its size there or in TMPDIR, or check it with a pull."
+            path = self.original.path
+            gap = finding("database-unchecked", message, path, severity="warns", remedy=remedy)
+            return state.model_copy(update={"problem": state.problem or gap})
+        if _is_corrupt(examine(copy, copy.name)):
+            raise LoginsStuckError(state)
+        return state
+
+
+def _blanks_of(
+    tables: Collection[str], database: sqlite3.Connection, source: BinaryIO
+) -> Blanks | None:
+    """None if the database is too damaged."""
+    try:
+        with _listing_any_schema(database):
+            return find_blanks(with_credential_tables(tables, database), database, source)
+    except (sqlite3.Error, ValueError):
+        return None
+
+
+@contextmanager
+def _listing_any_schema(database: sqlite3.Connection) -> Iterator[None]:
+    """Lets an old SQLite list a newer schema. The rules may use the same connection afterwards."""
+    (before,) = database.execute("PRAGMA writable_schema").fetchone()
+    database.execute("PRAGMA writable_schema=ON")
+    try:
+        yield
+    finally:
+        database.execute(f"PRAGMA writable_schema={before}")
 
 
 def write_without_logins(
     tables: Collection[str], database: sqlite3.Connection, source: BinaryIO, target: Path
 ) -> bool:
     """False if the database is too damaged."""
-    try:
-        database.execute("PRAGMA writable_schema=ON")  # lets an old SQLite list a newer schema
-        with target.open("wb") as file:
-            copy_without(with_credential_tables(tables, database), database, source, file)
-    except (sqlite3.Error, ValueError):
+    if (blanks := _blanks_of(tables, database, source)) is None:
         return False
+    with target.open("wb") as file:
+        blanks.write(source, file)
     return not _is_corrupt(examine(target, target.name))
 
 

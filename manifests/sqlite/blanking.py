@@ -1,4 +1,4 @@
-"""Copy a database with some tables emptied, and with zeros in every byte that holds no row.
+"""Read a database with some tables emptied, and with zeros in every byte that holds no row.
 
 DELETE is not enough: old rows survive in free pages, and in the unused parts of any page that was
 reused. VACUUM would remove them, but it moves pages, so each push would upload the whole file.
@@ -9,15 +9,19 @@ The offsets are from https://sqlite.org/fileformat2.html.
 import re
 import sqlite3
 import struct
+from array import array
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
 from manifests.sqlite.health import column_names, table_names
+from manifests.system.files import BLOCK_SIZE
 
 _INDEX_INTERIOR, _TABLE_INTERIOR, _INDEX_LEAF, _TABLE_LEAF = 2, 5, 10, 13
 _LEAF_FLAG = 8
 _LOCK_BYTE = 2**30  # SQLite never uses the page that holds this offset
+_LENGTH_BITS = 17  # a span lies within one page, of at most 64 KiB
 _POINTER_TO_FREE_PAGE = b"\2\0\0\0\0"
 _CREDENTIAL = (
     r"(?:\w+_)?(?:(?:access|refresh|auth|id|api|bearer)_?token|(?:api|private)_?key|secret|password)"
@@ -47,31 +51,60 @@ def with_credential_tables(tables: Collection[str], database: sqlite3.Connection
     return list(dict.fromkeys([*tables, *more]))
 
 
-def copy_without(
-    tables: Collection[str], database: sqlite3.Connection, source: BinaryIO, target: BinaryIO
-) -> None:
+class Blanks(NamedTuple):
+    """What differs from the original: little enough to keep in memory, so no copy is needed."""
+
+    size: int
+    page_size: int
+    zeroed: "array[int]"  # sorted spans, each an offset shifted left by _LENGTH_BITS, and a length
+    rewritten: dict[int, bytes]  # the new start of a page, by its offset
+
+    def read(self, source: BinaryIO, length: int, offset: int) -> bytes:
+        end = min(offset + length, self.size)
+        if end <= offset:
+            return b""
+        start = source.seek(offset - offset % self.page_size)
+        data = bytearray(source.read(end + -end % self.page_size - start))
+        stop = start + len(data)
+        first, last = (bisect_left(self.zeroed, at << _LENGTH_BITS) for at in (start, stop))
+        for span in self.zeroed[first:last]:
+            at, count = divmod(span, 1 << _LENGTH_BITS)
+            data[at - start : at - start + count] = bytes(count)
+        for at in self.rewritten.keys() & range(start, stop, self.page_size):
+            data[at - start : at - start + len(self.rewritten[at])] = self.rewritten[at]
+        return bytes(memoryview(data)[offset - start : end - start])
+
+    def write(self, source: BinaryIO, target: BinaryIO) -> None:
+        target.writelines(
+            self.read(source, BLOCK_SIZE, at) for at in range(0, self.size, BLOCK_SIZE)
+        )
+
+
+def find_blanks(tables: Collection[str], database: sqlite3.Connection, source: BinaryIO) -> Blanks:
     """`database` and `source` are the same sound database. Raises ValueError if it is not sound."""
-    copy = _Copy(source, target)
+    walk = _Walk(source)
     query = "SELECT rootpage, lower(tbl_name) FROM sqlite_master WHERE rootpage > 0"
     try:
         for root, table in [(1, ""), *database.execute(query)]:
             if table in tables:
-                copy.add_emptied(root)
+                walk.add_emptied(root)
             else:
-                copy.add_tree(root)
+                walk.add_tree(root)
     except (IndexError, struct.error) as error:
         raise ValueError("a page is malformed") from error
-    copy.finish()
+    return walk.finish()
 
 
-class _Copy:
-    def __init__(self, source: BinaryIO, target: BinaryIO) -> None:
-        self._source, self._target = source, target
+class _Walk:
+    def __init__(self, source: BinaryIO) -> None:
+        self._source = source
         self._head = bytearray(source.read(HEADER_SIZE))
         self._header = DatabaseHeader.parse(bytes(self._head))
         self._size = self._header.page_size
         self._usable = self._size - self._head[20]
         self._kept: set[int] = set()
+        self._zeroed = array("Q")
+        self._rewritten: dict[int, bytes] = {}
 
     def add_emptied(self, root: int) -> None:
         empty = bytearray(self._size)
@@ -94,19 +127,20 @@ class _Copy:
             if kind != _TABLE_INTERIOR:
                 for first, length in self._overflows(page, kind, cells):
                     self._add_overflow(first, length)
-            _zero(page, pointers + 2 * count, content or 65536)
+            self._zero(number, page, pointers + 2 * count, content or 65536)
             while freeblock:
                 following, length = struct.unpack_from(">HH", page, freeblock)
-                _zero(page, freeblock + 4, freeblock + length)
+                self._zero(number, page, freeblock + 4, freeblock + length)
                 freeblock = following if following > freeblock else 0
-            self._write(number, page)
 
-    def finish(self) -> None:
+    def finish(self) -> Blanks:
         """Make every other page free, and drop those at the end, which a login may have added."""
         last, lock_page = max(self._kept), _LOCK_BYTE // self._size + 1
         if self._header.shrinks:
             self._add_pointer_maps(last, lock_page)
         free = [n for n in range(1, last) if n not in self._kept and n != lock_page]
+        for number in (*free, *[lock_page] * (lock_page < last)):
+            self._zeroed.append((number - 1) * self._size << _LENGTH_BITS | self._size)
         per_trunk = self._usable // 4 - 7
         for at in range(0, len(free), per_trunk):
             trunk, *leaves = free[at : at + per_trunk]
@@ -120,6 +154,9 @@ class _Copy:
             cookie = (self._header.schema_cookie + 1) % 2**32
             struct.pack_into(">I", head, SCHEMA_COOKIE_OFFSET, cookie)
         self._write(1, head)
+        return Blanks(
+            last * self._size, self._size, array("Q", sorted(self._zeroed)), self._rewritten
+        )
 
     def _overflows(
         self, page: bytearray, kind: int, cells: tuple[int, ...]
@@ -139,8 +176,7 @@ class _Copy:
     def _add_overflow(self, number: int, length: int) -> None:
         while length > 0:
             page = self._take(number)
-            _zero(page, 4 + length, self._usable)
-            self._write(number, page)
+            self._zero(number, page, 4 + length, self._usable)
             number, length = _number_at(page, 0), length - (self._usable - 4)
 
     def _add_pointer_maps(self, last: int, lock_page: int) -> None:
@@ -162,12 +198,12 @@ class _Copy:
         return page
 
     def _write(self, number: int, data: bytes | bytearray) -> None:
-        self._target.seek((number - 1) * self._size)
-        self._target.write(data)
+        self._rewritten[(number - 1) * self._size] = bytes(data)
 
-
-def _zero(page: bytearray, start: int, end: int) -> None:
-    page[start:end] = bytes(len(page[start:end]))
+    def _zero(self, number: int, page: bytearray, start: int, end: int) -> None:
+        if (unused := page[start:end]) != (zeros := bytes(len(unused))):
+            page[start:end] = zeros
+            self._zeroed.append(((number - 1) * self._size + start) << _LENGTH_BITS | len(zeros))
 
 
 def _number_at(page: bytearray, at: int) -> int:

@@ -1,7 +1,9 @@
 """A database's committed content at one instant, and the forms in which runsync holds it."""
 
+import io
 import os
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,6 +24,28 @@ class Original(NamedTuple):
     file_stat: FileStat
     live: bool  # another process held a lock on it
     holder: int | None  # that process, if it stayed for long enough to be identified
+
+
+class Stream(io.BufferedIOBase, BinaryIO):
+    """For an image that is not a file. `read_at` takes a length and an offset."""
+
+    def __init__(self, read_at: Callable[[int, int], bytes], size: int) -> None:
+        self._read_at, self._size, self._offset = read_at, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._size)[whence]
+        return self._offset
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = self._read_at(self._size if size is None or size < 0 else size, self._offset)
+        self._offset += len(data)
+        return data
 
 
 class DatabaseImage:

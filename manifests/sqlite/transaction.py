@@ -13,7 +13,6 @@ SQLite's own locks are lost as soon as this process closes any descriptor of the
 doubled by an open file description lock, which is not.
 """
 
-import io
 import os
 import sqlite3
 import threading
@@ -29,7 +28,7 @@ from manifests.model.manifest import DatabaseState
 from manifests.sqlite import locks, wal
 from manifests.sqlite.header import HEADER_SIZE, DatabaseHeader
 from manifests.sqlite.health import connect_live, examine_connected
-from manifests.sqlite.image import DatabaseImage, Original
+from manifests.sqlite.image import DatabaseImage, Original, Stream
 from manifests.sqlite.schema import load_readable_schema
 from manifests.system.disk import opened
 from manifests.system.files import BLOCK_SIZE, read_fully
@@ -85,27 +84,6 @@ class _Pages:
         return b"".join([*parts, _read_padded(self._files.main, end - offset, offset)])
 
 
-class _Stream(io.BufferedIOBase, BinaryIO):
-    def __init__(self, pages: _Pages) -> None:
-        self._pages, self._offset = pages, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._pages.size)[whence]
-        return self._offset
-
-    def read(self, size: int | None = -1) -> bytes:
-        length = self._pages.size if size is None or size < 0 else size
-        data = self._pages.read(length, self._offset)
-        self._offset += len(data)
-        return data
-
-
 class InTransaction(DatabaseImage):
     """The original and its WAL, held at one commit while the agent goes on writing."""
 
@@ -124,7 +102,7 @@ class InTransaction(DatabaseImage):
         self._is_held = self._is_connected = True
 
     def open(self) -> BinaryIO:
-        return _Stream(self._pages)
+        return Stream(self._pages.read, self._pages.size)
 
     def connect(self) -> sqlite3.Connection:
         if not self._is_connected:

@@ -6,10 +6,14 @@ import pytest
 import zstandard
 
 import runsync
+from manifests.contract import check_budget
+from manifests.sqlite import locks
+from manifests.system import scratch
 from tests.support.crush import connected
 from tests.support.opencode import DATA, home, log_in
 from tests.support.runs import blocking, crash_after, execute, flip_bit, query, warning
 from tests.support.transcripts import become
+from tests.support.wal_writer import wal_writer
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -269,3 +273,43 @@ def test_the_generic_rules_store_no_login_row_and_log_no_machine_out(ann, store,
     runsync.push(ann.data, store)
     runsync.pull(store, copy)
     assert keys(copy / "opencode.db") == [OTHER_KEY]
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    """Call it to have every later copy refused."""
+
+    def refuse(*_):
+        raise runsync.UnavailableError("no room", "")
+
+    return lambda: monkeypatch.setattr(scratch, "require_room", refuse)
+
+
+@pytest.mark.skipif(not locks.CAN_HOLD, reason="needs open file description locks")
+def test_without_room_for_a_copy_the_same_bytes_are_stored_with_a_warning(ann, store, no_room):
+    with wal_writer(ann.database) as tell:
+        tell(KEEP_OLD_BYTES + log_in(KEY * 2000))
+        assert "database-unchecked" not in warning(runsync.push(ann.data, store))
+        no_room()
+        assert runsync.push(ann.data, store).outcome == "unchanged"
+        tell("UPDATE session_v2 SET title = 'new'")
+        result = runsync.push(ann.data, store)
+    assert (result.resumable, "database-unchecked" in warning(result)) == (True, True)
+    assert KEY.encode() not in stored_bytes(store)
+
+
+@pytest.mark.skipif(not locks.CAN_HOLD, reason="needs open file description locks")
+def test_a_checkpoint_in_mid_run_makes_no_copy(ann, store, monkeypatch):
+    monkeypatch.setattr(check_budget, "_ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(check_budget, "_SHARE_OF_TIME", 1e-12)
+    with (
+        wal_writer(ann.database) as tell,
+        runsync.run(ann.data, store, every=None, attach=True) as job,
+        monkeypatch.context() as in_mid_run,
+    ):
+        job.checkpoint()
+        in_mid_run.delattr(scratch.Scratch, "new_file")
+        tell(log_in(KEY) + "UPDATE session_v2 SET title = 'new'")
+        assert job.checkpoint().outcome == "pushed"
+    assert runsync.verify(store).resumable
+    assert KEY.encode() not in stored_bytes(store)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from manifests.sqlite.blanking import copy_without
+from manifests.sqlite.blanking import find_blanks
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import connect_immutable
 from tests.support.runs import query
@@ -24,7 +24,7 @@ def blanked(file, name="copy"):
         file.open("rb") as source,
         file.with_name(name).open("wb") as target,
     ):
-        copy_without(["logins"], database, source, target)
+        find_blanks(["logins"], database, source).write(source, target)
     return file.with_name(name)
 
 
