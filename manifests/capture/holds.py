@@ -32,7 +32,9 @@ class Holds:
         self, allowed: Leeway, attempts: Attempts, sink: Sink | None, scratch: Scratch
     ) -> None:
         self._allowed, self._attempts = allowed, attempts
-        self.sink = _Spool(sink, scratch, attempts.chunks_offered) if sink else None
+        self._spools = 0 < attempts.disturbed < _DISTURBED_BEFORE_COPY
+        offered = attempts.chunks_offered
+        self.sink = _Spool(sink, scratch, offered, is_on=self._spools) if sink else None
         self._images: list[DatabaseImage] = []
         self._watchdogs: list[threading.Thread] = []
         self._done = threading.Event()
@@ -62,9 +64,7 @@ class Holds:
         if not pinned.holds_locks:
             return
         self._images.append(pinned)
-        if self.sink and self._attempts.disturbed:
-            self.sink.start()
-        elif self.sink and isinstance(pinned, InTransaction):
+        if self.sink and not self._spools and isinstance(pinned, InTransaction):
             self._watchdogs.append(threading.Thread(target=self._watch, args=[pinned], daemon=True))
             self._watchdogs[-1].start()
 
@@ -93,29 +93,26 @@ class Holds:
 
 
 class _Spool:
-    """Passes chunks on to `sink`. Between `start` and `send`, new ones wait on disk instead."""
+    """Passes chunks on to `sink`. While it is on, new ones wait on disk until `send`."""
 
-    def __init__(self, sink: Sink, scratch: Scratch, offered: set[str]) -> None:
+    def __init__(self, sink: Sink, scratch: Scratch, offered: set[str], *, is_on: bool) -> None:
         self._sink, self._scratch, self._offered = sink, scratch, offered
         self._waiting: list[tuple[str, Path, Origin | None]] = []
         self._files: list[tuple[str, Sequence[str]]] = []
         self._lock = threading.Lock()
-        self._is_started = False
-
-    def start(self) -> None:
-        self._is_started = True
+        self._is_on = is_on
 
     def stop(self) -> None:
         """After a failed attempt, tasks that are still running must not write to its scratch."""
         with self._lock:
-            self._is_started = False
+            self._is_on = False
 
     def has_file(self, digest: str) -> bool:
         return self._sink.has_file(digest)
 
     def add_chunks(self, chunks: Sequence[Piece], origin: Origin | None = None) -> None:
         with self._lock:
-            if self._is_started:
+            if self._is_on:
                 for number, piece in enumerate(chunks):
                     at = origin and origin._replace(offset=origin.offset + number * CHUNK_SIZE)
                     self._add_without_waiting(piece, at)
@@ -125,7 +122,7 @@ class _Spool:
             self._offered.update(digest for digest, _ in chunks)
 
     def add_file(self, digest: str, chunks: Sequence[str], /) -> None:
-        if self._is_started:
+        if self._is_on:
             self._files.append((digest, chunks))
         else:
             self._sink.add_file(digest, chunks)
