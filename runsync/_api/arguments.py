@@ -12,7 +12,7 @@ from manifests.base.progress import Meter, OnProgress
 from manifests.base.text import command, from_json_text, to_json_text, without_secrets
 from manifests.directory.run import Run, RunOptions
 from manifests.system.machine import PathMap
-from runsync._api.lookalikes import expand, expand_remembered, refuse_lookalike
+from runsync._api.lookalikes import expand, expand_remembered, is_shorthand, refuse_lookalike
 from syncer.stores.address import Address, is_url
 from syncer.stores.options import StoreOptions
 
@@ -45,7 +45,7 @@ def setting_names(take: str | Sequence[str]) -> list[str]:
 
 def local_path(directory: StrPath) -> Path:
     text = os.fspath(directory)
-    if is_url(text):
+    if is_url(text) or is_shorthand(text):
         raise UsageError(
             f"{without_secrets(text)} is a URL, but a directory is expected",
             "Check the order: push DIR URL, pull URL DIR.",

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from manifests.base.errors import UsageError
@@ -64,6 +65,13 @@ def expand(url: str | os.PathLike[str]) -> Expanded:
         )
     named = config.store(match[1])
     return Expanded(str(named.below(match[2])), named)
+
+
+def is_shorthand(text: str) -> bool:
+    """For where a directory is expected, so that no mistake in config.toml is reported."""
+    with suppress(UsageError):
+        return expand(text).named is not None
+    return False
 
 
 def expand_remembered(url: str, shorthand: str | None) -> Expanded:

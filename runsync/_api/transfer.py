@@ -39,6 +39,7 @@ from syncer.sessions.importing import ImportRequest, ImportResult
 from syncer.sessions.locate import locate
 from syncer.sessions.parcel import on_disk
 from syncer.stores.address import Address, is_url
+from syncer.stores.named import NamedStore
 from syncer.stores.options import StoreOptions
 from syncer.stores.storage_options import takes_storage_options
 
@@ -48,6 +49,10 @@ class _Spool(NamedTuple):
 
     folder: Path
     name: str
+    named: NamedStore | None = None  # the store on disk that the file is in
+
+    def remote(self, store: StoreOptions) -> Remote:
+        return on_disk(self.folder, self.name, store.with_named(self.named))
 
 
 def export(
@@ -81,12 +86,13 @@ def export(
             if not dry_run:
                 _send(spool, stream)
             return result
-        if not is_session_file(text := expand(destination).url):
+        text, named = expand(destination)
+        if not is_session_file(text):
             refuse_document_lookalike(text)
             return to(os.fspath(destination))
         file = _file_to_write(text)
-        replaced = _earlier_file(file, scratch)
-        result = to(spool := _Spool(scratch.new_file(), str(file)), replaced)
+        replaced = _earlier_file(file, named, scratch)
+        result = to(spool := _Spool(scratch.new_file(), str(file), named), replaced)
         if not dry_run:
             disk.replace_file(file, bundle.pack(spool.folder))
         return result
@@ -135,7 +141,7 @@ def _export(
     homes = session_source(source, _for(source, store) if source and is_shared else store)
     meter = Meter(progress)
     own = store if isinstance(homes, list) else _for(place, store)
-    named = None if isinstance(place, _Spool) else expand(place).named
+    named = (place if isinstance(place, _Spool) else expand(place)).named
     if not isinstance(homes, list) and not (request.encrypt or (named and named.encrypt)):
         own = replace(own, password=None, password_file=None)
     remote = _remote(place, own)
@@ -160,7 +166,7 @@ def _checked(accept: Sequence[str]) -> Sequence[str]:
 
 
 def _remote(place: str | _Spool, store: StoreOptions) -> Remote:
-    return on_disk(*place, store) if isinstance(place, _Spool) else open_remote(place, store)
+    return place.remote(store) if isinstance(place, _Spool) else open_remote(place, store)
 
 
 def _address(place: "StrPath | _Spool") -> Address:
@@ -210,11 +216,11 @@ def _file_to_write(text: str) -> Path:
     return file
 
 
-def _earlier_file(file: Path, scratch: Scratch) -> _Spool | None:
+def _earlier_file(file: Path, named: NamedStore | None, scratch: Scratch) -> _Spool | None:
     """An empty file, such as mktemp makes, holds nothing to lose."""
     if not file.exists() or (file.is_file() and file.stat().st_size == 0):
         return None
-    spool = _Spool(scratch.new_file(), str(file))
+    spool = _Spool(scratch.new_file(), str(file), named)
     with _not_overwritten(spool.name):
         if not file.is_file():
             raise NotResumableError(f"{file} is not a file")
@@ -225,7 +231,7 @@ def _earlier_file(file: Path, scratch: Scratch) -> _Spool | None:
 
 def _earlier(spool: _Spool, store: StoreOptions) -> Earlier | None:
     with _not_overwritten(spool.name):
-        return exporting.earlier_export(on_disk(*spool, store))
+        return exporting.earlier_export(spool.remote(store))
 
 
 @contextmanager
@@ -265,7 +271,7 @@ def _received(source: StrPath | BinaryIO, scratch: Scratch) -> str | _Spool:
     if os.path.isdir(path) or not os.path.exists(path):
         return text
     with open(path, "rb") as stream:
-        return _spooled(stream, text, scratch)
+        return _spooled(stream, text, scratch)._replace(named=named)
 
 
 def _spooled(stream: BinaryIO, name: str, scratch: Scratch) -> _Spool:

@@ -24,9 +24,10 @@ def classify(
     if not is_connected and isinstance(error, ImportError):
         return UsageError(f"{place}: {reason}", "Install that package beside runsync.")
     if not is_connected and isinstance(error, ValueError | TypeError):
-        return UsageError(
-            f"{place}: {reason}", "Check the URL's scheme, and that store's settings."
-        )
+        remedy = "Check the URL's scheme, and that store's settings."
+        if reason.startswith("Protocol not known"):
+            remedy += " A named store is written NAME:PATH, without the slashes."
+        return UsageError(f"{place}: {reason}", remedy)
     if _is_denial(error):
         return DeniedError(
             f"{place}: access was denied: {reason}",

@@ -20,7 +20,7 @@ class PasswordCommand:
         self._output: bytes | None = None
 
     def output(self) -> bytes:
-        """Runs the command once, however many checkpoints need the password."""
+        """Keeps the output, so that `runsync run` does not ask again at each checkpoint."""
         if self._output is None:
             self._output = self._run()
         return self._output

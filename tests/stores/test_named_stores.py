@@ -15,6 +15,7 @@ from syncer.stores.store import Store
 from tests.support import cli, servers
 from tests.support.proxy import proxy_to
 from tests.support.runs import small_run, tree
+from tests.support.transcripts import NEWER, Home, become
 
 
 @pytest.fixture
@@ -64,7 +65,21 @@ def test_a_name_works_wherever_a_url_does(team, run, store, tmp_path):
         ("scan1", True),
     ]
     assert "runsync log team:scan1" in refusal(runsync.pull, "team:scan1", "x", at=9)
+    assert "Check the order" in refusal(runsync.pull, run, "team:scan1")
     assert b"hunter2" not in b"".join(f.read_bytes() for f in run.glob(".runsync/**/*.json"))
+
+
+def test_sessions_move_through_a_named_store(team, store, scratch_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(scratch_home / ".config"))
+    Home.make("claude-code", become(monkeypatch, tmp_path / "ann"), "src/app")
+    runsync.backup("team:homes", agents=True)
+    (tmp_path / "bob/src/app").mkdir(parents=True)
+    become(monkeypatch, tmp_path / "bob")
+    assert NEWER in [each.id for each in runsync.sessions("team:homes").sessions]
+    for place in ("team:one", "team:one.runsync"):
+        assert runsync.export(NEWER, place, source="team:homes").encrypted
+        assert runsync.import_(place, dry_run=True).session == NEWER
+    assert (store / "one.runsync").is_file()
 
 
 def test_the_command_runs_once_and_only_when_needed(team, tmp_path):
