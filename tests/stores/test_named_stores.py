@@ -169,6 +169,7 @@ def test_two_stores_keep_their_own_settings(configure, s3_server, run, scratch_h
         ('[stores.team]\nurl = "/x"\npassword = "hunter2"', "(did you mean password_file?)"),
         ('[stores.team]\nurl = "/x"\npassword_file = "f"\npassword_command = "c"', "has both"),
         ('[stores.team]\nurl = "s3://b"\nstorage_options.secrt = "hunter2"', "mean secret?"),
+        ('[stores.team]\nurl = "s3://b"\nstorage_options.client_kwargs.x = 1', "Check client_kw"),
         ('[stores.team]\nurl = "/x"\nstorage_options.key = "hunter2"', "do not apply to /x"),
         ("[stores.team]\nsecret = hunter2", "not valid TOML: Invalid value (at line 2"),
     ],

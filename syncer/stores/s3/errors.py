@@ -99,6 +99,9 @@ def classify(
 
 def classify_sign_in(error: Exception, place: str, options: S3Options) -> Exception:
     """A failure to get credentials is retried only if the network or a busy service caused it."""
+    if isinstance(error, TypeError) and "keyword argument" in str(error):
+        remedy = "Check client_kwargs and config_kwargs in storage_options."
+        return UsageError(f"{place}: {_redacted(error)}", remedy)
     known = classify(error, "", place, options)
     is_reply = isinstance(error, aws.ClientError)
     if isinstance(known, TransientError):
