@@ -29,11 +29,22 @@ class StatCache:
             self.entries[entry.path] = entry
             self.keys[entry.path] = hash(file_stat)
 
+    def remember_dated(self, entry: Entry, file_stat: FileStat | None) -> None:
+        """For a file that was just given `entry`'s mtime. If that is past, any write changes it."""
+        if file_stat and not file_stat._replace(ctime_ns=entry.mtime_ns).is_fresh():
+            self.entries[entry.path] = entry
+            self.keys[entry.path] = hash(file_stat)
+
     def still_true_of(self, manifest: Manifest) -> "StatCache":
-        """The cache reduced to the plain files whose entries in `manifest` are unchanged."""
-        files = (path for path, entry in self.entries.items() if entry.kind == "file")
-        same = (path for path in files if self.entries[path] == manifest.entries.get(path))
-        return StatCache(manifest.entries, {path: self.keys[path] for path in same})
+        """The cache reduced to the files whose entries and states in `manifest` are unchanged."""
+        states = manifest.header.databases
+        same = {
+            path: self.keys[path]
+            for path, entry in self.entries.items()
+            if entry == manifest.entries.get(path)
+            if entry.kind == "file" or self.databases.get(path) == states.get(path)
+        }
+        return StatCache(dict(manifest.entries), same)
 
     def to_bytes(self, manifest: Manifest) -> bytes:
         """One key for each of the manifest's entries, in their order."""

@@ -13,14 +13,15 @@ from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UsageError
 from manifests.base.findings import Finding, finding
 from manifests.base.text import command, count
+from manifests.capture.capture import Captured
 from manifests.capture.exclusions import merged_excludes
 from manifests.contract.adaptation import Adapted
 from manifests.directory.run import Run
-from manifests.directory.stat_cache import StatCache
 from manifests.directory.state import Position
 from manifests.model.manifest import CHUNK_SIZE, Entry, Manifest, Time
 from manifests.model.report import Report, report_fields
 from manifests.system.machine import host_name
+from syncer.format.chunk_map import ChunkMap
 from syncer.format.lineage import descends_from
 from syncer.format.records import Snapshot, within
 from syncer.format.stored_manifest import read_manifest
@@ -96,13 +97,17 @@ class _SnapshotSource(Assembly):
         self.as_typed = repository.store.as_typed
         self.warnings = repository.unencrypted_warning()
         self.reader = repository.pack_reader(run.options.threads)
-        pieces = StoreCache(run.state, self.url).pieces()
+        self._cache = StoreCache(run.state, self.url)
+        pieces = self._cache.pieces()
         # Always fetch the root, or the cache would hide that the store has lost the snapshot.
         for chunk in snapshot.root:
             pieces.pop(chunk.blake3, None)
         self.manifest, self.index = read_manifest(snapshot, recording(self.reader.read, pieces))
         self.index_pieces = [pieces[chunk.blake3] for chunk in self.index.own_chunks]
         super().__init__(self.index.contents, self.reader, run.meter)
+
+    def earlier_contents(self) -> ChunkMap:
+        return index.contents if (index := self._cache.index()) else ChunkMap()
 
     def size_without_holes(self, entries: Sequence[Entry]) -> int:
         hole = blake3(bytes(CHUNK_SIZE)).hexdigest()
@@ -189,7 +194,7 @@ def _pull_snapshot(
                 adapted = stages.with_local_logins(job, local, stages.adapt(job, staged))
                 judged = stages.judge(job, adapted)
                 own = machine_files.not_stored(homes, job.placement, placement)
-                record = partial(_record, job, source, skipped, own, local.cache)
+                record = partial(_record, job, source, skipped, own, local)
                 outcome = stages.install(job, local, plan, judged, aside_in, record)
 
     found = list(outcome.findings)
@@ -290,7 +295,7 @@ def _record(
     source: _SnapshotSource,
     skipped: str,
     kept: list[str],
-    cache: StatCache,
+    local: Captured,
     installed: Manifest,
 ) -> None:
     """Write to `.runsync/` what the directory now holds, and which snapshot it came from."""
@@ -318,7 +323,8 @@ def _record(
     manifest = Manifest(header.model_copy(update=here), entries)
     position = position_at(snapshot, state.keep(manifest), skipped)
     position = position.model_copy(update={"kept": kept})
-    state.adopt(position.manifest, manifest, cache.still_true_of(manifest), (url, position))
+    known = stages.known_files(job, local, manifest)
+    state.adopt(position.manifest, manifest, known, (url, position))
     findings = report_fields(manifest, session=job.run.options.session)["findings"]
     state.update(salvaged=_salvage_note(snapshot.number, findings) if job.salvage else "")
     StoreCache(state, url).save_index(snapshot, source.index_pieces)

@@ -20,13 +20,15 @@ from manifests.contract.adaptation import Adaptation, Adapted
 from manifests.contract.agent import Agent
 from manifests.contract.view import RunView
 from manifests.directory.run import Run
+from manifests.directory.stat_cache import StatCache
 from manifests.directory.state import Journal
 from manifests.judge.rejudge import database_states, origin_view, rejudged
 from manifests.judge.rules import judge_machine, run_rule
 from manifests.model.compare import RESTORED_MODE_BITS
-from manifests.model.manifest import Entry, Manifest
+from manifests.model.manifest import CHUNK_SIZE, Entry, Manifest
 from manifests.model.paths import split_root
 from manifests.model.report import report_fields
+from manifests.system.scan import stat_of
 from manifests.system.scratch import Scratch
 from syncer.pull.clearance import Clearance
 from syncer.pull.guards import refuse_changes_since, refuse_live_agent
@@ -266,6 +268,19 @@ def install(
         logins.discard()
         target.state.end_pull()
     return Outcome(manifest, len(staging.staged), notes, _judge_installed(job, local, manifest))
+
+
+def known_files(job: Job, local: Captured, installed: Manifest) -> StatCache:
+    """The files that stayed, and the large ones just written, need not be hashed next time."""
+    target, known = job.target, local.cache.still_true_of(installed)
+    for path in target.staging.staged:
+        entry = installed.entries[path]
+        is_as_checked = entry.size > CHUNK_SIZE and entry == job.placement.entries.get(path)
+        if is_as_checked and not local.file_rules.login_tables(path):
+            is_in_place = not target.is_new or split_root(path)[0]
+            place = job.placement.location(path) if is_in_place else target.staging.location(path)
+            known.remember_dated(entry, stat_of(place))
+    return known
 
 
 def _judge_installed(job: Job, local: Captured, manifest: Manifest) -> list[Finding]:
