@@ -76,15 +76,17 @@ def live(rig, rounds):
 def update(rig, rounds):
     run, url = rig.fresh_run("session"), rig.server.new_url()
     _fresh_push(rig, run, url=url)
-    _fresh_pull(rig, url)
+    older = rig.folder / "work/older"
+    _runsync(rig, "pull", url, older)
 
     def catch_up():
         workloads("step", run)
         _runsync(rig, "push", run)
-        return _runsync(rig, "pull", url, rig.folder / "work/copy", network="link", then_sync=True)
+        return _runsync(rig, "pull", url, older, network="link", then_sync=True)
 
-    (pull,) = _compare(rounds, catch_up)
-    yield "Pull of one session step onto the older copy, link", pull.seconds, "s", None
+    pull, fresh = _compare(rounds, catch_up, lambda: _fresh_pull(rig, url, network="link"))
+    what = "Pull of one session step onto the older copy, link"
+    yield what, pull.seconds, "s", 0.4 * fresh.seconds
     yield "Received by that pull", pull.received_mb, "MB", None
 
 
@@ -137,8 +139,8 @@ def large_backup(rig, _rounds):
         os.renames(blob, root / blob.stem / blob.name)
     backup = _runsync(rig, "backup", root, prefix, network="link")
     restore = _runsync(rig, "restore", prefix, root.with_name("copies"), network="link")
-    yield "Peak memory of a `backup` of four 250 MB runs, link", backup.peak_mb, "MB", None
-    yield "Peak memory of their `restore`, link", restore.peak_mb, "MB", None
+    yield "Peak memory of a `backup` of four 250 MB runs, link", backup.peak_mb, "MB", 250
+    yield "Peak memory of their `restore`, link", restore.peak_mb, "MB", 250
 
 
 def fleet(rig, rounds):

@@ -5,7 +5,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,7 @@ class RunView:
     lock_holders: list[Writer] = field(default_factory=list)
     change_seen: bool = False
     on_disk: bool = True  # False for a snapshot that is not in `directory`
-    images: dict[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
+    images: Mapping[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
     readings: Readings = field(default_factory=Readings)
     budget: CheckBudget = field(default_factory=CheckBudget)
     _writers: list[Writer] | None = None

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from manifests.system.files import read_fully
 
 WAL_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 _WAL_HEADER, _FRAME_HEADER, _INDEX_HEADER = 32, 24, 48
-_INDEX_VERSION = 3007000
+_INDEX_VERSION = _WAL_VERSION = 3007000
 _INDEX_SIZE = 2 * _INDEX_HEADER + 4
 
 
@@ -80,6 +81,18 @@ def is_intact(wal: int, index: WalIndex) -> bool:
         if frame[8:_FRAME_HEADER] != index.salt + struct.pack(">2I", *checksum):
             return False
     return checksum == index.checksum
+
+
+def one_commit(pages: Mapping[int, bytes], page_size: int, page_count: int) -> Iterator[bytes]:
+    """A WAL that writes `pages`, numbered from 0, and leaves the database with `page_count`."""
+    salt = os.urandom(8)
+    head = WAL_MAGIC[0] + struct.pack(">3I", _WAL_VERSION, page_size, 0) + salt
+    checksum, last = _checksum(head, head, (0, 0)), max(pages)
+    yield head + struct.pack(">2I", *checksum)
+    for number in sorted(pages):
+        start = struct.pack(">2I", number + 1, page_count if number == last else 0)
+        checksum = _checksum(head, start + pages[number], checksum)
+        yield start + salt + struct.pack(">2I", *checksum) + pages[number]
 
 
 class WalExtent(NamedTuple):

@@ -1,13 +1,13 @@
 """Refuse a pull while an agent is using the files that it would replace."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from manifests.base.errors import ConflictError
 from manifests.capture.capture import Captured
 from manifests.contract.view import RunView
 from manifests.model.paths import parents_of, under_root
 from manifests.system.processes import Writer, writers_under
-from manifests.system.scan import stat_of
+from manifests.system.scan import FileStat, stat_of
 from syncer.pull.placement import Placement
 
 _REMEDY = "Stop the agent and pull again, or pull to another directory."
@@ -26,7 +26,9 @@ def refuse_live_agent(local: RunView, placement: Placement) -> None:
         raise ConflictError(f"{placement.to.directory} is in use: its files are changing", _REMEDY)
 
 
-def refuse_changes_since(local: Captured, placement: Placement, paths: Iterable[str]) -> None:
+def refuse_changes_since(
+    local: Captured, placement: Placement, paths: Iterable[str], relinked: Mapping[str, FileStat]
+) -> None:
     """Check again just before installing, as an agent may have started during the download."""
     local.view.look_again()
     refuse_live_agent(local.view, placement)
@@ -36,7 +38,8 @@ def refuse_changes_since(local: Captured, placement: Placement, paths: Iterable[
             message = f"{in_use[path]} is running, and may append to {placement.location(path)}"
             raise ConflictError(message, _REMEDY)
         for each in (path, f"{path}-wal") if path in local.view.databases else (path,):
-            now, before = stat_of(placement.location(each)), local.listing.stats.get(each)
+            now = stat_of(placement.location(each))
+            before = relinked.get(each) or local.listing.stats.get(each)
             is_ignored = before is None and any(left.path == each for left in local.view.left_out)
             if now != before and not is_ignored and not _under_link(each, local.view):
                 raise ConflictError(f"{placement.location(each)} changed during the pull", _REMEDY)

@@ -190,7 +190,7 @@ def _pull_snapshot(
             if request.dry_run:
                 outcome = stages.preview(job, local)
             else:
-                staged = stages.stage(job, local)
+                staged = stages.stage(job, local, plan)
                 adapted = stages.with_local_logins(job, local, stages.adapt(job, staged))
                 judged = stages.judge(job, adapted)
                 own = machine_files.not_stored(homes, job.placement, placement)

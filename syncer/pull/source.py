@@ -21,4 +21,7 @@ class Source(Protocol):
     ) -> Iterator[tuple[Entry, Iterator[bytes]]]:
         """Each file with its verified bytes, which may be copied from `local` if it has them."""
 
+    def changes(self, entry: Entry, local: RunView, most: int) -> list[tuple[int, bytes]] | None:
+        """The offsets and bytes at which the local file seems to differ. None if over `most`."""
+
     def size_without_holes(self, entries: Sequence[Entry]) -> int: ...

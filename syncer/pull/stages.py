@@ -4,7 +4,7 @@ Only `install` changes the user's files, so a refusal at any earlier stage leave
 """
 
 import stat
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from manifests.directory.state import Journal
 from manifests.judge.rejudge import database_states, origin_view, rejudged
 from manifests.judge.rules import judge_machine, run_rule
 from manifests.model.compare import RESTORED_MODE_BITS
-from manifests.model.manifest import CHUNK_SIZE, Entry, Manifest
+from manifests.model.manifest import CHUNK_SIZE, DatabaseState, Entry, Manifest
 from manifests.model.paths import split_root
 from manifests.model.report import report_fields
 from manifests.system.scan import stat_of
@@ -34,6 +34,7 @@ from syncer.pull.clearance import Clearance
 from syncer.pull.guards import refuse_changes_since, refuse_live_agent
 from syncer.pull.install import Installer
 from syncer.pull.logins import LocalLogins, keep_logins
+from syncer.pull.patch import can_be_patched
 from syncer.pull.placement import Placement, adapted_header, refuse_collisions
 from syncer.pull.plan import PullPlan, journal_states, plan_pull, possible_prefixes, to_write
 from syncer.pull.source import Source
@@ -148,14 +149,16 @@ def preview(job: Job, local: Captured) -> Outcome:
     return Outcome(Manifest(job.source.manifest.header, wanted), written, job.placement.renames)
 
 
-def stage(job: Job, local: Captured) -> Staged:
+def stage(job: Job, local: Captured, plan: PullPlan) -> Staged:
     """Download the files that differ from the local ones, and check each database."""
     run, source, staging, wanted = job.run, job.source, job.target.staging, job.placement.entries
     refuse_collisions(wanted, job.target.state.folder)
     files = [entry for entry in to_write(wanted, local.manifest) if entry.has_bytes]
-    staging.refuse_if_too_large(files, source)
     run.meter.start("Downloading", sum(entry.size for entry in files))
-    examined = staging.fill(files, source, local.view, deep=run.options.deep)
+    examined = dict(_stage_patches(job, local, files, set(plan.aside)))
+    files = [entry for entry in files if entry.path not in examined]
+    staging.refuse_if_too_large(files, source)
+    examined |= staging.fill(files, source, local.view, deep=run.options.deep)
     _refuse_if(job, list(source.damaged.values()), "is damaged in the store")
     run.meter.start("Checking")
     entries = {path: entry for path, entry in wanted.items() if path not in source.damaged}
@@ -168,9 +171,26 @@ def stage(job: Job, local: Captured) -> Staged:
 
     def locate(entry: Entry) -> Path:
         is_staged = entry.path in staging.staged
-        return Path(staging.location(entry.path)) if is_staged else local.view.source(entry)
+        return staging.whole(entry.path) if is_staged else local.view.source(entry)
 
     return Staged(Manifest(header, entries), locate, job.placement.renames)
+
+
+def _stage_patches(
+    job: Job, local: Captured, files: Sequence[Entry], aside: Collection[str]
+) -> Iterator[tuple[str, DatabaseState]]:
+    """The databases that need not be written whole, with their states."""
+    for entry in files if local.view.images and not job.target.is_new else ():
+        path, image = entry.path, local.view.images.get(entry.path)
+        if image is None or entry.kind != "database" or path in aside:
+            continue
+        if local.file_rules.login_tables(path) or not can_be_patched(image.original):
+            continue
+        image.release()  # a read lock would hold up the checkpoint
+        staging, deep = job.target.staging, job.run.options.deep
+        if state := staging.patch(entry, image.original, job.source, local.view, deep=deep):
+            job.run.meter.advance(entry.size)
+            yield path, state
 
 
 def adapt(job: Job, staged: Staged) -> Staged:
@@ -183,7 +203,7 @@ def adapt(job: Job, staged: Staged) -> Staged:
     def staged_copy(path: str) -> Path:
         if path not in staging.staged:
             staging.copy_in(entries[path], staged.locate(entries[path]))
-        return Path(staging.location(path))
+        return staging.whole(path)
 
     # Each edit also updates its entry in `entries`, which is this stage's own copy.
     with closing(_view(job, Manifest(header, entries), staged.locate)) as view:
@@ -200,7 +220,7 @@ def with_local_logins(job: Job, local: Captured, staged: Staged) -> Staged:
     manifest = Manifest(staged.manifest.header, dict(staged.manifest.entries))
     with closing(_view(job, manifest, staged.locate)) as view, scratch:
         header, to = job.source.manifest.header, job.placement.to
-        edits = Adaptation(view, header, to, lambda path: Path(staging.location(path)))
+        edits = Adaptation(view, header, to, staging.whole)
         logins = LocalLogins(local.view, job.target.state.folder)
         for path in manifest.header.databases.keys() & staging.staged:
             if (tables := local.file_rules.login_tables(path)) and view.database(path):
@@ -238,7 +258,7 @@ def install(
     staging.flush()
     # A new directory has no local files that could have changed; only attached roots do.
     touched = (p for p in (*staging.staged, *plan.remove) if not target.is_new or split_root(p)[0])
-    refuse_changes_since(local, placement, touched)
+    refuse_changes_since(local, placement, touched, staging.relinked)
     logins = LocalLogins(local.view, target.state.folder)
     if not target.is_new:
         for path in manifest.header.databases.keys() & staging.staged:
@@ -273,6 +293,8 @@ def install(
 def known_files(job: Job, local: Captured, installed: Manifest) -> StatCache:
     """The files that stayed, and the large ones just written, need not be hashed next time."""
     target, known = job.target, local.cache.still_true_of(installed)
+    for path in filter(local.file_rules.login_tables, installed.header.databases):
+        known.keys.pop(path, None)  # its hash may or may not cover the logins
     for path in target.staging.staged:
         entry = installed.entries[path]
         is_as_checked = entry.size > CHUNK_SIZE and entry == job.placement.entries.get(path)
@@ -311,6 +333,7 @@ def _view(job: Job, manifest: Manifest, locate: Callable[[Entry], Path]) -> RunV
         databases=manifest.header.databases,
         left_out=manifest.header.left_out,
         on_disk=False,
+        images=job.target.staging.patches,
     )
 
 

@@ -12,7 +12,10 @@ from manifests.model.compare import RESTORED_MODE_BITS
 from manifests.model.manifest import CHUNK_SIZE, DatabaseState, Entry
 from manifests.model.paths import split_root
 from manifests.sqlite.health import examine
+from manifests.sqlite.image import Original
 from manifests.system import disk, room
+from manifests.system.scan import FileStat
+from syncer.pull.patch import Patch, most_worth_patching
 from syncer.pull.source import Source
 
 _ZEROS = bytes(CHUNK_SIZE)
@@ -37,11 +40,44 @@ class Staging:
     attached: Path
     owner: Owner = None
     staged: set[str] = field(default_factory=set)
+    patches: dict[str, Patch] = field(default_factory=dict)  # staged, but not at their `location`
+    relinked: dict[str, FileStat] = field(default_factory=dict)  # a patch changes the file's ctime
     _folders: set[str] = field(default_factory=set)
 
     def location(self, path: str) -> str:
         root, below = split_root(path)
         return f"{self.attached}/{root}/{below}" if root else f"{self.tree}/{below}"
+
+    def whole(self, path: str) -> Path:
+        """A staged file that may be read and edited. A patch is turned into one."""
+        if patch := self.patches.get(path):
+            room.require_room(self.tree, patch.entry.size, "The pull", _NO_ROOM)
+            self.write(patch.entry, patch.blocks())
+            del self.patches[path]
+        return Path(self.location(path))
+
+    def patch(
+        self, entry: Entry, original: Original, source: Source, local: RunView, *, deep: bool
+    ) -> DatabaseState | None:
+        """Stage only a database's changed pages. None if it must be written whole after all."""
+        most = most_worth_patching(entry)
+        if not (most and room.has_room(self.tree, 2 * most)):
+            return None
+        if (changes := source.changes(entry, local, most)) is None:
+            return None
+        patch = Patch(entry, original, self.tree.with_name(f"patch-{len(self.relinked)}"), changes)
+        del changes
+        is_staged = patch.stage()
+        self.relinked[entry.path] = patch.file_stat
+        if not is_staged:
+            return None
+        with Pool(1) as pool:
+            checked = pool.submit(patch.examine, deep=deep)
+            if not patch.matches_hash() or checked.result().problem:
+                return None
+        self.patches[entry.path] = patch
+        self.staged.add(entry.path)
+        return checked.result()
 
     def refuse_if_too_large(self, entries: Sequence[Entry], source: Source) -> None:
         """Refuse before writing, because filling the disk would harm other programs."""
@@ -112,7 +148,8 @@ class Staging:
             apply_metadata(self.location(entry.path), entry, self.owner)
 
     def flush(self) -> None:
-        disk.flush_all([*map(self.location, self.staged), *self._folders], [self.tree])
+        files = self.staged - self.patches.keys()  # a patch's log was flushed as it was written
+        disk.flush_all([*map(self.location, files), *self._folders], [self.tree])
 
     def _make_parents(self, path: str) -> str:
         place = self.location(path)

@@ -11,7 +11,7 @@ from manifests.contract.view import RunView
 from manifests.model.manifest import Entry
 from syncer.format.chunk_map import ChunkMap
 from syncer.format.frames import Chunk
-from syncer.repository.local_chunks import LocalChunks, find_local_chunks
+from syncer.repository.local_chunks import LocalChunks, chunks_in, find_local_chunks, starts_of
 from syncer.repository.pack_reader import PackReader
 
 
@@ -41,6 +41,21 @@ class Assembly:
         with closing(self._reader.read(needed)) as fetched:
             for entry in entries:
                 yield entry, self._bytes_of(entry, fetched, reusable.get(entry.path))
+
+    def changes(self, entry: Entry, local: RunView, most: int) -> list[tuple[int, bytes]] | None:
+        """The chunks that the file at the same path seems to lack, each after its offset.
+
+        None if they have over `most` bytes, or are damaged. The caller must check the file's hash.
+        """
+        chunks, old = self._contents.chunks_of(entry), local.entries[entry.path]
+        held = chunks_in(old, local, chunks, self.earlier_contents).offsets
+        places = zip(starts_of(chunks), chunks, strict=True)
+        lacking = {start: chunk for n, (start, chunk) in enumerate(places) if held.get(n) != start}
+        if sum(chunk.size for chunk in lacking.values()) > most:
+            return None
+        fetched = zip(lacking, self._reader.read(lacking.values()), strict=True)
+        changes = [(start, data) for start, data in fetched if data is not None]
+        return changes if len(changes) == len(lacking) else None
 
     def _bytes_of(
         self, entry: Entry, fetched: Iterator[bytes | None], local: LocalChunks | None

@@ -42,37 +42,45 @@ def find_local_chunks(
     for entry in entries:
         chunks = contents.chunks_of(entry)
         if twin := by_hash.get(entry.blake3):
-            found[entry.path] = LocalChunks(local.source(twin), dict(enumerate(_starts(chunks))))
+            found[entry.path] = LocalChunks(local.source(twin), dict(enumerate(starts_of(chunks))))
         elif len(chunks) > 1 and local.has_file(entry.path):
-            old = local.entries[entry.path]
-            hints = _offsets_in(old, earlier()) if old.size >= _HINT_WORTH_LOADING else {}
-            file = local.source(old)
-            found[entry.path] = LocalChunks(file, _matching(file, old.size, chunks, hints))
+            found[entry.path] = chunks_in(local.entries[entry.path], local, chunks, earlier)
     return found
 
 
-def _starts(chunks: Sequence[Chunk]) -> list[int]:
+def chunks_in(
+    old: Entry, local: RunView, chunks: Sequence[Chunk], earlier: Callable[[], ChunkMap]
+) -> LocalChunks:
+    """Those of `chunks` that `earlier` places in the local file `old`, or that are found there."""
+    hints = _digests_by_offset(old, earlier()) if old.size >= _HINT_WORTH_LOADING else {}
+    file = local.source(old)
+    return LocalChunks(file, _matching(file, old.size, chunks, hints))
+
+
+def starts_of(chunks: Sequence[Chunk]) -> list[int]:
     return list(accumulate((chunk.size for chunk in chunks), initial=0))[:-1]
 
 
-def _offsets_in(entry: Entry, contents: ChunkMap) -> dict[str, int]:
+def _digests_by_offset(entry: Entry, contents: ChunkMap) -> dict[int, str]:
     chunks = contents.chunks_of(entry) if contents.has_file(entry.blake3) else []
-    return {chunk.blake3: start for chunk, start in zip(chunks, _starts(chunks), strict=True)}
+    return dict(zip(starts_of(chunks), (chunk.blake3 for chunk in chunks), strict=True))
 
 
 def _matching(
-    file: Path, size: int, chunks: Sequence[Chunk], hints: Mapping[str, int]
+    file: Path, size: int, chunks: Sequence[Chunk], hints: Mapping[int, str]
 ) -> dict[int, int]:
     """A chunk that `hints` does not place is looked for at its own offset."""
-    offsets = {n: hints[chunk.blake3] for n, chunk in enumerate(chunks) if chunk.blake3 in hints}
-    others = {
-        number: (chunk, start)
-        for number, (chunk, start) in enumerate(zip(chunks, _starts(chunks), strict=True))
-        if number not in offsets and start + chunk.size <= size
-    }
-    for number, data in zip(others, _checked(file, others.values()), strict=True):
+    elsewhere = {digest: start for start, digest in hints.items()}
+    offsets, unsure = {}, {}
+    for number, (chunk, start) in enumerate(zip(chunks, starts_of(chunks), strict=True)):
+        if chunk.blake3 in elsewhere:
+            is_in_place = hints.get(start) == chunk.blake3
+            offsets[number] = start if is_in_place else elsewhere[chunk.blake3]
+        elif start + chunk.size <= size:
+            unsure[number] = chunk, start
+    for number, data in zip(unsure, _checked(file, unsure.values()), strict=True):
         if data is not None:
-            offsets[number] = others[number][1]
+            offsets[number] = unsure[number][1]
     return dict(sorted(offsets.items()))
 
 

@@ -16,7 +16,7 @@ ASIDE = "replaced/20250101T000000.0"
 
 class FolderSource:
     def __init__(self, directory):
-        self.url = self.name = str(directory)
+        self.url = self.as_typed = self.name = str(directory)
         self.warnings, self.damaged = [], {}
         with capture(Run(directory, RunOptions(), Meter(None)), CaptureRequest()) as captured:
             self.manifest = captured.manifest
@@ -43,7 +43,7 @@ def test_only_the_last_stage_changes_the_directory(tmp_path):
         job = stages.Job(run, source, agent, placement, target, as_is=False, salvage=False)
         with stages.capture_local(job, {}) as local:
             plan = stages.plan(job, local, {}, Clearance())
-            judged = stages.judge(job, stages.adapt(job, stages.stage(job, local)))
+            judged = stages.judge(job, stages.adapt(job, stages.stage(job, local, plan)))
             assert (directory / "notes.txt").read_text() == "here"
             outcome = stages.install(job, local, plan, judged, Path(ASIDE), recorded.append)
             assert (target.state.folder / ASIDE / "notes.txt").read_text() == "here"

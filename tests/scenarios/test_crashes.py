@@ -14,6 +14,8 @@ def test_a_crash_at_each_step_in_turn(kind, tmp_path, in_process, monkeypatch):
     # A killed process loses no write, so waiting for the disk would prove nothing here.
     monkeypatch.setattr("manifests.system.disk.flush", lambda descriptor: None)
     monkeypatch.setattr("manifests.system.disk.flush_all", lambda places, filesystems: None)
+    if kind is crashes.PatchingPull:
+        monkeypatch.setattr("syncer.pull.staging.most_worth_patching", lambda entry: entry.size)
     scenario = kind(tmp_path / "work", tmp_path / "work/store")
     shutil.copytree(scenario.folder, tmp_path / "start")
     for point in count():

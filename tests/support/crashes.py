@@ -16,7 +16,14 @@ from manifests.system.disk import remove_tree
 from syncer.stores import store
 from tests.support import cli
 from tests.support.faults import Watched
-from tests.support.runs import add_history, crash_after, items, small_run, tree
+from tests.support.runs import (
+    add_history,
+    crash_after,
+    items,
+    query,
+    small_run,
+    tree,
+)
 
 _CHANGES = {"chmod", "chown", "link", "mkdir", "remove", "rename", "rmdir", "symlink", "utime"}
 _CRASHED = 77
@@ -144,6 +151,24 @@ class Pull(FreshPull):
         self.check_target(self.old, self.new)
 
 
+class PatchingPull(Pull):
+    """A pull that commits the changed pages to the older database, in place."""
+
+    def prepare(self):
+        add_history(self.source, rows=17, size=self.size // 2)
+        runsync.push(self.source, self.url)
+        runsync.pull(self.url, self.target)
+        self.old = content(self.target)
+        self.move_on()
+        runsync.push(self.source)
+
+    def check_interrupted(self):
+        super().check_interrupted()
+        # An agent does not ask whether the pull was finished.
+        assert query(self.target / "session.db", "PRAGMA integrity_check") == [("ok",)]
+        assert items(self.target) in (self.old[1], self.new[1])
+
+
 class ForcedPull(Pull):
     """A forced pull over a commit that exists only in the local WAL."""
 
@@ -217,7 +242,7 @@ class Run(Scenario):
         assert self.stored() == content(self.target) == self.worked
 
 
-SCENARIOS = [FirstPush, Push, FreshPull, Pull, ForcedPull, Prune, Run]
+SCENARIOS = [FirstPush, Push, FreshPull, Pull, PatchingPull, ForcedPull, Prune, Run]
 
 
 def crashes_at(point, scenario, only_below=None):
