@@ -80,7 +80,8 @@ def push_all(
         prefix.keyring.require_password(prefix.url)
         _try_password(prefix)
 
-    request = request._replace(budget=Budget(options.threads))
+    at_once = min(options.jobs or _AT_ONCE, _AT_ONCE)
+    request = request._replace(budget=Budget(options.threads, min(at_once, len(folders))))
 
     def push_one(remote: Remote) -> PushResult:
         if (name := remote.name) in refusals:
@@ -98,7 +99,6 @@ def push_all(
             return push(run, remote, request._replace(encrypt=_try_password(prefix)))
         return push(run, remote, request)
 
-    at_once = min(options.jobs or _AT_ONCE, _AT_ONCE)
     return for_each(push_one, prefix, sorted(folders), meter, at_once)
 
 
@@ -142,6 +142,8 @@ def restore_all(
     if patterns:
         names = _matching(names, patterns, prefix.url, meter)
 
+    at_once = min(options.jobs or _AT_ONCE, _AT_ONCE, len(names))
+
     def pull_one(remote: Remote) -> PullResult:
         name = remote.name
         if not is_plain_relative(name) or any((root / p).is_symlink() for p in parents_of(name)):
@@ -153,9 +155,9 @@ def restore_all(
         remote.store.refuse_config_inside(run.directory)
         refuse_if_claimed(run.directory)
         run.remember_first_store(remote.store.settings())
-        return pull(run, remote, request)
+        return pull(run, remote, replace(request, at_once=at_once))
 
-    return for_each(pull_one, prefix, names, meter, min(options.jobs or _AT_ONCE, _AT_ONCE))
+    return for_each(pull_one, prefix, names, meter, at_once)
 
 
 def _matching(names: Sequence[str], patterns: Sequence[str], url: str, meter: Meter) -> list[str]:

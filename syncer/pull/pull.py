@@ -51,6 +51,7 @@ class PullRequest:
     as_is: bool = False
     dry_run: bool = False
     take: Sequence[str] = ()
+    at_once: int = 1  # the pulls of a restore share one pull's memory
 
     def __post_init__(self) -> None:
         if self.fallback and self.salvage:
@@ -90,13 +91,18 @@ class _SnapshotSource(Assembly):
     """A stored snapshot as a `Source`. With --fallback, `instead_of` is the one passed over."""
 
     def __init__(
-        self, run: Run, repository: Repository, snapshot: Snapshot, instead_of: int | None = None
+        self,
+        run: Run,
+        request: PullRequest,
+        repository: Repository,
+        snapshot: Snapshot,
+        instead_of: int | None = None,
     ) -> None:
         self.repository, self.snapshot, self.instead_of = repository, snapshot, instead_of
         self.url, self.name = repository.url, f"Snapshot {snapshot.number} of {repository.url}"
         self.as_typed = repository.store.as_typed
         self.warnings = repository.unencrypted_warning()
-        self.reader = repository.pack_reader(run.options.threads)
+        self.reader = repository.pack_reader(run.options.threads, request.at_once)
         self._cache = StoreCache(run.state, self.url)
         pieces = self._cache.pieces()
         # Always fetch the root, or the cache would hide that the store has lost the snapshot.
@@ -125,7 +131,7 @@ def _pull_or_fall_back(
     try:
         if request.at is None and not request.salvage:
             repository.refuse_damaged_head()
-        return _pull_snapshot(run, request, _SnapshotSource(run, repository, wanted))
+        return _pull_snapshot(run, request, _SnapshotSource(run, request, repository, wanted))
     except NotResumableError as refusal:
         # The position records the tip that --fallback passed over, so the next push may follow it.
         skipped = repository.head.tip if request.at is None else ""
@@ -136,7 +142,7 @@ def _pull_or_fall_back(
         if request.fallback:
             for earlier in islice(_fallbacks(repository, wanted), _MAX_FALLBACKS):
                 try:
-                    source = _SnapshotSource(run, repository, earlier, wanted.number)
+                    source = _SnapshotSource(run, request, repository, earlier, wanted.number)
                     return _pull_snapshot(run, request, source, skipped)
                 except NotResumableError as other:
                     is_sound = is_sound or not _is_store_damage(other)
@@ -327,7 +333,9 @@ def _record(
     state.adopt(position.manifest, manifest, known, (url, position))
     findings = report_fields(manifest, session=job.run.options.session)["findings"]
     state.update(salvaged=_salvage_note(snapshot.number, findings) if job.salvage else "")
-    StoreCache(state, url).save_index(snapshot, source.index_pieces)
+    cache = StoreCache(state, url)
+    cache.save_index(snapshot, source.index_pieces)
+    cache.save_derivation(source.repository.cipher.key)
 
 
 def _salvage_note(snapshot: int, findings: Iterable[Finding]) -> str:

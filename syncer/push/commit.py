@@ -69,6 +69,7 @@ def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | R
     record_position(run, repository, captured, position, position.manifest)
     upload.cache.save_index(snapshot, pieces)
     upload.save_part_hashes(captured.manifest)
+    upload.cache.save_derivation(cipher.key)
     upload.cache.clear_uploaded()
     return position
 

@@ -91,6 +91,11 @@ def _begin(run: Run, remote: Remote, request: PushRequest, pool: Pool, attempt: 
     ledger, cache = run.state.ledger, StoreCache(run.state, remote.url)
     assumed = assume(cache, ledger, encrypt=request.encrypt)
     opening = pool.submit(open_for_push, run, remote, encrypt=assumed.encrypted, key=assumed.key)
+    if assumed.encrypted and attempt == 0:
+        expected = assumed.key.derivation if assumed.key else cache.derivation()
+        if expected or remote.url not in ledger.positions:
+            keyring = remote.keyring
+            keyring.derive_now(expected or keyring.new_derivation(remote.url), remote.url)
     if request.force or attempt > 0 or (ledger.positions and assumed.parent is None):
         assumed = corrected(assumed, opening.result(), run.options.threads)
     return Upload(run, remote, request, cache, assumed, pool, opening)

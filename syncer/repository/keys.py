@@ -87,12 +87,20 @@ class Keyring:
         return AesGcm(secret, key)
 
     def new_cipher(self, url: str) -> Cipher:
+        derivation, secret = self.new_derivation(url), os.urandom(32)
+        wrapped = self._wrapper(derivation, url).seal(secret, _KEY_PLACE)
+        return AesGcm(secret, WrappedKey(derivation=derivation, wrapped=wrapped.hex()))
+
+    def new_derivation(self, url: str) -> Derivation:
+        """The one that a new run would get."""
         self.require_password(url, for_new_key=True)
         with _deriving:
             self._derivation = self._derivation or Derivation(salt=os.urandom(16).hex())
-        secret = os.urandom(32)
-        wrapped = self._wrapper(self._derivation, url).seal(secret, _KEY_PLACE)
-        return AesGcm(secret, WrappedKey(derivation=self._derivation, wrapped=wrapped.hex()))
+            return self._derivation
+
+    def derive_now(self, derivation: Derivation, url: str) -> None:
+        """Argon2 takes 64 MiB, so a push runs it before packs fill the memory."""
+        self._wrapper(derivation, url)
 
     def _wrapper(self, derivation: Derivation, url: str) -> AesGcm:
         from cryptography.hazmat.primitives.kdf.argon2 import Argon2id

@@ -47,7 +47,9 @@ class _SharedRead:
 
 
 class PackReader:
-    def __init__(self, store: Store, cipher: Cipher, jobs: int) -> None:
+    def __init__(self, store: Store, cipher: Cipher, jobs: int, readers: int = 1) -> None:
+        """`readers` is the number of those that work at once, and share the memory for one."""
+        self._batches_ahead = max(_BATCHES_AHEAD // readers, 3)
         self._store, self._cipher = store, cipher
         self._cores = threading.Semaphore(jobs)
         self._counting = threading.Lock()
@@ -60,7 +62,8 @@ class PackReader:
         batches = list(_batches(chunks, most_stored))
         shared = _shared_reads(batches, most_stored)
         with Pool(_REQUESTS) as requests:
-            for batch in in_order(partial(self._batch, requests, shared), batches, _BATCHES_AHEAD):
+            read_batch = partial(self._batch, requests, shared)
+            for batch in in_order(read_batch, batches, self._batches_ahead):
                 yield from batch
 
     def _batch(

@@ -31,8 +31,10 @@ _LEVEL = 2  # as fast as zstd level 1 on transcripts, and smaller
 class Budget:
     """The cores and the memory that the pushes of one command may use between them."""
 
-    def __init__(self, jobs: int) -> None:
+    def __init__(self, jobs: int, pushes: int = 1) -> None:
         self.cores = threading.Semaphore(jobs)
+        # Besides those in flight, each push holds a pack that is full and one that it is filling.
+        self.pack_size = PACK_SIZE if pushes == 1 else PACK_SIZE // 2
         self.packs_in_flight = threading.Semaphore(PACKS_IN_FLIGHT)
 
 
@@ -72,7 +74,8 @@ class PackWriter:
         self._claimed: set[str] = set()
         self._names = names or pack_names(0)
         self._open, self._full_at = _Pack(next(self._names)), SMALLEST_FULL_PACK
-        self._largest = max(min(PACK_SIZE, store.options.limit_rate or PACK_SIZE), self._full_at)
+        rate = store.options.limit_rate or PACK_SIZE
+        self._largest = max(min(budget.pack_size, rate), self._full_at)
         self._tasks: list[Future[None]] = []
         self._error: BaseException | None = None
         self.stored: set[str] = set()

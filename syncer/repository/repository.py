@@ -70,8 +70,8 @@ class Repository(NamedTuple):
         reader = RecordReader(self.remote, self.cipher, key_is_known=bool(self.head.records))
         return reader.numbered(number)
 
-    def pack_reader(self, jobs: int) -> PackReader:
-        return PackReader(self.store, self.cipher, jobs)
+    def pack_reader(self, jobs: int, readers: int = 1) -> PackReader:
+        return PackReader(self.store, self.cipher, jobs, readers)
 
     def manifest_of(self, snapshot: Snapshot, jobs: int) -> Manifest | None:
         """None if it is damaged."""

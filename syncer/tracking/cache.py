@@ -10,7 +10,7 @@ from blake3 import blake3
 from manifests.base.documents import Model
 from manifests.directory.state import State
 from manifests.system import disk
-from syncer.format.cipher import WrappedKey
+from syncer.format.cipher import Derivation, WrappedKey
 from syncer.format.frames import Chunk, PackInfo, PackName
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import (
@@ -42,7 +42,7 @@ class StoreCache:
         self._state = state
         name = blake3(os.fsencode(url)).hexdigest(8)
         self._index_name, self._uploaded_file = f"index-{name}", f"sent-{name}"
-        self._parts_name = f"parts-{name}"
+        self._parts_name, self._derivation_name = f"parts-{name}", f"derivation-{name}"
         self._index_file: AppendFile | None = None
 
     def index(self) -> Index | None:
@@ -66,6 +66,18 @@ class StoreCache:
 
     def part_hashes(self) -> PartHashes:
         return PartHashes(AppendFile(self._state, self._parts_name))
+
+    def derivation(self) -> Derivation | None:
+        """That of the store's key when it was last opened. It holds no secret."""
+        with suppress(ValueError):
+            return Derivation.model_validate_json(self._state.read_local(self._derivation_name))
+        return None
+
+    def save_derivation(self, key: WrappedKey | None) -> None:
+        if key and key.derivation != self.derivation():
+            document = key.derivation.model_dump_json().encode()
+            file = self._state.local_file(self._derivation_name)
+            disk.replace_file(file, [document], durable=False)
 
     def uploaded(self) -> list[UploadedPack]:
         with suppress(ValueError):

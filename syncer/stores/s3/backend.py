@@ -7,6 +7,7 @@ this module calls the aiobotocore client inside s3fs directly.
 import asyncio
 import base64
 import hashlib
+import io
 import re
 import time
 import zlib
@@ -188,13 +189,7 @@ class S3Backend(Backend):
             span = f"bytes={offset}-{offset + length - 1}"
             reply = await self._request("get_object", key, Range=span)
             skip = 0 if "ContentRange" in reply else offset  # a server may ignore the range
-            parts, size = [], 0
-            async with reply["Body"]:
-                # Read up to the end of the body, so that the connection can be reused.
-                while size <= skip + length and (part := await reply["Body"].read(2**20)):
-                    parts.append(part)
-                    size += len(part)
-            data = b"".join(parts)[skip : skip + length]
+            data = (await _body_of(reply, skip + length))[skip : skip + length]
             _require_requested_range(reply, offset, length, len(data))
             return data, _tag(reply)
 
@@ -218,13 +213,14 @@ class S3Backend(Backend):
             **(_checksum_argument(key, data) if checksum else {}),
         }
         given = {name: value for name, value in extra.items() if value is not None}
+
+        async def put() -> None:
+            # A finished request stays in a reference cycle. Closing its body frees the bytes now.
+            with io.BytesIO(data) as body:
+                await self._request("put_object", key, Body=body, **given)
+
         try:
-            self._call(
-                key,
-                lambda: self._request("put_object", key, Body=data, **given),
-                size=len(data),
-                conditional="IfNoneMatch" in given,
-            )
+            self._call(key, put, size=len(data), conditional="IfNoneMatch" in given)
         except ChecksumRequiredError:
             if checksum:
                 raise _checksum_rejected(self._describe(key)) from None
@@ -304,6 +300,17 @@ class S3Backend(Backend):
     def _describe(self, key: str) -> str:
         endpoint = self._client.meta.endpoint_url if self._client else self._options.endpoint_url
         return f"s3://{key}" + (f" at {without_secrets(endpoint)}" if endpoint else "")
+
+
+async def _body_of(reply: Any, wanted: int) -> bytes:
+    """Read to its end, so that the connection can be reused, unless it is longer than `wanted`."""
+    # One buffer of the right size: parts that are joined would need twice the memory.
+    body = io.BytesIO(bytes(max(min(reply.get("ContentLength", 0), wanted), 0)))
+    async with reply["Body"]:
+        while body.tell() <= wanted and (part := await reply["Body"].read(2**20)):
+            body.write(part)
+    body.truncate()
+    return body.getvalue()
 
 
 def _checksum_argument(key: str, data: bytes) -> dict[str, str]:
