@@ -33,18 +33,11 @@ class _PiTransfer(FileTransfer):
     def transcripts(
         self, home: Path, session: str = ""
     ) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-        pending = [""]
-        while pending:
-            folder = pending.pop()
-            for entry in listed(os.path.join(home, folder)):
-                path = folder + entry.name
-                if entry.is_file(follow_symlinks=False):
-                    if _RULES.is_transcript(path) and (key := PI.id_of(entry.path, first_bytes)):
-                        yield key, [entry]
-                elif entry.is_dir() and (
-                    folder in ("", "agent/") or _RULES.can_hold_sessions(path)
-                ):
-                    pending.append(f"{path}/")
+        """Pi names a file by its id, so the other headers are read only if no such file has it."""
+        named = list(_transcripts_named(home, session)) if session else []
+        if any(key == session for key, _ in named):
+            return iter(named)
+        return _transcripts_named(home, "")
 
     def own_folders(self, copy: Copy) -> list[Path]:
         return []
@@ -97,6 +90,20 @@ class _PiTransfer(FileTransfer):
 
 
 TRANSFER = _PiTransfer()
+
+
+def _transcripts_named(home: Path, part: str) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        for entry in listed(os.path.join(home, folder)):
+            path = folder + entry.name
+            if entry.is_file(follow_symlinks=False):
+                is_wanted = part in entry.name and _RULES.is_transcript(path)
+                if is_wanted and (key := PI.id_of(entry.path, first_bytes)):
+                    yield key, [entry]
+            elif entry.is_dir() and (folder in ("", "agent/") or _RULES.can_hold_sessions(path)):
+                pending.append(f"{path}/")
 
 
 def _chosen_folder(home: Path, project: Path) -> Path | None:

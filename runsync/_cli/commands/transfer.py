@@ -114,6 +114,8 @@ def _show_import(console: Console, result: "runsync.ImportResult") -> None:
         "forked": f"{name} went on in both places, so both are kept: "
         f"the imported one has the new id {result.session} in {home}",
     }[result.outcome]
+    if result.outcome != "forked" and result.session != result.exported_as:
+        headline += f", under the id {result.session}"
     show_verdict(console, result, headline)
     console.line(f"  project: {result.project}")
     if result.changes == "already-applied":
