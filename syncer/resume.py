@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -28,18 +29,22 @@ from manifests.contract.agent import Agent, is_named_like_database
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position, State
 from manifests.model.manifest import GENERIC, Time
-from manifests.model.paths import STATE_FOLDER, parent_of, parents_of
 from manifests.model.report import Report, Result
 from manifests.system import disk
 from manifests.system.processes import writers_under
 from manifests.system.scan import scan
+from syncer.format.jobs import job_state
 from syncer.inspect.status import status
 from syncer.pull.pull import PullRequest, PullResult, UnfitHereError, pull
-from syncer.pull.target import REPLACED, replaced_folder, timestamp
+from syncer.pull.set_aside import set_aside
+from syncer.pull.target import replaced_folder
 from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
+from syncer.tracking import job_log
+from syncer.tracking.relation import find_ancestry
+from syncer.tracking.takeover import Claim, has_run
 
 # A stored name reaches the agent's command line, so it must not look like a flag or a path.
 _SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
@@ -47,7 +52,10 @@ _NO_SESSION = "no-session"
 
 
 class StartResult(Result):
-    """`source` is where the run came from. `directory` is None until a pattern has a match."""
+    """`source` is where the run came from. `directory` is None until a pattern has a match.
+
+    `overtakes` is the host of a job that the log still calls running, and that this one replaces.
+    """
 
     directory: Text | None
     url: Text
@@ -58,6 +66,8 @@ class StartResult(Result):
     facts: dict[str, Fact] = {}
     findings: list[Finding] = []
     lost: list[Text] = []
+    encrypted: bool = False
+    overtakes: Text | None = None
     follows: Position | None = Field(default=None, exclude=True, repr=False)
 
     @property
@@ -70,6 +80,12 @@ class StartRequest(NamedTuple):
     or_fresh: bool = False
     encrypt: bool = False
     attach: bool = False  # the agent is running already, so neither pull nor check its directory
+    dry_run: bool = False
+
+
+class Started(NamedTuple):
+    result: StartResult
+    claim: Claim
 
 
 def is_pattern(directory: Path) -> bool:
@@ -83,14 +99,59 @@ def matches(pattern: Path) -> set[Path]:
 
 def start(
     place: Path, remote: Remote, options: RunOptions, request: StartRequest, meter: Meter
-) -> StartResult:
+) -> Started:
     """`place` is the run's directory, or a pattern if the agent chooses the directory's name."""
     run = Run(place, options, meter)
     refuse_store_inside(run.directory, remote.store.address)
     remote.store.refuse_config_inside(run.directory)
     # Open the store as a push would, so that bad credentials or keys fail before the agent runs.
     repository = open_for_push(run, remote, encrypt=request.encrypt or run.state.ledger.encrypted)
-    directory = _directory_for(place, repository) if is_pattern(place) else place
+    if not request.dry_run:
+        repository = job_log.settle_fork_of_jobs(repository)
+    find_run = partial(_find_run, place, options, request, meter, is_pattern=is_pattern(place))
+    # Check first and claim afterwards, so that a start which is refused overtakes nobody.
+    result, claim = find_run(repository), Claim(job_log.new_job(), is_overtaken=True)
+    earlier = job_state(repository.head)
+    may_claim = not request.attach or _may_attach(run, repository)
+    if may_claim and not request.dry_run:
+        job, claimed = job_log.record_start(repository.refreshed())
+        claim = Claim(job)
+        if claimed.head.tip != repository.head.tip:  # the earlier job saved more meanwhile
+            try:
+                result = _latest(result, find_run(claimed))
+            except RunsyncError:
+                with suppress(RunsyncError):
+                    job_log.record_end(remote, job, "failed", None)
+                raise
+    overtakes = earlier.host if may_claim and earlier and earlier.state == "running" else None
+    known = {"encrypted": repository.is_encrypted, "overtakes": overtakes}
+    return Started(result.model_copy(update=known), claim)
+
+
+def _may_attach(run: Run, repository: Repository) -> bool:
+    """Nothing is pulled into an attached directory, so it takes over only a run that it is of."""
+    head, ancestry = repository.head, find_ancestry(run.state.ledger, repository)
+    is_behind_a_job = ancestry.status == "behind" and all(each.job for each in head.rivals)
+    return not has_run(head) or ancestry.status == "current" or is_behind_a_job
+
+
+def _latest(first: StartResult, second: StartResult) -> StartResult:
+    if first.source == "store" and first.snapshot == second.snapshot:
+        return first
+    return second.model_copy(update={"lost": list(dict.fromkeys([*first.lost, *second.lost]))})
+
+
+def _find_run(
+    place: Path,
+    options: RunOptions,
+    request: StartRequest,
+    meter: Meter,
+    repository: Repository,
+    *,
+    is_pattern: bool,
+) -> StartResult:
+    remote = repository.remote
+    directory = _directory_for(place, repository) if is_pattern else place
     if directory is None:
         return StartResult(directory=None, url=remote.url, source="fresh")
     if request.attach:
@@ -104,7 +165,7 @@ def start(
         )
     try:
         # An agent that names its own directory would not begin in this one, so that is set aside.
-        return (_resume if is_pattern(place) else _resume_or_begin)(run, repository, request)
+        return (_resume if is_pattern else _resume_or_begin)(run, repository, request)
     except NotResumableError as refusal:
         if isinstance(refusal, UnfitHereError) or not _is_damage(refusal.findings):
             raise
@@ -115,7 +176,7 @@ def start(
             )
             refusal.remedy = f"{refusal.remedy} With `runsync run`: {also}.".lstrip()
             raise
-        return _start_afresh(run, repository, refusal, keep_name=not is_pattern(place))
+        return _start_afresh(run, repository, refusal, request, keep_name=not is_pattern)
 
 
 def _is_damage(findings: Sequence[Finding]) -> bool:
@@ -146,7 +207,7 @@ def _directory_for(pattern: Path, repository: Repository) -> Path | None:
         return named[0]
     if len(known) > 1:
         raise UsageError(f"Both {known[0]} and {known[1]} belong to {url}", "Name one as DIR.")
-    if known or not repository.head.number:
+    if known or not has_run(repository.head):
         return known[0] if known else None
     name = newest.name if newest else ""
     if not (_SAFE_NAME.fullmatch(name) and Path(name).match(pattern.name)):
@@ -204,16 +265,20 @@ def _had_sessions(run: Run, repository: Repository) -> bool:
 
 
 def _resume(run: Run, repository: Repository, request: StartRequest) -> StartResult:
-    is_stored, is_here = repository.head.number > 0, _holds_a_run(run)
-    if not (is_here or is_stored):
-        return StartResult(directory=str(run.directory), url=repository.url, source="fresh")
+    is_here, newest = _holds_a_run(run), repository.head.newest
+    if not (is_here or has_run(repository.head)):
+        lost = [f"snapshot {newest.number}, which is not resumable"] if newest else []
+        return StartResult(
+            directory=str(run.directory), url=repository.url, source="fresh", lost=lost
+        )
     # Any sound snapshot loses less than a fresh start would.
-    fallback = request.fallback or request.or_fresh
+    fallback, dry_run = request.fallback or request.or_fresh, request.dry_run
+    pulling = PullRequest(fallback=fallback, dry_run=dry_run)
     if not is_here:
-        return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
-    lost = list(_drop_damaged_sessions(run, repository)) if fallback else []
-    result = _resume_here(run, repository, fallback=fallback)
-    if result.source == "store":
+        return _pulled(pull(run, repository.remote, pulling))
+    lost = list(_drop_damaged_sessions(run, repository)) if fallback and not dry_run else []
+    result = _resume_here(run, repository, pulling)
+    if result.source == "store" and not dry_run:
         # A pull judges the snapshot. A home also keeps the sessions that were never pushed.
         lost += _drop_damaged_sessions(run, repository) if fallback else []
         _require_resumable(local.check(run), result.directory or "", is_broken=False)
@@ -238,11 +303,11 @@ def _drop_damaged_sessions(run: Run, repository: Repository) -> Iterator[str]:
             yield f"a damaged session that was never pushed, which is now {kept / path}"
 
 
-def _resume_here(run: Run, repository: Repository, *, fallback: bool) -> StartResult:
-    now, is_stored = status(run, repository.remote), repository.head.number > 0
-    if now.state in ("behind", "diverged", "unfinished-pull"):
+def _resume_here(run: Run, repository: Repository, pulling: PullRequest) -> StartResult:
+    now, is_stored = status(run, repository.remote), has_run(repository.head)
+    if now.state == "unfinished-pull" or (is_stored and now.state in ("behind", "diverged")):
         try:
-            return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
+            return _pulled(pull(run, repository.remote, pulling))
         except NotResumableError as refusal:
             if now.verdict == "not-resumable":
                 raise
@@ -250,10 +315,10 @@ def _resume_here(run: Run, repository: Repository, *, fallback: bool) -> StartRe
     report = local.check(run)
     is_broken = report.verdict == now.verdict == "not-resumable"
     is_only_missing_files = bool(now.changes) and all(c.change == "removed" for c in now.changes)
-    if is_stored and is_broken and fallback and _is_damage(report.findings):
-        return _pulled(pull(run, repository.remote, PullRequest(fallback=True, force=True)))
+    if is_stored and is_broken and pulling.fallback and _is_damage(report.findings):
+        return _pulled(pull(run, repository.remote, replace(pulling, force=True)))
     if is_stored and is_only_missing_files and report.verdict == "not-resumable":
-        return _pulled(pull(run, repository.remote, PullRequest(fallback=fallback)))
+        return _pulled(pull(run, repository.remote, pulling))
     _require_resumable(report, str(run.directory), is_broken=is_broken)
     newest = now.newest if now.state == "up-to-date" else None
     return StartResult(
@@ -299,18 +364,25 @@ def _require_resumable(report: Report, directory: str, *, is_broken: bool) -> No
 
 
 def _start_afresh(
-    run: Run, repository: Repository, refusal: NotResumableError, *, keep_name: bool
+    run: Run,
+    repository: Repository,
+    refusal: NotResumableError,
+    request: StartRequest,
+    *,
+    keep_name: bool,
 ) -> StartResult:
     codes = dict.fromkeys(found.code for found in refusal.findings if found.severity == "blocks")
     reasons = "".join(f" [{code}]" for code in codes)
     repository = repository.refreshed()
     url, head = repository.url, repository.head
     lost = [f"all earlier work ({refusal.message}{reasons})"]
-    if run.directory.exists():
-        kept_in = _set_aside(run.directory, _agent_of(run, repository))
+    if run.directory.exists() and request.dry_run:
+        lost.append("the old files, which would be set aside")
+    elif run.directory.exists():
+        kept_in = set_aside(run.directory, _agent_of(run, repository))
         lost.append(f"the old files, which are now in {kept_in}")
     follows = None
-    if head.number:
+    if head.number and not request.dry_run:
         follows = Position(snapshot=0, record=head.number, id="", manifest="", skipped=head.tip)
         if run.directory.exists():
             follow_on(Run(run.directory, run.options, run.meter), url, follows)
@@ -324,29 +396,3 @@ def _agent_of(run: Run, repository: Repository) -> Agent:
     paths, newest = scan(run.directory, ()).stats, repository.head.newest
     agent = table.detect(run.directory, paths)
     return table.recorded(newest.agent) if newest and agent.name == GENERIC else agent
-
-
-def _set_aside(directory: Path, agent: Agent) -> Path:
-    """Move the directory away, as some agents must create it. Failing that, move its contents.
-
-    A user's project, and this machine's settings and logins, stay where they are.
-    """
-    when, own = timestamp(), agent.own_folder(directory)
-    paths = [p for p in scan(directory, ()).stats if own in (None, p.partition("/")[0])]
-    logins = filter(agent.is_login, paths) if agent.shares_directory else ()
-    staying = {*filter(agent.machine_part, paths), *logins}
-    if not (own or staying or Path.cwd().is_relative_to(directory)):
-        with suppress(OSError):  # a mount point, or a parent that is not writable
-            return directory.rename(directory.with_name(f".{directory.name}.replaced-{when}"))
-    state = directory / STATE_FOLDER
-    kept = state / REPLACED / when
-    disk.make_folders(state)
-    disk.make_folders(kept / STATE_FOLDER)
-    holding = {None, *(folder for path in staying for folder in parents_of(path))}
-    staying |= {*filter(None, holding), "lost+found"}
-    old = [directory / p for p in paths if parent_of(p) in holding and p not in staying]
-    for child in (*filter(os.path.lexists, old), *state.iterdir()):
-        if child != state / REPLACED:
-            disk.make_folders((place := kept / child.relative_to(directory)).parent)
-            os.rename(child, place)
-    return kept

@@ -95,7 +95,7 @@ def diff(
 def _previous(remote: Remote) -> str:
     repository = open_repository(remote)
     repository.require_newest()
-    newest = list(islice(history(repository), 2))
+    newest = list(islice((each for each in history(repository) if not each.aside), 2))
     if len(newest) < 2:
         raise NotFoundError(
             f"{remote.url} has only one snapshot", "Name a directory to compare with."

@@ -1,6 +1,7 @@
 """backup, restore, prune, scrub and rm."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
@@ -122,6 +123,7 @@ def prune(
     keep_daily: int | None = None,
     keep_weekly: int | None = None,
     keep_monthly: int | None = None,
+    drop_aside: bool = False,
     grace: Seconds = DEFAULT_GRACE,
     scheduler: str | None = None,
     dry_run: bool = False,
@@ -134,6 +136,7 @@ def prune(
     """
     within = None if keep_within is None else duration(keep_within, "keep_within")
     policy = Policy(keep_last, within, keep_hourly, keep_daily, keep_weekly, keep_monthly)
+    policy = replace(policy, drop_aside=drop_aside or None)
     job = partial(prune_run, policy=policy, grace=duration(grace, "grace"), dry_run=dry_run)
     prefix, meter = open_remote(url, store), Meter(progress)
     with disk_errors_explained():

@@ -37,8 +37,8 @@ class Signals:
             return event
         return None
 
-    def wait(self, is_over: Callable[[], bool]) -> None:
-        while self.next() is None and not is_over():
+    def wait(self) -> None:
+        while self.next() is None:
             pass
 
     def guard_final_push(self, tell: Callable[[str], None]) -> None:
@@ -56,12 +56,16 @@ class Signals:
 
 
 def supervise(
-    words: Sequence[str], environment: Mapping[str, str], signals: Signals, grace: float
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    signals: Signals,
+    grace: float,
+    output: int | None = None,
 ) -> int:
     """Run the agent to its end. Returns its exit code as a shell would."""
     try:
         # The agent stays in runsync's process group, so that it can use the terminal.
-        process = subprocess.Popen(words, env=environment, close_fds=False)
+        process = subprocess.Popen(words, env=environment, stdout=output, close_fds=False)
     except OSError as error:
         raise UsageError(
             f"{command(words[0])} cannot be started: {error.strerror}", "Check the command."

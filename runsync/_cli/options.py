@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from runsync._cli.values import Moment, Pair, Rate
+from runsync._cli.values import Duration, Moment, Pair, Rate
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -103,6 +103,21 @@ jobs = click.option(
     type=click.IntRange(1, 1024),
     metavar="N",
     help="Threads that compress at once; reading takes one more. Default: one per core.",
+)
+
+
+def _keep(period: str, unit: str) -> Decorator:
+    help_text = f"Keep one snapshot for each of the last N {unit} that have any (UTC)."
+    return click.option(f"--keep-{period}", type=click.IntRange(1), metavar="N", help=help_text)
+
+
+retention = together(
+    click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Keep the newest N."),
+    click.option("--keep-within", type=Duration(), help="Keep all that are younger than this."),
+    _keep("hourly", "hours"),
+    _keep("daily", "days"),
+    _keep("weekly", "weeks"),
+    _keep("monthly", "months"),
 )
 dry_run = flag("--dry-run", "Say what would be done, and change nothing.")
 metrics = click.option(

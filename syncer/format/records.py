@@ -34,6 +34,7 @@ Count = Annotated[int, Field(ge=0, le=MAX_RECORD_NUMBER)]
 # Orders jobs by their start: the record that a job began with, or 0 and its ticket; then its id.
 Rank = tuple[Count, Count, RandomId]
 AsideReason = Literal["overtaken", "not-resumable"]
+JobStatus = Literal["running", "finished", "failed", "detached"]
 RecordKind = Literal["snapshot", "aside", "prune", "scrub"]
 
 
@@ -58,7 +59,7 @@ class Job(Model):
 
     rank: Rank
     record: Count
-    state: Literal["running", "finished", "failed", "detached"]
+    state: JobStatus
     host: Text
     started: Created
     updated: Created

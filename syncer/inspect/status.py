@@ -14,9 +14,9 @@ from manifests.model.compare import Change, Difference, local_changes
 from manifests.model.manifest import Time
 from manifests.model.report import Result, is_known_agent, stored_verdict
 from syncer.format.head import Head
-from syncer.format.records import Snapshot
+from syncer.format.records import AsideReason, Snapshot
 from syncer.repository.confirm import is_intact
-from syncer.repository.history import history
+from syncer.repository.history import newest_first
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository, open_repository
 from syncer.tracking.relation import (
@@ -32,6 +32,8 @@ SyncState = Literal["up-to-date", "ahead", "behind", "diverged", "not-pushed", "
 
 
 class SnapshotInfo(Model):
+    """`aside` is why a job stored it aside, where only --at takes it."""
+
     number: int
     id: str
     created: Time
@@ -45,6 +47,7 @@ class SnapshotInfo(Model):
     facts: dict[str, Fact]
     files: int
     size: int
+    aside: AsideReason | None = None
 
 
 class TableChange(Model):
@@ -173,9 +176,8 @@ def read_log(remote: Remote, limit: int | None) -> LogResult:
     repository = open_repository(remote)
     repository.require_newest()
     damaged = list(repository.head.unreadable)
-    snapshots = [
-        describe(repository, snapshot) for snapshot in islice(history(repository, damaged), limit)
-    ]
+    listed = islice(newest_first(repository, damaged), limit)
+    snapshots = [describe(repository, snapshot) for snapshot in listed]
     return LogResult(
         url=repository.url,
         encrypted=repository.is_encrypted,

@@ -3,19 +3,18 @@
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from manifests.base.documents import Text
 from manifests.base.errors import NotResumableError, UnavailableError, is_disk_full
-from manifests.base.text import command
-from manifests.base.workers import in_order
 from manifests.model.report import Result
 from syncer.format.frames import pack_key
-from syncer.format.records import Snapshot, intersection, to_ranges, within
-from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
-from syncer.maintain.retention import Policy, to_keep
-from syncer.repository.dates import Dates
-from syncer.repository.history import history
+from syncer.format.head import Head
+from syncer.format.records import Ranges, intersection, to_ranges, without
+from syncer.maintain.retention import Policy, Summary, to_keep
+from syncer.maintain.survey import stopped, survey
 from syncer.repository.log import list_packs
 from syncer.repository.remote import COMMIT_ROUNDS, PROBE, Remote
 from syncer.repository.repository import Repository, open_repository
@@ -23,9 +22,9 @@ from syncer.stores.base import Stored
 
 DEFAULT_GRACE = timedelta(hours=24)
 
-_READS_AT_ONCE = 8
 # Each record repeats the list of condemned packs, so a longer list is cleared by an extra record.
-_CONDEMNED_WORTH_CARRYING = 32
+CONDEMNED_WORTH_CARRYING = 32
+_MOST_CONDEMNED = 200_000  # so that the record stays within its limit
 _CONDEMNED_FIRST_WHEN_FULL = 4
 
 
@@ -46,9 +45,16 @@ class PruneResult(Result):
 
 
 class _Plan(NamedTuple):
-    kept: list[Snapshot]
-    dropped: list[Snapshot]
+    """`head` is the one that the plan holds for."""
+
+    head: Head
+    kept: list[Summary]
+    dropped: list[Summary]
     condemned: dict[str, Stored]
+
+    @property
+    def ranges(self) -> Ranges:
+        return to_ranges(snapshot.record for snapshot in self.kept)
 
 
 def packs_to_condemn(
@@ -63,32 +69,32 @@ def packs_to_condemn(
 
 
 def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) -> PruneResult:
+    plan = None
     for _ in range(COMMIT_ROUNDS):
         repository = open_repository(remote)
         repository.require_newest()
         repository.refuse_fork()
         before = repository.head
         try:
-            plan = _plan(repository, policy, grace)
+            plan = (plan and _caught_up(plan, repository)) or _plan(repository, policy, grace)
         except NotResumableError:
             if repository.refreshed().head.number == before.number:
                 raise
+            plan = None
             continue  # another prune may have deleted what we were reading
-        kept = {snapshot.record for snapshot in plan.kept}
-        is_change = to_ranges(kept) != before.kept or not plan.condemned.keys() <= before.condemned
-        after = (
-            _condemn(repository, kept, plan.condemned) if is_change and not dry_run else repository
-        )
+        kept, packs = plan.ranges, dict(islice(plan.condemned.items(), _MOST_CONDEMNED))
+        is_change = kept != before.kept or not packs.keys() <= before.condemned
+        after = _condemn(repository, kept, packs) if is_change and not dry_run else repository
         if after is None:
             continue
         # Without create-only writes a push may have missed this record, so the next prune deletes.
-        at_once = dry_run or not plan.condemned or remote.has_create_only_writes()
-        doomed = [name for name in plan.condemned if at_once or name in before.condemned]
-        sizes, hidden = {pack_key(name): plan.condemned[name].size for name in doomed}, set[str]()
+        at_once = dry_run or not packs or remote.has_create_only_writes()
+        doomed = list(packs if at_once else packs.keys() & before.condemned)
+        sizes, hidden = {pack_key(name): packs[name].size for name in doomed}, set[str]()
         if not dry_run:
             hidden = repository.store.delete(list(sizes))
-            if len(doomed) > _CONDEMNED_WORTH_CARRYING:
-                _commit(after, kept, plan.condemned.keys() - doomed)
+            if len(doomed) > CONDEMNED_WORTH_CARRYING:
+                _forget(after, doomed)
         return PruneResult(
             url=repository.url,
             kept=[snapshot.number for snapshot in plan.kept],
@@ -102,8 +108,19 @@ def prune(remote: Remote, policy: Policy, grace: timedelta, *, dry_run: bool) ->
     raise remote.too_busy()
 
 
+def _forget(repository: Repository, deleted: list[str]) -> None:
+    """Take deleted packs off the list, even if checkpoints keep committing first."""
+    for _ in range(COMMIT_ROUNDS):
+        head = repository.head
+        if head.unreadable or len(head.rivals) != 1:
+            return
+        if _commit(repository, head.kept, head.condemned.difference(deleted)):
+            return
+        repository = repository.refreshed()
+
+
 def _condemn(
-    repository: Repository, kept: set[int], packs: Mapping[str, Stored]
+    repository: Repository, kept: Ranges, packs: Mapping[str, Stored]
 ) -> Repository | None:
     """Commit the record, even on a full disk. No pack may go before a record condemns it.
 
@@ -129,57 +146,55 @@ def _condemn(
             Remote(store).has_create_only_writes()  # writes the probe again, for the next time
 
 
-def _commit(repository: Repository, kept: set[int], condemned: Iterable[str]) -> Repository | None:
+def _commit(repository: Repository, kept: Ranges, condemned: Iterable[str]) -> Repository | None:
     head, condemned = repository.head, sorted(condemned)
     return repository.append(
         head.next_record(
             "prune",
-            kept=to_ranges(kept),
+            kept=kept,
             condemned=condemned,
-            damaged=intersection(to_ranges(kept), head.damaged),
+            damaged=intersection(kept, head.damaged),
             damaged_packs=sorted(head.damaged_packs.difference(condemned)),
         )
     )
 
 
 def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
-    head, now, unreadable = repository.head, datetime.now(UTC), list[int]()
-    snapshots = list(history(repository, unreadable))
-    # A damaged record may need any pack, unless a scrub has already recorded its snapshot as lost.
-    if unknown := [*head.unreadable, *(n for n in unreadable if not within(head.damaged, n))]:
-        raise _stopped(repository.store.as_typed, f"record {unknown[0]} is damaged")
-    saved = Dates(repository.store).saved
-    keep = to_keep(snapshots, lambda s: head.verdict_of(s) == "resumable", policy, now, saved)
+    head, now = repository.head, datetime.now(UTC)
+    found = survey(repository)
+    keep = to_keep(found.snapshots, attrgetter("is_resumable"), policy, now, attrgetter("saved"))
     if head.resumable is not None:
         keep.add(head.resumable.record)
-    reader = repository.pack_reader(1)
-
-    def packs_used(snapshot: Snapshot) -> Collection[str]:
-        try:
-            return packs_of(snapshot, read_root(snapshot, reader.read))
-        except DamagedSnapshotError:
-            if head.is_damaged(snapshot) and snapshot.record != snapshots[0].record:
-                return snapshot.packs
-            raise _stopped(
-                repository.store.as_typed, f"snapshot {snapshot.number} cannot be read"
-            ) from None
-
-    needed, released = set[str](), head.condemned
-    used = in_order(packs_used, snapshots, _READS_AT_ONCE)
-    for snapshot, packs in zip(snapshots, used, strict=True):
-        (needed if snapshot.record in keep else released).update(packs)
-    listed = list_packs(repository.store)
+    needed, listed = found.packs_of(keep), list_packs(repository.store)
     if absent := needed - listed.keys() - head.damaged_packs:
-        raise _stopped(repository.store.as_typed, f"pack {min(absent)} is missing")
+        raise stopped(repository, f"pack {min(absent)} is missing")
+    released = head.condemned | found.packs
+    condemned = packs_to_condemn(listed, needed, released, (now - grace).timestamp())
+    # Those that are condemned already come first, in case there are too many for one record.
+    earlier = {name: condemned[name] for name in head.condemned & condemned.keys()}
     return _Plan(
-        kept=[snapshot for snapshot in snapshots if snapshot.record in keep],
-        dropped=[snapshot for snapshot in snapshots if snapshot.record not in keep],
-        condemned=packs_to_condemn(listed, needed, released, (now - grace).timestamp()),
+        head,
+        kept=[snapshot for snapshot in found.snapshots if snapshot.record in keep],
+        dropped=[snapshot for snapshot in found.snapshots if snapshot.record not in keep],
+        condemned=earlier | condemned,
     )
 
 
-def _stopped(url: str, cause: str) -> NotResumableError:
-    return NotResumableError(
-        f"Nothing was pruned from {url}: {cause}",
-        f"Run {command('runsync', 'scrub', url)}, push from a good copy, and prune again.",
+def _caught_up(plan: _Plan, repository: Repository) -> _Plan | None:
+    """The plan, with every snapshot that came since also kept. None if more than that changed.
+
+    To read the whole history again would take longer than the next checkpoint does, every time.
+    """
+    old, head = plan.head, repository.head
+    is_same_run = old.records.keys() <= repository.records(old.number).keys()
+    damage = [(each.damaged, each.damaged_packs, each.condemned) for each in (old, head)]
+    if not is_same_run or damage[0] != damage[1] or without(old.kept, head.kept):
+        return None
+    # Without create-only writes, a snapshot may have joined even the record that was the head.
+    new = survey(repository, since=old.number)
+    return _Plan(
+        head,
+        kept=[*new.snapshots, *(each for each in plan.kept if each.record < old.number)],
+        dropped=[each for each in plan.dropped if each.record < old.number],
+        condemned={name: each for name, each in plan.condemned.items() if name not in new.packs},
     )

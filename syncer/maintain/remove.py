@@ -6,6 +6,7 @@ from manifests.model.report import Result
 from syncer.format.frames import PACKS, pack_key
 from syncer.repository.log import LOG, NEW_KEY, is_record_name, list_packs
 from syncer.repository.remote import PROBE, Remote
+from syncer.repository.tickets import list_tickets
 
 _ROUNDS = 5
 
@@ -45,12 +46,13 @@ def remove(remote: Remote, *, dry_run: bool) -> RemoveResult:
         raise UnavailableError(
             f"{remote.url} keeps filling up", "Stop what pushes to it, and try again."
         )
-    if not (records or packs or store.stat(PROBE) or store.stat(NEW_KEY)):
+    tickets = list(list_tickets(store).values())
+    if not (records or packs or tickets or store.stat(PROBE) or store.stat(NEW_KEY)):
         raise NotFoundError(
             f"There is no run at {remote.url}", "rm takes one run's URL, not a prefix."
         )
     if not dry_run:
-        store.delete([PROBE, NEW_KEY])
+        store.delete([PROBE, NEW_KEY, *tickets])
         for folder in (LOG, PACKS, ""):
             store.remove_empty_folder(folder)
     return RemoveResult(

@@ -1,16 +1,33 @@
 """Which snapshots a prune keeps."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
-from itertools import islice
 from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
 from manifests.base.errors import UsageError
-from syncer.format.records import Snapshot, within
+from syncer.format.records import AsideReason, Lineage, Rank, Snapshot
 from syncer.repository.dates import CLOCK_SKEW
 
 _PERIODS = {"hourly": "%Y-%m-%d %H", "daily": "%Y-%m-%d", "weekly": "%G-%V", "monthly": "%Y-%m"}
+
+
+class Summary(NamedTuple):
+    """As much of a snapshot as the rules need, so that a long history fits in memory."""
+
+    record: int
+    number: int
+    created: datetime
+    saved: datetime
+    is_resumable: bool
+    aside: AsideReason | None
+    job: Rank | None
+    lineage: Lineage | None
+
+
+Item = TypeVar("Item", bound=Snapshot | Summary)
 
 
 @dataclass(frozen=True)
@@ -21,8 +38,9 @@ class Policy:
     daily: int | None = None
     weekly: int | None = None
     monthly: int | None = None
-    # Also keep the last snapshot of each line of work that another was pushed over.
+    # Also keep all that is stored aside, and the end of each line of work that was pushed over.
     overridden: bool | None = None
+    drop_aside: bool | None = None
 
     def __post_init__(self) -> None:
         given = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
@@ -37,15 +55,36 @@ class Policy:
 
 
 def to_keep(
-    snapshots: Sequence[Snapshot],
-    is_resumable: Callable[[Snapshot], bool],
+    snapshots: Sequence[Item],
+    is_resumable: Callable[[Item], bool],
     policy: Policy,
     now: datetime,
-    saved: Callable[[Snapshot], datetime] = attrgetter("created"),
+    saved: Callable[[Item], datetime] = attrgetter("created"),
 ) -> set[int]:
     """The record numbers to keep, of `snapshots` given newest first.
 
-    One that is not resumable never displaces one that is, among the last N or within a period.
+    What a job stored aside is a line of work of its own, to which the rules apply separately.
+    """
+    lines: dict[Rank | None, list[Item]] = {}
+    for snapshot in snapshots:
+        lines.setdefault(snapshot.job if snapshot.aside else None, []).append(snapshot)
+    kept = _to_keep_of_line(lines.pop(None, []), is_resumable, policy, now, saved)
+    for line in () if policy.drop_aside else lines.values():
+        if policy.overridden:
+            kept.update(snapshot.record for snapshot in line)
+        else:
+            kept |= _to_keep_of_line(line, is_resumable, policy, now, saved)
+    return kept
+
+
+def _to_keep_of_line(
+    snapshots: Sequence[Item],
+    is_resumable: Callable[[Item], bool],
+    policy: Policy,
+    now: datetime,
+    saved: Callable[[Item], datetime],
+) -> set[int]:
+    """One that is not resumable never displaces one that is, among the last N or within a period.
     Nor does one that is dated in the future take a period from one with a credible date.
     """
     resumable = list(filter(is_resumable, snapshots))
@@ -56,12 +95,13 @@ def to_keep(
     for is_ahead in (False, True):
         alike = [s for s in (*resumable, *snapshots) if (s.created > now + CLOCK_SKEW) == is_ahead]
         for name, period_format in _PERIODS.items():
-            best: dict[str, Snapshot] = {}
+            best: dict[str, Item] = {}
             for snapshot in alike if (periods := getattr(policy, name)) else ():
                 best.setdefault(saved(snapshot).astimezone(UTC).strftime(period_format), snapshot)
             kept += [best[period] for period in sorted(best, reverse=True)[:periods]]
     lineage = snapshots[0].lineage if policy.overridden and snapshots else None
-    for line in lineage.overridden if lineage else ():
+    for first, end in lineage.overridden if lineage else ():
         for among in (snapshots, resumable):
-            kept += islice((s for s in among if within([line], s.record)), 1)
+            at = bisect_left(among, -end, key=lambda snapshot: -snapshot.record)
+            kept += [snapshot for snapshot in among[at : at + 1] if snapshot.record >= first]
     return {snapshot.record for snapshot in kept}

@@ -31,6 +31,8 @@ from syncer.repository.nesting import DEEPEST_NAME, refuse_overlap
 from syncer.repository.pack_writer import Budget
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
+from syncer.stores.address import Address
+from syncer.stores.store import Store
 
 _AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
@@ -100,6 +102,18 @@ def push_all(
         return push(run, remote, request)
 
     return for_each(push_one, prefix, sorted(folders), meter, at_once)
+
+
+def neighbours_are_encrypted(remote: Remote) -> bool:
+    """Whether a new run at this URL is to be encrypted because the runs beside it are."""
+    address = remote.store.address
+    parent = address.path.rpartition("/")[0]
+    if not (parent and remote.keyring.is_given) or is_run(remote.store):
+        return False
+    with suppress(UnavailableError, OSError):  # the credentials may cover only the run itself
+        prefix = Store(Address(address.service, parent), remote.store.options)
+        return _try_password(Remote(prefix, remote.keyring))
+    return False
 
 
 def _try_password(prefix: Remote) -> bool:

@@ -248,9 +248,12 @@ def _replaceable(
 
 
 def _direction(pulled: Snapshot, position: Position) -> Direction:
+    if position.aside and pulled.id != position.id and not pulled.aside:
+        return "override"
     if pulled.record <= position.record:
         return "earlier" if pulled.id != position.id else "same"
-    descends = descends_from(pulled, position.record)
+    # A lineage does not list the snapshots that are stored aside, so it cannot vouch for one.
+    descends = not position.aside and descends_from(pulled, position.record)
     return "later" if descends is None else "descendant" if descends else "override"
 
 

@@ -2,8 +2,10 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import Literal
 
+from manifests.base.errors import UnavailableError
 from manifests.base.findings import weigh
 from manifests.capture.capture import Captured
 from manifests.directory.run import Run
@@ -15,6 +17,7 @@ from syncer.format.frames import Chunk
 from syncer.format.lineage import lineage_after
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import write_manifest
+from syncer.push.plan import aside_reason
 from syncer.push.preflight import Preflight
 from syncer.push.repack import packs_to_retire, resend
 from syncer.push.upload import Upload
@@ -25,6 +28,8 @@ from syncer.tracking.relation import position_at, snapshot_of
 # A reused pack that was confirmed longer ago than this is confirmed again before the commit.
 _CONFIRMATION_SECONDS = 30
 _MOST_REASONS = 5
+# Each covering record splits a range of `kept`, which every later record repeats.
+_MOST_RANGES_TO_COVER = 500
 
 # "ask-again": the store may have changed since the preflight.
 # "capture-again": an assumption was wrong, and this capture's packs are of no use.
@@ -50,10 +55,16 @@ def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | R
 
     # Note the commit as pending first, so that after a crash the next push knows it as its own.
     snapshot = _next_snapshot(found, captured.manifest, run.directory.name, root_chunks)
+    job = claim.job if (claim := upload.request.claim) else None
+    aside = aside_reason(claim, found, captured.manifest)
+    snapshot = snapshot.model_copy(update={"job": job.rank if job else None, "aside": aside})
     position = position_at(snapshot, state.keep(captured.manifest))
+    # A restart in this directory must still see how it differs from its last good checkpoint.
+    moves_position = aside != "not-resumable"
     if found.ancestry.is_pending:  # that earlier commit did land, and is about to be replaced
         state.update(positions={**state.ledger.positions, repository.url: found.ancestry.position})
-    state.expect_commit(repository.url, position)
+    if moves_position:
+        state.expect_commit(repository.url, position)
 
     writer.wait()
     probe.result()
@@ -63,8 +74,12 @@ def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | R
     # Packs that were still uploading when the root was built are listed in the record instead.
     late = {pack: writer.contents.packs[pack] for pack in sorted(used - root.packs.keys())}
     snapshot = snapshot.model_copy(update={"packs": late})
-    if repository.append(repository.head.with_snapshot(snapshot)) is None:
+    if (after := repository.append(repository.head.with_snapshot(snapshot, job))) is None:
         return "ask-again"
+    if aside:
+        _cover_aside(after)
+    if not moves_position:
+        return position
 
     record_position(run, repository, captured, position, position.manifest)
     upload.cache.save_index(snapshot, pieces)
@@ -72,6 +87,13 @@ def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | R
     upload.cache.save_derivation(cipher.key)
     upload.cache.clear_uploaded()
     return position
+
+
+def _cover_aside(repository: Repository) -> None:
+    """Follow the record with one that an older runsync can read, so that it can push and pull."""
+    if len(repository.head.kept) < _MOST_RANGES_TO_COVER:
+        with suppress(UnavailableError):
+            repository.append(repository.head.next_record("prune"))
 
 
 def record_position(

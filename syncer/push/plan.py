@@ -5,11 +5,14 @@ from typing import Literal, NamedTuple
 from manifests.base.errors import ConflictError
 from manifests.base.text import command
 from manifests.model.manifest import Manifest
+from manifests.model.report import stored_verdict
 from syncer.format.head import Head
+from syncer.format.records import AsideReason, within
 from syncer.push.assumed import Assumed
 from syncer.push.preflight import Preflight
 from syncer.repository.pack_writer import Budget
 from syncer.tracking.relation import Ancestry, has_changed, relate
+from syncer.tracking.takeover import Claim, place
 
 Action = Literal["commit", "heal", "unchanged", "behind", "diverged", "capture-again"]
 
@@ -21,6 +24,36 @@ class PushRequest(NamedTuple):
     only_resumable: bool = False  # store nothing unless the snapshot would be resumable
     mid_run: bool = False  # neither the first checkpoint of a `run` nor its last
     budget: Budget | None = None  # shared with the other pushes of a backup
+    claim: Claim | None = None  # of the job whose checkpoint this is
+
+
+def aside_reason(claim: Claim | None, found: Preflight, now: Manifest) -> AsideReason | None:
+    """Why a job's snapshot must not become the newest. A run's first one has to."""
+    head = found.repository.head
+    if claim is None or head.newest is None:
+        return None
+    if stored_verdict(now.header) != "resumable":
+        return "not-resumable"
+    return "overtaken" if place(claim, head, found.ancestry) == "aside" else None
+
+
+def plan_checkpoint(
+    claim: Claim, assumed: Assumed, found: Preflight, before: Manifest | None, now: Manifest
+) -> Action:
+    """A job is never refused: its work follows the newest snapshot, replaces it, or goes aside."""
+    head, position, parent = found.repository.head, found.ancestry.position, assumed.parent
+    if aside_reason(claim, found, now) is None:
+        force = place(claim, head, found.ancestry) != "next"
+        return plan_push(assumed, found, before, now, force=force)
+    is_stored = (
+        position is not None
+        and within(head.kept, position.record)
+        and parent is not None
+        and parent.snapshot.id == position.id
+        and parent.contents.packs.keys() <= found.usable.keys()
+    )
+    changed = has_changed(head, found.ancestry, before, now)
+    return "unchanged" if is_stored and not changed else "commit"
 
 
 def plan_push(

@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from manifests.base.documents import Text
 from manifests.base.errors import NotResumableError, UnavailableError
-from manifests.base.findings import finding
+from manifests.base.findings import Verdict, finding
 from manifests.base.workers import Pool
 from manifests.capture.capture import Captured, CaptureRequest, capture
 from manifests.directory.reading_cache import ReadingCache
@@ -15,7 +17,7 @@ from manifests.model.manifest import LeftOut, Manifest
 from manifests.model.report import Report, report_fields, stored_verdict
 from syncer.push.assumed import assume, corrected
 from syncer.push.commit import Retry, commit, record_position
-from syncer.push.plan import PushRequest, diverged_error, plan_push
+from syncer.push.plan import PushRequest, diverged_error, plan_checkpoint, plan_push
 from syncer.push.preflight import Preflight, open_for_push
 from syncer.push.upload import Upload
 from syncer.repository.log import RecordGarbledError
@@ -25,6 +27,7 @@ from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository
 from syncer.tracking.cache import StoreCache
 from syncer.tracking.relation import equal_newest, position_at
+from syncer.tracking.takeover import place
 
 Outcome = Literal["pushed", "healed", "unchanged", "behind", "skipped"]
 
@@ -43,12 +46,16 @@ class PushResult(Report):
     encrypted: bool
     left_out: list[LeftOut]
     dry_run: bool
+    is_aside: bool = Field(default=False, exclude=True, repr=False)
+    stored_verdict: Verdict = Field(default="resumable", exclude=True, repr=False)
+    is_overtaken: bool = Field(default=False, exclude=True, repr=False)
 
 
 class _Ending(NamedTuple):
     outcome: Outcome
     repository: Repository | None  # None if a skipped push could not reach the store
     position: Position | None = None
+    is_overtaken: bool = False
 
 
 def push(run: Run, remote: Remote, request: PushRequest) -> PushResult:
@@ -126,7 +133,12 @@ def _conclude(upload: Upload, captured: Captured) -> _Ending | Retry:
 def _act(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retry:
     request, repository, position = upload.request, found.repository, found.ancestry.position
     before = upload.run.state.kept_manifest(position.manifest) if position else None
-    match plan_push(upload.assumed, found, before, captured.manifest, force=request.force):
+    if claim := request.claim:
+        planned = plan_checkpoint(claim, upload.assumed, found, before, captured.manifest)
+    else:
+        planned = plan_push(upload.assumed, found, before, captured.manifest, force=request.force)
+    is_overtaken = claim is not None and place(claim, repository.head, found.ancestry) == "aside"
+    match planned:
         case "capture-again":
             return "capture-again"
         case "diverged":
@@ -136,12 +148,13 @@ def _act(upload: Upload, captured: Captured, found: Preflight) -> _Ending | Retr
                 _stay_at(position, upload.run, repository, captured)
                 if outcome == "unchanged":  # a pull leaves none
                     upload.save_part_hashes(captured.manifest)
-            return _Ending(outcome, repository, position)
+            return _Ending(outcome, repository, position, is_overtaken)
         case action:
             committed = None if request.dry_run else commit(found, upload, captured)
             if isinstance(committed, str):
                 return committed
-            return _Ending("healed" if action == "heal" else "pushed", repository, committed)
+            done: Outcome = "healed" if action == "heal" else "pushed"
+            return _Ending(done, repository, committed, is_overtaken)
 
 
 def _stay_at(position: Position, run: Run, repository: Repository, captured: Captured) -> None:
@@ -180,7 +193,7 @@ def _borrow_baseline(upload: Upload) -> Manifest | None:
 
 
 def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: int) -> PushResult:
-    outcome, repository, position = ending
+    outcome, repository, position, is_overtaken = ending
     upload.writer.wait()
     unencrypted = repository.unencrypted_warning() if repository else []
     warnings = [*filesystem_warnings(captured.view), *unencrypted]
@@ -198,6 +211,9 @@ def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: in
         encrypted=repository.is_encrypted if repository else upload.assumed.encrypted,
         left_out=captured.manifest.header.left_out,
         dry_run=upload.request.dry_run,
+        is_aside=position is not None and position.aside,
+        is_overtaken=is_overtaken,
+        stored_verdict=stored_verdict(captured.manifest.header),
     )
 
 

@@ -65,7 +65,8 @@ class Upload:
         """Waits for the preflight. None if this capture's packs can never be committed."""
         repository, ancestry, *_ = self.first_preflight.result()
         is_next = repository.head.number == 0 or ancestry.status == "current"
-        may_commit = (is_next or self.request.force) and not self.request.dry_run
+        is_never_refused = self.request.force or self.request.claim is not None
+        may_commit = (is_next or is_never_refused) and not self.request.dry_run
         return repository.cipher if may_commit and self.assumed.fits(repository.cipher) else None
 
     def preflight_again(self, earlier: Repository) -> Preflight:

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, islice, takewhile
 from typing import TypeVar
 
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError, UsageError
@@ -44,14 +44,18 @@ def records_that_count(repository: Repository, number: int) -> list[Record] | No
     return list(same.values())
 
 
-def history(repository: Repository, unreadable: list[int] | None = None) -> Iterator[Snapshot]:
+def history(
+    repository: Repository, unreadable: list[int] | None = None, since: int = 1
+) -> Iterator[Snapshot]:
     """Latest first, with those stored aside. Damaged records' numbers go to `unreadable`."""
     unreadable = [] if unreadable is None else unreadable
     numbers = (
         n for first, last in reversed(repository.head.kept) for n in range(last, first - 1, -1)
     )
     for number, found in in_order(
-        lambda n: (n, snapshots_at(repository, n)), numbers, _READS_AT_ONCE
+        lambda n: (n, snapshots_at(repository, n)),
+        takewhile(lambda n: n >= since, numbers),
+        _READS_AT_ONCE,
     ):
         if found is None:
             unreadable.append(number)
@@ -61,6 +65,14 @@ def history(repository: Repository, unreadable: list[int] | None = None) -> Iter
                 "Pull the newest snapshot and push it to a new URL.",
             )
         yield from sorted(found or (), key=lambda snapshot: snapshot.created, reverse=True)
+
+
+def newest_first(repository: Repository, unreadable: list[int]) -> Iterator[Snapshot]:
+    """As `history`, but led by the newest snapshot, even if later ones are stored aside."""
+    head = repository.head
+    leading = head.rivals[::-1] if head.newest and head.kept[-1][1] > head.newest.record else []
+    yield from leading
+    yield from (each for each in history(repository, unreadable) if each not in leading)
 
 
 def choose(repository: Repository, at: At | None) -> Snapshot:
@@ -81,7 +93,8 @@ def choose(repository: Repository, at: At | None) -> Snapshot:
     elif isinstance(at, int):
         found = list({s.id: s for s in numbered(repository, at)}.values())
     else:
-        found = [s for s in history(repository) if s.id.startswith(at)]
+        matching = (s for s in history(repository) if s.id.startswith(at))
+        found = list(islice(matching, 1 if len(at) == len(newest.id) else None))
     if len(found) > 1:
         ids = ", ".join(s.id[:8] for s in found if s)
         raise ConflictError(

@@ -12,7 +12,7 @@ from manifests.sessions.selection import Origin, Row
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_entries, read_root
 from syncer.many.fleet import require_runs
-from syncer.repository.history import At, choose, history
+from syncer.repository.history import At, choose, newest_first
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository, open_repository
 
@@ -74,14 +74,14 @@ def _of_run(repository: Repository, at: At | None) -> StoredSessions:
 
     newest_number = repository.require_newest().number
     unreadable = list(repository.head.unreadable) if at is None else []
-    snapshots = history(repository, unreadable) if at is None else [choose(repository, at)]
+    snapshots = newest_first(repository, unreadable) if at is None else [choose(repository, at)]
     found: dict[str, StoredSession] = {}
     errors: list[RunsyncError] = []
     for snapshot, header, held in in_order(read, snapshots, _ROOTS_AT_ONCE):
         if isinstance(header, DamagedSnapshotError):
             errors += [] if repository.refreshed().has_pruned(snapshot) else [header]
             continue
-        is_older = at is None and snapshot.number < newest_number
+        is_older = at is None and snapshot.number != newest_number
         where = header.agent, header.host, header.directory, header.home, repository.url
         origin = Origin(*where, snapshot.number, snapshot.created, is_older)
         unsettled = (s for s in held if s.id not in found or not found[s.id].last_resumable)

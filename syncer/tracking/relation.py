@@ -8,6 +8,7 @@ from manifests.model.compare import differences, local_changes
 from manifests.model.manifest import Manifest
 from manifests.model.report import stored_verdict
 from syncer.format.head import Head
+from syncer.format.lineage import descends_from
 from syncer.format.records import Snapshot
 from syncer.repository.history import numbered, snapshots_at
 from syncer.repository.repository import Repository
@@ -28,9 +29,13 @@ class Ancestry(NamedTuple):
 
 
 def position_at(snapshot: Snapshot, manifest: str, skipped: str = "") -> Position:
-    number, record = snapshot.number, snapshot.record
     return Position(
-        snapshot=number, record=record, id=snapshot.id, manifest=manifest, skipped=skipped
+        snapshot=snapshot.number,
+        record=snapshot.record,
+        id=snapshot.id,
+        manifest=manifest,
+        skipped=skipped,
+        aside=snapshot.aside is not None,
     )
 
 
@@ -44,8 +49,9 @@ def find_ancestry(ledger: Ledger, repository: Repository) -> Ancestry:
         is_unreadable_top = position.record == head.number and head.number in head.unreadable
         if head.tip in (position.id, position.skipped or None) or is_unreadable_top:
             return Ancestry("current", position, position == pending)
-        if position.record <= head.number and snapshot_of(position, repository):
-            return Ancestry("behind", position, position == pending)
+        if position.record <= head.number and (snapshot := snapshot_of(position, repository)):
+            is_on_top = snapshot.aside is not None and _carries_on_newest(snapshot, head)
+            return Ancestry("current" if is_on_top else "behind", position, position == pending)
     return Ancestry("lost" if own else "unrelated")
 
 
@@ -57,6 +63,14 @@ def _as_numbered_here(position: Position, repository: Repository) -> Position:
     found = [newest] if newest.id == position.id else numbered(repository, position.snapshot)
     same = [snapshot for snapshot in found if snapshot.id == position.id]
     return position.model_copy(update={"record": same[0].record}) if same else position
+
+
+def _carries_on_newest(aside: Snapshot, head: Head) -> bool:
+    """True of an overtaken job's work for as long as its successor has stored nothing."""
+    newest = head.newest
+    if newest is None or head.tip != newest.id or newest.record >= aside.record:
+        return False
+    return descends_from(aside, newest.record) is True
 
 
 def snapshot_of(position: Position, repository: Repository) -> Snapshot | None:

@@ -116,11 +116,11 @@ def test_or_fresh_sets_the_old_files_aside(run, store, monkeypatch, inside):
     assert [s.verdict for s in snapshots(store)] == ["resumable", "not-resumable"]
 
 
-def test_a_bad_state_is_skipped_and_fails_the_end(tmp_path, store):
+def test_a_bad_state_is_stored_aside_and_fails_the_end(tmp_path, store):
     runsync.push(small_run(tmp_path / "job"), store)
     done = run_script(tmp_path, store, ": > job/session.db", code=1)
     assert "Not saved" in done.stderr
-    assert [snapshot.verdict for snapshot in snapshots(store)] == ["resumable"]
+    assert [snapshot.verdict for snapshot in snapshots(store)] == ["resumable", "not-resumable"]
 
 
 def test_an_idle_run_costs_no_requests(run, s3_url, proxy):
@@ -148,14 +148,14 @@ def test_a_store_outage_does_not_disturb_the_agent(run, s3_url, proxy, impatient
     assert job.result.exit_code == 0
 
 
-def test_another_machines_push_stops_the_checkpoints(pushed, store, tmp_path):
+def test_another_machines_push_overtakes_the_job(pushed, store, tmp_path):
     job = runsync.run(pushed, store, every=None)
     job.begin()
     runsync.push(small_run(tmp_path / "rival"), store, force=True)
     add_history(pushed)
     assert job.checkpoint().outcome == "stopped"
     assert job.finish(succeeded=True).exit_code == 3
-    assert (items(pushed), len(snapshots(store))) == (25, 2)
+    assert (items(pushed), len(snapshots(store))) == (25, 3)
 
 
 def test_checkpoints_block_no_event_loop_and_keep_the_callers_locks(run, store):

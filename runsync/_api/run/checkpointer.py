@@ -1,6 +1,5 @@
 """Checkpoint a directory while an agent works in it."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -18,14 +17,15 @@ from manifests.base.errors import (
     UsageError,
     explained,
 )
-from manifests.base.text import printable
-from manifests.directory.state import Position
+from manifests.base.text import command
 from manifests.model.report import ErrorInfo
 from manifests.system.watch import Watch
-from runsync._api.run.steps import Target, keep_only, push_checkpoint
-from syncer.resume import is_pattern, matches
-
-logger = logging.getLogger("runsync")
+from runsync._api.run.notices import Notices, described, logger
+from runsync._api.run.steps import Attempt, Target, push_checkpoint
+from runsync._api.run.thinning import Thinner
+from syncer.push.push import PushResult
+from syncer.resume import Started, is_pattern, matches
+from syncer.tracking.takeover import Claim
 
 Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]
 
@@ -34,10 +34,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0
 
 
 class Checkpoint(Model):
-    """`waiting`: no run yet. `skipped`: not resumable. `stopped`: another machine pushed."""
+    """`waiting`: no run yet. `skipped`: not resumable. `stopped`: the job is overtaken.
+
+    `snapshot` is the job's last that a restart could resume from. `stored_as` is the one that holds
+    the files as they are now, which after `skipped` or `stopped` may be stored aside.
+    """
 
     outcome: Outcome
     snapshot: int | None = None
+    stored_as: int | None = None
     error: ErrorInfo | None = None
 
     @property
@@ -49,23 +54,28 @@ class Checkpointer:
     """Returns errors instead of raising them, and leaves the run's files to a worker process."""
 
     def __init__(
-        self, place: Path, target: Target, keep_last: int | None, follows: Position | None
+        self, place: Path, target: Target, started: Started, thinner: Thinner, notices: Notices
     ) -> None:
         self._place, self._target = place, target
-        self._keep_last, self._follows = keep_last, follows
+        self._thinner, self._notices = thinner, notices
+        self.claim, self._follows = started.claim, started.result.follows
         self.directory = None if is_pattern(place) else place
         self._already_there = set() if self.directory else matches(place)
         self._watch = Watch(tuple(target.options.exclude))
         self._last_fingerprint: int | None = None  # of the files at the last completed attempt
-        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._lock, self._stop = threading.RLock(), threading.Event()
         self._timer: threading.Thread | None = None
         self.last = Checkpoint(outcome="waiting")
         self.error: RunsyncError | None = None
-        self.prune_error: ErrorInfo | None = None
+        self.snapshot_id: str | None = None  # of the last snapshot, even if it is stored aside
         self.snapshot: int | None = None
-        self.counts = {"pushed": 0, "skipped": 0, "failed": 0}
+        self.counts = {"pushed": 0, "skipped": 0, "failed": 0, "aside": 0}
         self.bytes_sent = 0
         self.known_agent = False
+
+    @property
+    def is_stored(self) -> bool:
+        return self.last.stored_as is not None
 
     def start(self, every: timedelta) -> None:
         self._timer = threading.Thread(target=self._tick, args=[every.total_seconds()], daemon=True)
@@ -79,14 +89,17 @@ class Checkpointer:
     def checkpoint(self, *, final: bool = False) -> Checkpoint:
         """Push if the files have changed. A `final` checkpoint contacts the store regardless."""
         with self._lock:
-            if self.last.outcome != "stopped":
-                try:
-                    self.last = self._attempt(final)
-                except ConflictError as error:
-                    self.last = self._record_error("stopped", error)
-                except Exception as error:
-                    self.last = self._record_error("failed", explained(error))
+            try:
+                self.last = self._attempt(final)
+            except Exception as error:
+                self.last = self._record_error("failed", explained(error), final)
             return self.last
+
+    def checkpoint_unless_stopped(self) -> None:
+        """For a thread that may come too late: nothing may follow the final checkpoint."""
+        with self._lock:
+            if not self._stop.is_set():
+                self.checkpoint()
 
     def final_checkpoint(self, retry_for: timedelta, notify: Callable[[str], None]) -> Checkpoint:
         """Retry while the store is unreachable, because no later checkpoint will save the work."""
@@ -103,17 +116,9 @@ class Checkpointer:
             pause = min(pause * 2, _LONGEST_PAUSE)
         return self.last
 
-    def prune(self, last: int) -> None:
-        self.prune_error = None
-        try:
-            keep_only(last, self._target)
-        except Exception as error:
-            logger.warning("Prune failed: %s", printable(explained(error).message))
-            self.prune_error = ErrorInfo.of(explained(error))
-
     def _tick(self, every: float) -> None:
         due = time.monotonic() + every
-        while self.last.outcome != "stopped":
+        while True:
             wait = max(due - time.monotonic(), 0)
             # Look often, so that no other agent's directory is mistaken for ours.
             if self.directory is None:
@@ -138,55 +143,95 @@ class Checkpointer:
             self.directory = new[0]
         if self.directory is None or not self.directory.is_dir():
             absent = NotFoundError(f"{self.directory or self._place} is not there", "Check DIR.")
-            return self._record_error("waiting", absent)
+            return self._record_error("waiting", absent, final)
         # Taken before the push, so that whatever is written during it counts as new.
         fingerprint = self._watch.fingerprint(self.directory)
         if not final and fingerprint is not None and fingerprint == self._last_fingerprint:
-            unchanged = Checkpoint(outcome="unchanged", snapshot=self.snapshot)
+            unchanged = self.last.model_copy(update={"outcome": "unchanged"})
             return unchanged if self.last.saved else self.last
         self._last_fingerprint = None
-        checkpoint = self._push(self.directory, mid_run=not final and self.last.saved)
+        checkpoint = self._push(self.directory, final=final)
         self._last_fingerprint = fingerprint
         return checkpoint
 
-    def _push(self, directory: Path, *, mid_run: bool) -> Checkpoint:
+    def _push(self, directory: Path, *, final: bool) -> Checkpoint:
+        is_first, mid_run = self.snapshot_id is None, not final and self.is_stored
+        attempt = Attempt(self.claim, self._follows, is_first, final, mid_run)
         try:
-            result, watch = push_checkpoint(directory, self._target, self._follows, mid_run=mid_run)
+            result, watch = push_checkpoint(directory, self._target, attempt)
         except NotResumableError as error:
             if [found.code for found in error.findings] != ["run-empty"]:
                 raise
-            return self._record_error("waiting", error)
+            return self._record_error("waiting", error, final)
         self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
         self.known_agent = result.known_agent
-        if result.outcome == "behind":
-            raise ConflictError(
-                f"Another machine has pushed to {result.url}",
-                "See `runsync status` when it is done.",
-            )
-        if result.outcome == "skipped":
-            reasons = [found for found in result.findings if found.severity != "warns"]
-            is_bad = result.verdict == "not-resumable"
-            verdict = "is not resumable as it is" if is_bad else "could not be checked"
-            message = f"{directory} {verdict}, so it was not stored"
-            remedy = "To store it anyway, use `runsync push`; or run with --accept CODE."
-            kind = NotResumableError if is_bad else UnavailableError
-            return self._record_error("skipped", kind(message, remedy, reasons))
-        self.snapshot, self.error = result.snapshot, None
-        if result.outcome == "unchanged":
-            return Checkpoint(outcome="unchanged", snapshot=result.snapshot)
-        self.counts["pushed"] += 1
-        logger.info("Pushed snapshot %s (%s bytes sent)", result.snapshot, f"{result.bytes_sent:,}")
-        if self._keep_last is not None:
-            self.prune(self._keep_last)
-        return Checkpoint(outcome="pushed", snapshot=result.snapshot)
+        if result.snapshot is None:
+            return self._record_error("skipped", _unfit_error(result), final)
+        self.claim = Claim(self.claim.job, self.claim.is_overtaken or result.is_overtaken)
+        self.snapshot_id, is_new = result.snapshot_id, result.outcome != "unchanged"
+        if is_new:
+            self.counts["aside" if result.is_aside else "pushed"] += 1
+            where, sent = " aside" * result.is_aside, f"{result.bytes_sent:,}"
+            logger.info("Pushed snapshot %s%s (%s bytes sent)", result.snapshot, where, sent)
+        if not result.is_aside and _is_fit(result):
+            self.snapshot = result.snapshot
+        if not final:
+            self._notices.relief()
+        if self.claim.is_overtaken:
+            return self._record_error("stopped", _overtaken_error(result), final, result.snapshot)
+        if not _is_fit(result):
+            return self._record_error("skipped", _unfit_error(result), final, result.snapshot)
+        self.error = None
+        if is_new:
+            self._thinner.note_checkpoint(result.bytes_sent, is_last=final)
+        outcome: Outcome = "pushed" if is_new else "unchanged"
+        return Checkpoint(outcome=outcome, snapshot=result.snapshot, stored_as=result.snapshot)
 
-    def _record_error(self, outcome: Outcome, error: RunsyncError) -> Checkpoint:
+    def _record_error(
+        self, outcome: Outcome, error: RunsyncError, final: bool, stored_as: int | None = None
+    ) -> Checkpoint:
         self.error = error
         if outcome in self.counts:
             self.counts[outcome] += 1
-        if outcome != "waiting":
-            codes = "".join(f" [{found.code}]" for found in error.findings[:3])
-            kept = "; the local work is kept" * (outcome == "stopped")
-            what = "Checkpoints stopped" if outcome == "stopped" else f"Checkpoint {outcome}"
-            logger.warning("%s: %s%s%s", what, printable(error.message), codes, kept)
-        return Checkpoint(outcome=outcome, snapshot=self.snapshot, error=ErrorInfo.of(error))
+        what = "Overtaken" if outcome == "stopped" else f"Checkpoint {outcome}"
+        # A home has nothing to lose before its first session, and the result tells of the end.
+        has_not_begun = {found.code for found in error.findings} == {"no-session"}
+        if outcome != "waiting" and (final or (has_not_begun and self.snapshot is None)):
+            logger.info("%s", described(what, error))
+        elif outcome != "waiting":
+            self._notices.trouble(what, error)
+        info = ErrorInfo.of(error)
+        return Checkpoint(outcome=outcome, snapshot=self.snapshot, stored_as=stored_as, error=info)
+
+
+def _is_fit(result: PushResult) -> bool:
+    """By the verdict that was stored, which leaves out what only this machine lacks."""
+    return result.stored_verdict == "resumable"
+
+
+def _unfit_error(result: PushResult) -> RunsyncError:
+    reasons = [found for found in result.findings if found.severity != "warns"]
+    is_bad = result.stored_verdict == "not-resumable"
+    kind = NotResumableError if is_bad else UnavailableError
+    state = (
+        f"{result.directory} {'is not resumable as it is' if is_bad else 'could not be checked'}"
+    )
+    if result.snapshot is None:
+        remedy = "To store it anyway, use `runsync push`; or run with --accept CODE."
+        return kind(f"{state}, so it was not stored", remedy, reasons)
+    message = f"{state}, so a restart will not resume from it"
+    return kind(message, f"To fetch it: {_fetch(result)}", reasons)
+
+
+def _overtaken_error(result: PushResult) -> ConflictError:
+    return ConflictError(
+        f"Another job or a push has taken over {result.url}, so this job's further work is stored "
+        "aside, and no restart resumes from it",
+        f"To fetch this job's work: {_fetch(result)}",
+    )
+
+
+def _fetch(result: PushResult) -> str:
+    salvage = [] if _is_fit(result) else ["--salvage"]
+    at = (result.snapshot_id or "")[:8]
+    return command("runsync", "pull", result.url, "DIR", "--at", at, *salvage)

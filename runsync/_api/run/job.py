@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Self
 
 from manifests.base.documents import Text
-from manifests.base.errors import UsageError
+from manifests.base.errors import ExitCode, UnavailableError, UsageError, explained
 from manifests.base.progress import OnProgress
 from manifests.model.report import ErrorInfo, Result
-from manifests.system.claims import claim
+from manifests.system.claims import claim, refuse_if_claimed
 from runsync._api.arguments import (
     Expect,
     Moves,
@@ -20,14 +20,21 @@ from runsync._api.arguments import (
 )
 from runsync._api.durations import Seconds, duration
 from runsync._api.run.checkpointer import Checkpoint, Checkpointer
-from runsync._api.run.steps import Target, prepare
+from runsync._api.run.notices import Notices, described, logger
+from runsync._api.run.steps import Target, prepare, record_end
+from runsync._api.run.stop_signals import StopSignals
+from runsync._api.run.thinning import Thinner
+from syncer.format.records import JobStatus
 from syncer.maintain.retention import Policy
 from syncer.resume import StartRequest, StartResult, is_pattern
 from syncer.stores.options import StoreOptions
 
 
 class RunResult(Result):
-    """The exit code is the agent's, unless that is 0 and the final push failed."""
+    """The exit code is the agent's, unless that would hide that its work was not saved.
+
+    `pushed` counts the checkpoints that moved the run on, and `aside` those stored aside.
+    """
 
     directory: Text | None
     url: Text
@@ -40,16 +47,20 @@ class RunResult(Result):
     bytes_sent: int
     agent_exit_code: int | None
     cleanup_error: ErrorInfo | None
+    aside: int = 0
+    overtaken: bool = False
+    dry_run: bool = False
 
     def _exit_code(self) -> int:
-        return self.agent_exit_code or (self.final.error.exit_code if self.final.error else 0)
+        return _exit_code(self.final, self.agent_exit_code)
 
 
 class Job:
     """Checkpoints a run. Enter it with `with` or `async with` before the agent opens its files.
 
     Entering pulls and checks, and raises if the agent should not start. Leaving makes the final
-    push, and raises if that fails while no other exception is propagating.
+    push, and raises if that fails while no other exception is propagating. Inside the block,
+    SIGTERM saves the run before it ends the program or reaches the program's own handler.
     """
 
     def __init__(
@@ -62,6 +73,11 @@ class Job:
         or_fresh: bool = False,
         attach: bool = False,
         keep_last: int | None = None,
+        keep_within: Seconds | None = None,
+        keep_hourly: int | None = None,
+        keep_daily: int | None = None,
+        keep_weekly: int | None = None,
+        keep_monthly: int | None = None,
         cleanup: bool = False,
         retry_for: Seconds = 120,
         agent: StrPath | None = None,
@@ -75,19 +91,22 @@ class Job:
         encrypt: bool = False,
         deep: bool = False,
         jobs: int | None = None,
+        dry_run: bool = False,
         store: StoreOptions | None = None,
         progress: OnProgress | None = None,
     ) -> None:
         """`every=None` leaves checkpoints to you. `attach` skips the pull and the check, for a
         directory that something is already writing. `retry_for` is how long the final push
-        waits for a store that cannot be reached.
+        waits for a store that cannot be reached. With `dry_run`, `start` says what would happen,
+        and nothing is pulled or pushed.
         """
         self._every = None if every is None else duration(every, "every")
         if self._every is not None and self._every.total_seconds() < 0.1:
             raise UsageError("--every is under 0.1s", "Give a longer interval.")
         self._retry_for = duration(retry_for, "retry_for")
-        if keep_last is not None:
-            Policy(last=keep_last)
+        within = None if keep_within is None else duration(keep_within, "keep_within")
+        rules = keep_last, within, keep_hourly, keep_daily, keep_weekly, keep_monthly
+        policy = Policy(*rules) if any(rule is not None for rule in rules) else None
         options = run_options(locals())
         opened = open_remote(url, store).store
         self.url = opened.url
@@ -97,8 +116,10 @@ class Job:
                 f"{directory} has a * before its last component", "Put it only at the end."
             )
         self._target = Target(self.url, options, opened.options, encrypt)
-        self._request = StartRequest(fallback, or_fresh, encrypt, attach)
-        self._keep_last, self._cleanup, self._progress = keep_last, cleanup, progress
+        self._request = StartRequest(fallback, or_fresh, encrypt, attach, dry_run)
+        self._cleanup, self._progress, self._notices = cleanup, progress, Notices()
+        self._thinner = Thinner(self._target, policy, self._notices)
+        self._signals = StopSignals(self._save_on_signal)
         self._running: Checkpointer | None = None
         self._claim = ExitStack()
         self.start: StartResult | None = None
@@ -116,13 +137,17 @@ class Job:
         return None if is_pattern(self._place) else self._place
 
     @property
-    def stopped(self) -> bool:
-        """Whether checkpoints have ended because another machine pushed to the URL."""
-        return self._running is not None and self._running.last.outcome == "stopped"
+    def overtaken(self) -> bool:
+        """Whether a later job or a push has taken the run over, so checkpoints are stored aside."""
+        return self._running is not None and self._running.claim.is_overtaken
+
+    stopped = overtaken
 
     def checkpoint(self) -> Checkpoint:
         """Push now if anything has changed. An error is returned in the result, never raised."""
-        return self._checkpointer().checkpoint()
+        running = self._checkpointer()
+        with self._signals.deferred():
+            return running.last if self._request.dry_run else running.checkpoint()
 
     async def acheckpoint(self) -> Checkpoint:
         from asyncio import to_thread
@@ -131,15 +156,19 @@ class Job:
 
     def begin(self) -> StartResult:
         """Pull, check and start the checkpoints, as entering the `with` block does."""
-        for_agent = not (self._request.attach or is_pattern(self._place))
-        with claim(self._place, self.url, for_agent=for_agent) as held:
-            self.start = start = prepare(
-                self._place, self._target, self._request, progress=self._progress
-            )
+        request = self._request
+        for_agent = not (request.attach or is_pattern(self._place))
+        if request.dry_run and for_agent:
+            refuse_if_claimed(self._place)
+        lock = ExitStack() if request.dry_run else claim(self._place, self.url, for_agent=for_agent)
+        with lock as held:
+            started = prepare(self._place, self._target, request, progress=self._progress)
             self._claim = held.pop_all()
+        self.start = start = started.result
         place = Path(start.directory) if start.directory else self._place
-        self._running = Checkpointer(place, self._target, self._keep_last, start.follows)
-        if self._every is not None:
+        target = self._target._replace(encrypt=start.encrypted)
+        self._running = Checkpointer(place, target, started, self._thinner, self._notices)
+        if self._every is not None and not request.dry_run:
             self._running.start(self._every)
         return start
 
@@ -154,9 +183,10 @@ class Job:
         running = self._checkpointer()
         with self._claim:
             running.stop()
-            final = running.final_checkpoint(self._retry_for, tell)
-            if self._cleanup and succeeded and final.saved:
-                running.prune(1)
+            final = running.last
+            if not self._request.dry_run:
+                final = running.final_checkpoint(self._retry_for, tell)
+                self._wind_up(running, succeeded, tell)
         self.result = RunResult(
             directory=str(running.directory) if running.directory else None,
             url=self.url,
@@ -166,35 +196,93 @@ class Job:
             **running.counts,
             bytes_sent=running.bytes_sent,
             agent_exit_code=agent_exit_code,
-            cleanup_error=running.prune_error,
+            cleanup_error=self._thinner.error,
+            overtaken=self.overtaken,
+            dry_run=self._request.dry_run,
         )
         return self.result
 
     def __enter__(self) -> Self:
         self.begin()
+        self._signals.install()
         return self
 
     def __exit__(self, _kind: object, raised: BaseException | None, *_: object) -> None:
-        saved = self.finish(succeeded=raised is None).final.saved
-        # Raise over sys.exit(0) too, which would otherwise report success for unsaved work.
-        is_quiet = raised is None or (isinstance(raised, SystemExit) and not raised.code)
-        if is_quiet and not saved and (error := self._checkpointer().error):
-            raise error
+        with self._signals.leaving():
+            self._leave(raised)
+        self._report_end(raised)
 
     async def __aenter__(self) -> Self:
         from asyncio import to_thread
 
-        return await to_thread(self.__enter__)
+        await to_thread(self.begin)
+        self._signals.install()
+        return self
 
-    async def __aexit__(self, kind: object, raised: BaseException | None, *_: object) -> None:
+    async def __aexit__(self, _kind: object, raised: BaseException | None, *_: object) -> None:
         from asyncio import to_thread
 
-        await to_thread(self.__exit__, kind, raised)
+        with self._signals.leaving():
+            await to_thread(self._leave, raised)
+        self._report_end(raised)
+
+    def _leave(self, raised: BaseException | None) -> None:
+        self.finish(succeeded=_is_quiet(raised) and self._signals.received is None)
+
+    def _report_end(self, raised: BaseException | None) -> None:
+        """No way of leaving the block may hide that the work is not where a restart finds it."""
+        running = self._checkpointer()
+        error = None if running.last.saved else running.error
+        if error and _is_quiet(raised) and self._signals.fatal is None:
+            raise error
+        if error is None or running.last.outcome == "waiting":
+            return self._signals.end_process(0)
+        notice = described("Stored aside" if running.is_stored else "Not saved", error)
+        logger.warning("%s", notice)
+        self._signals.end_process(error.exit_code)
+        if isinstance(raised, SystemExit) and isinstance(raised.code, int):
+            raise SystemExit(_exit_code(running.last, raised.code)) from error
+        return raised.add_note(notice) if raised else None
+
+    def _wind_up(self, running: Checkpointer, succeeded: bool, tell: Callable[[str], None]) -> None:
+        """Record how the job ended, and prune. An overtaken job no longer speaks for the run."""
+        final = running.last
+        is_unreachable = final.outcome == "failed" and isinstance(running.error, UnavailableError)
+        if self.overtaken or is_unreachable:
+            return
+        state: JobStatus = "finished" if succeeded and final.saved else "failed"
+        if self._request.attach and final.saved and not succeeded:
+            state = "detached"
+        try:
+            record_end(self._target, running.claim.job, state, running.snapshot_id)
+        except Exception as error:
+            notice = described("The job's end was not recorded", explained(error))
+            logger.info("%s", notice)
+            tell(notice)
+        clean_up = self._cleanup and state == "finished"
+        self._thinner.finish(clean_up=clean_up, is_pressed=not succeeded)
+
+    def _save_on_signal(self) -> None:
+        if not self._request.dry_run:
+            self._checkpointer().checkpoint_unless_stopped()
 
     def _checkpointer(self) -> Checkpointer:
         if self._running is None:
             raise UsageError("The job has not begun", "Use it as `with runsync.run(...) as job`.")
         return self._running
+
+
+def _is_quiet(raised: BaseException | None) -> bool:
+    return raised is None or (isinstance(raised, SystemExit) and not raised.code)
+
+
+def _exit_code(final: Checkpoint, agents: int | None) -> int:
+    own = final.error.exit_code if final.error else 0
+    if final.outcome == "stopped":
+        return own
+    if final.outcome == "failed":  # a script that knows the agent's codes must see a difference
+        return ExitCode.UNAVAILABLE if own == agents else own
+    return agents or own
 
 
 run = Job

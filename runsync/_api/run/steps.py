@@ -1,4 +1,4 @@
-"""The steps of `run` that touch the agent's files, and so happen in a worker process."""
+"""The steps of `run`. They happen in a worker process, since most touch the agent's files."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +10,17 @@ from manifests.system.watch import Watch
 from runsync._api.arguments import reopen_remote
 from runsync._process.isolation import isolated
 from syncer import resume
-from syncer.maintain.prune import DEFAULT_GRACE, prune
+from syncer.format.records import Job, JobStatus
+from syncer.maintain.prune import CONDEMNED_WORTH_CARRYING, DEFAULT_GRACE, prune
 from syncer.maintain.retention import Policy
+from syncer.many.backup import neighbours_are_encrypted
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
-from syncer.resume import StartRequest, StartResult
+from syncer.repository.remote import Remote
+from syncer.resume import Started, StartRequest
 from syncer.stores.options import StoreOptions
+from syncer.tracking import job_log
+from syncer.tracking.takeover import Claim
 
 
 class Target(NamedTuple):
@@ -24,36 +29,65 @@ class Target(NamedTuple):
     store: StoreOptions
     encrypt: bool
 
+    def open(self) -> Remote:
+        return reopen_remote(self.url, self.store)
+
+
+class Attempt(NamedTuple):
+    claim: Claim
+    follows: Position | None
+    is_first: bool  # the job has no snapshot yet
+    is_final: bool
+    mid_run: bool
+
 
 @isolated
 def prepare(
     place: Path, target: Target, request: StartRequest, *, progress: OnProgress | None = None
-) -> StartResult:
-    remote = reopen_remote(target.url, target.store)
+) -> Started:
+    remote = target.open()
+    request = request._replace(encrypt=request.encrypt or neighbours_are_encrypted(remote))
     return resume.start(place, remote, target.options, request, Meter(progress))
 
 
 @isolated
 def push_checkpoint(
-    directory: Path, target: Target, follows: Position | None, *, mid_run: bool
+    directory: Path, target: Target, attempt: Attempt
 ) -> tuple[PushResult, Watch | None]:
-    run = Run.existing(directory, target.options, Meter())
-    remote = reopen_remote(target.url, target.store)
+    run, remote = Run.existing(directory, target.options, Meter()), target.open()
     run.remembered.update(remote.store.settings())
-    if not run.is_empty() and run.state.settings.url != remote.url:
+    claim, has_files = attempt.claim, not run.is_empty()
+    if has_files and run.state.settings.url != remote.url:
         # Save the URL now, so that a restart finds this directory even if every checkpoint fails.
         with run.state.locked(run.meter, writing=True):
             run.remember_choices()
-        if follows is not None:
-            resume.follow_on(run, remote.url, follows)
-    request = PushRequest(encrypt=target.encrypt, only_resumable=True, mid_run=mid_run)
-    result = push(run, remote.continued() if mid_run else remote, request)
+        if attempt.follows is not None:
+            resume.follow_on(run, remote.url, attempt.follows)
+    if has_files and attempt.is_first:
+        claim = job_log.heed_tickets(remote, claim)
+    request = PushRequest(
+        encrypt=target.encrypt,
+        only_resumable=not attempt.is_final,
+        mid_run=attempt.mid_run,
+        claim=claim,
+    )
+    result = push(run, remote.continued() if attempt.mid_run else remote, request)
+    if attempt.is_first and result.snapshot is not None:
+        job_log.discard_tickets(remote, claim.job)
     manifest = run.state.intact_manifest()
     return result, Watch.of(manifest) if manifest else None
 
 
 @isolated
-def keep_only(last: int, target: Target) -> None:
-    """Nobody chose to delete the work that this job started over, so that stays."""
-    policy = Policy(last=last, overridden=True)
-    prune(reopen_remote(target.url, target.store), policy, DEFAULT_GRACE, dry_run=False)
+def record_end(target: Target, job: Job, state: JobStatus, snapshot_id: str | None) -> None:
+    job_log.record_end(target.open(), job, state, snapshot_id)
+
+
+@isolated
+def thin(target: Target, policy: Policy) -> int:
+    """Returns how many snapshots are kept."""
+    remote = target.open()
+    result = prune(remote, policy, DEFAULT_GRACE, dry_run=False)
+    if result.packs_waiting > CONDEMNED_WORTH_CARRYING:  # or every checkpoint's record lists them
+        result = prune(remote, policy, DEFAULT_GRACE, dry_run=False)
+    return len(result.kept)

@@ -25,6 +25,8 @@ from runsync._cli.invocation import api_arguments, call, present, take_console
 from runsync._cli.reports import brief_facts
 from runsync._cli.values import Duration, age, size
 
+_STDERR = 2
+
 
 @click.command(short_help="Run an agent so that it survives the loss of its machine.")
 @click.argument("directory", metavar="DIR", type=options.PATH)
@@ -50,18 +52,14 @@ from runsync._cli.values import Duration, age, size
 )
 @options.flag("--fallback", "If the run is not resumable, go back to the last snapshot that is.")
 @options.flag("--or-fresh", "If the run is not resumable, set its files aside and start anew.")
-@click.option(
-    "--keep-last",
-    type=click.IntRange(1),
-    metavar="N",
-    help="After each checkpoint, prune to the newest N snapshots.",
-)
+@options.retention
 @options.flag("--cleanup", "After a successful finish, prune to the final snapshot.")
 @click.option("--log", "log_file", type=options.PATH, metavar="FILE", help="Log checkpoints here.")
 @options.judging
 @options.selecting
 @options.encrypt
 @options.uploading
+@options.dry_run
 @options.output
 def run(
     words: tuple[str, ...], resume: str | None, grace: timedelta, log_file: str | None, **flags: Any
@@ -70,7 +68,8 @@ def run(
 
     Repeat the same line on any machine to resume. The agent sees RUNSYNC_RESUMED=1 or 0.
     For an agent that names its own directory, end DIR in a quoted *. With no COMMAND, checkpoint
-    a directory that something else is writing, until stopped.
+    a directory that something else is writing, until stopped. The --keep rules thin old
+    checkpoints as `prune` would; without one, all are kept.
 
     \b
     Example:
@@ -80,7 +79,8 @@ def run(
     """
     console = take_console(flags)
     resume_words = _resume_words(resume, words, flags)
-    log_path = _start_log(log_file, flags["directory"], also_stderr=not (words or console.quiet))
+    shown = logging.WARNING if words or console.quiet else logging.INFO
+    log_path = _start_log(log_file, flags["directory"], shown, dry_run=flags["dry_run"])
     jobs: list[runsync.Job] = []
 
     def begin(**arguments: Any) -> "runsync.StartResult":
@@ -88,13 +88,24 @@ def run(
         return jobs[-1].begin()
 
     start = call(begin, console, api_arguments(flags))
-    job, signals, code = jobs[-1], Signals(), None
+    job, code = jobs[-1], None
+    chosen = _filled_in(resume_words, job.directory) if start.resumed and resume else words
+    if flags["dry_run"]:
+        present(console, job.finish(succeeded=True), lambda out, _: _show_plan(out, start, chosen))
+        return 0
+    signals = Signals()
     _show_start(console.errors(), start, attached=not words)
     if words:
-        chosen = _filled_in(resume_words, job.directory) if start.resumed and resume else words
-        code = supervise(chosen, _agent_environment(job), signals, grace.total_seconds())
+        output = _STDERR if console.as_json else None  # so that stdout holds only the result
+        try:
+            code = supervise(
+                chosen, _agent_environment(job), signals, grace.total_seconds(), output
+            )
+        except UsageError:
+            job.finish(succeeded=False)
+            raise
     else:
-        signals.wait(lambda: job.stopped)
+        signals.wait()
     signals.guard_final_push(console.errors().line)
 
     def tell(notice: str) -> None:
@@ -148,7 +159,8 @@ def _agent_environment(job: "runsync.Job") -> dict[str, str]:
     return environment | ({"RUNSYNC_DIR": str(job.directory)} if job.directory else {})
 
 
-def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path | None:
+def _start_log(asked: str | None, directory: str, shown: int, *, dry_run: bool) -> Path | None:
+    """The log gets everything, and stderr what is at least of the level `shown`."""
     from platformdirs import user_log_path
 
     if asked and Path(asked).resolve().is_relative_to(Path(directory).resolve()):
@@ -157,7 +169,13 @@ def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path 
     logger, logging.raiseExceptions = logging.getLogger("runsync"), False
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logger.addHandler(logging.StreamHandler(sys.stderr) if also_stderr else logging.NullHandler())
+    if dry_run:
+        return None
+    stderr = logging.StreamHandler(sys.stderr)
+    stderr.setLevel(shown)
+    # Among an agent's own output, a line must say whose it is.
+    stderr.setFormatter(logging.Formatter("runsync: " * (shown > logging.INFO) + "%(message)s"))
+    logger.addHandler(stderr)
     path = Path(asked) if asked else user_log_path("runsync") / "run.log"
     try:
         disk.make_folders(path.parent)
@@ -178,16 +196,27 @@ def _start_log(asked: str | None, directory: str, *, also_stderr: bool) -> Path 
 def _show_start(console: Console, start: "runsync.StartResult", *, attached: bool) -> None:
     if not console.quiet:
         console.line(Styled(_start_line(start, attached), bold=True))
+        if start.overtakes:
+            console.line(f"  Taking over from a job on {start.overtakes}, which has not ended")
         console.findings(start.findings)
     for loss in start.lost:
         console.line(Styled("  Going on without ", "yellow"), loss)
+
+
+def _show_plan(console: Console, start: "runsync.StartResult", words: Sequence[str]) -> None:
+    console.line("Dry run: nothing was changed, and nothing was started.")
+    _show_start(console, start, attached=not words)
+    if words:
+        console.line("  The command would be: ", command(*words))
 
 
 def _start_line(start: "runsync.StartResult", attached: bool) -> str:
     if attached:
         return f"Checkpointing to {start.url} until stopped"
     if not start.resumed:
-        return f"Starting a new run, with checkpoints to {start.url}"
+        return (
+            f"Starting a new run, with {'encrypted ' * start.encrypted}checkpoints to {start.url}"
+        )
     facts = brief_facts(start.facts)
     if start.created is not None:
         parts = [f"snapshot {start.snapshot}", facts, f"saved {age(start.created)} on {start.host}"]
@@ -200,16 +229,22 @@ def _start_line(start: "runsync.StartResult", attached: bool) -> str:
 def _show_end(console: Console, result: "runsync.RunResult", log_path: Path | None) -> None:
     final = result.final
     troubles = [f"{n} {what}" for what in ("skipped", "failed") if (n := getattr(result, what))]
+    aside = [f"{result.aside} stored aside"] * bool(result.aside)
     tally = ", ".join(
-        [count(result.pushed, "checkpoint"), *troubles, f"{size(result.bytes_sent)} sent"]
+        [count(result.pushed, "checkpoint"), *aside, *troubles, f"{size(result.bytes_sent)} sent"]
     )
     if final.error is None:
         state = "resumable" if result.known_agent else "intact, but its agent is unknown"
         saved = f"snapshot {final.snapshot} of {result.url} is {state} ({tally})"
         console.line(Styled("Saved: ", "green", bold=True), saved)
     else:
-        console.error(final.error, "Not saved: ")
+        console.error(final.error, "Overtaken: " if final.outcome == "stopped" else "Not saved: ")
+        kept = (
+            f"stored as snapshot {final.stored_as}" if final.stored_as else "only on this machine"
+        )
         last = f"snapshot {final.snapshot}" if final.snapshot else "none"
-        console.line(f"  The local work is kept. The last checkpoint: {last} ({tally})")
+        console.line(f"  The final state is {kept}. The last checkpoint: {last} ({tally})")
+        if result.agent_exit_code not in (None, 0, result.exit_code):
+            console.line(f"  The agent's own exit code was {result.agent_exit_code}")
     if log_path is not None and (troubles or final.error or console.verbose):
         console.line(f"  Log: {log_path}")

@@ -183,7 +183,9 @@ def _show_status(console: Console, result: "runsync.StatusResult") -> None:
 def _show_log(console: Console, result: "runsync.LogResult") -> None:
     rows = (
         (
-            str(snapshot.number),
+            Styled(f"{snapshot.number} aside", "yellow")
+            if snapshot.aside
+            else str(snapshot.number),
             snapshot.id[:8],
             local_time(snapshot.created),
             snapshot.host,
@@ -195,5 +197,9 @@ def _show_log(console: Console, result: "runsync.LogResult") -> None:
         for snapshot in result.snapshots
     )
     console.table(["snapshot", "id", "saved", "host", "verdict", "size", "facts"], rows)
+    if aside := next((snapshot for snapshot in result.snapshots if snapshot.aside), None):
+        fetch = command("runsync", "pull", result.url, "DIR", "--at", aside.id[:8])
+        console.line("No restart resumes from a snapshot that is stored aside. To fetch one:")
+        console.line("  ", Styled(fetch + " --salvage" * (aside.verdict != "resumable"), bold=True))
     for number in result.damaged_records:
         console.line(Styled(f"Record {number} of the log is damaged", "red"))

@@ -25,11 +25,6 @@ from runsync._cli.values import Duration, Percent, size
 _FILES_NAMED = 5
 
 
-def _keep(period: str, unit: str) -> options.Decorator:
-    help_text = f"Keep one snapshot for each of the last N {unit} that have any (UTC)."
-    return click.option(f"--keep-{period}", type=click.IntRange(1), metavar="N", help=help_text)
-
-
 @click.command(short_help="Push every run under a folder.")
 @click.argument("root", required=False, type=options.PATH)
 @click.argument("url", required=False, metavar="URL")
@@ -102,12 +97,8 @@ def restore(**flags: Any) -> int:
 
 @click.command(short_help="Drop old snapshots and free their space.")
 @click.argument("url")
-@click.option("--keep-last", type=click.IntRange(1), metavar="N", help="Keep the newest N.")
-@click.option("--keep-within", type=Duration(), help="Keep all that are younger than this.")
-@_keep("hourly", "hours")
-@_keep("daily", "days")
-@_keep("weekly", "weeks")
-@_keep("monthly", "months")
+@options.retention
+@options.flag("--drop-aside", "Drop the snapshots that jobs stored aside, whatever the rules.")
 @click.option(
     "--grace",
     type=Duration(),

@@ -1,0 +1,41 @@
+"""Log what goes wrong during a job: as a warning once for each cause, and then as information."""
+
+import logging
+import re
+
+from manifests.base.errors import RunsyncError
+from manifests.base.text import printable
+
+logger = logging.getLogger("runsync")
+
+# Messages with one cause differ in their counts, times, and the random names of packs.
+_VARYING = re.compile(r"[0-9a-f]{8,}|[0-9]+")
+_CODES_SHOWN = 3
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._causes: set[tuple[object, ...]] = set()
+        self._owes_relief = False
+
+    def trouble(self, what: str, error: RunsyncError) -> None:
+        cause = what, _VARYING.sub("", error.message), *sorted(_codes(error))
+        is_new = cause not in self._causes
+        self._causes.add(cause)
+        logger.log(logging.WARNING if is_new else logging.INFO, "%s", described(what, error))
+        self._owes_relief |= is_new and what in ("Checkpoint skipped", "Checkpoint failed")
+
+    def relief(self) -> None:
+        """Say that the work is safe again, if a warning has said that it was not."""
+        if self._owes_relief:
+            self._owes_relief = False
+            logger.warning("Checkpoints are being stored again")
+
+
+def described(what: str, error: RunsyncError) -> str:
+    codes = "".join(f" [{code}]" for code in _codes(error)[:_CODES_SHOWN])
+    return printable(f"{what}: {error.message}{codes}")
+
+
+def _codes(error: RunsyncError) -> list[str]:
+    return list(dict.fromkeys(found.code for found in error.findings))
