@@ -8,13 +8,15 @@ from syncer.format.records import Job, JobStatus, Rank
 from syncer.repository.remote import COMMIT_ROUNDS, Remote
 from syncer.repository.repository import Repository, open_repository
 from syncer.repository.tickets import delete_tickets, list_tickets, take_ticket
-from syncer.tracking.takeover import Claim, has_later_job, is_not_later
+from syncer.tracking.takeover import Claim, has_later_job, is_not_later, next_rank
 
 
-def new_job(rank: Rank | None = None) -> Job:
+def new_job(rank: Rank | None = None, record: int = 0) -> Job:
     """Without a rank, it is one that every other job overtakes."""
     now, rank = datetime.now(UTC), rank or (0, 0, os.urandom(16).hex())
-    return Job(rank=rank, record=0, state="running", host=host_name(), started=now, updated=now)
+    return Job(
+        rank=rank, record=record, state="running", host=host_name(), started=now, updated=now
+    )
 
 
 def record_start(repository: Repository) -> tuple[Job, Repository]:
@@ -27,7 +29,7 @@ def record_start(repository: Repository) -> tuple[Job, Repository]:
         discard_tickets(repository.remote, job)
     for _ in range(COMMIT_ROUNDS):
         head = repository.head
-        job = new_job((head.number + 1, 0, job_id))
+        job = new_job(next_rank(head, job_id), head.next_number)
         # A record would hide that the head is damaged or forked, so the first snapshot says it.
         if head.unreadable or len(head.rivals) != 1:
             return job, repository
@@ -69,7 +71,7 @@ def record_end(remote: Remote, job: Job, state: JobStatus, snapshot_id: str | No
         head, newest = repository.head, repository.head.newest
         if newest is None:
             return delete_tickets(remote.store, lambda rank: rank == job.rank)
-        is_own = newest.record < job.rank[0] or newest.id == snapshot_id
+        is_own = newest.record < job.record or newest.id == snapshot_id
         if has_later_job(head, job) or not (is_own or is_not_later(newest, job)):
             return None
         if head.unreadable or len(head.rivals) > 1:

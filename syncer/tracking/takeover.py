@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from syncer.format.head import Head
-from syncer.format.records import Job, Snapshot
+from syncer.format.records import Job, Rank, Snapshot
 from syncer.tracking.relation import Ancestry
 
 # "next": it follows the newest snapshot. "over": it replaces an earlier job's as the newest.
@@ -20,18 +20,27 @@ class Claim(NamedTuple):
 def place(claim: Claim, head: Head, ancestry: Ancestry) -> Placing:
     if claim.is_overtaken or has_later_job(head, claim.job):
         return "aside"
-    # After a fork, a directory is not current even if one of the sides is its own.
     if ancestry.status == "current" or head.number == 0:
         return "next"
+    # After a fork or a damaged record, not even the newest snapshot's own directory is current.
     own = ancestry.position.id if ancestry.position else None
     may_replace = all(s.id == own or is_not_later(s, claim.job) for s in head.rivals)
     return "over" if may_replace else "aside"
 
 
+def next_rank(head: Head, job_id: str) -> Rank:
+    """A copy of a run numbers its records anew, so its jobs may rank above its last record."""
+    return max([head.next_number, *(rank[0] + 1 for rank in _ranks(head))]), 0, job_id
+
+
 def has_later_job(head: Head, job: Job) -> bool:
+    return any(rank > job.rank for rank in _ranks(head))
+
+
+def _ranks(head: Head) -> list[Rank]:
     """An older runsync drops the record's `job`, but leaves the newest snapshot's."""
     ranks = [head.job.rank if head.job else None, *(snapshot.job for snapshot in head.rivals)]
-    return any(rank > job.rank for rank in ranks if rank)
+    return [rank for rank in ranks if rank]
 
 
 def is_not_later(snapshot: Snapshot, job: Job) -> bool:

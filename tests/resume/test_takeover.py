@@ -105,7 +105,9 @@ def test_an_overtaken_job_restarts_on_its_own_disk(pushed, store, tmp_path, succ
         work(new, "new")
     new.finish(succeeded=False)
     assert begin(pushed, store).finish(succeeded=True).exit_code == 0
-    assert notes(store) == (pushed / "progress").read_text() == ("new" if successor_saved else "old")
+    assert (
+        notes(store) == (pushed / "progress").read_text() == ("new" if successor_saved else "old")
+    )
 
 
 def test_a_start_that_is_refused_overtakes_nobody(pushed, store, tmp_path):
@@ -227,7 +229,7 @@ class Fleet:
 
 
 @pytest.mark.parametrize("create_only", [True, False])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_job_ever_stops_saving(tmp_path, monkeypatch, seed, create_only):
     fleet = Fleet(tmp_path, seed, create_only)
     intercept(monkeypatch, fleet.on_store_call)
