@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from operator import attrgetter
 from typing import NamedTuple
 
 from manifests.base.documents import Text
@@ -13,7 +12,7 @@ from manifests.model.report import Result
 from syncer.format.frames import pack_key
 from syncer.format.head import Head
 from syncer.format.records import Ranges, intersection, to_ranges, without
-from syncer.maintain.retention import Policy, Summary, to_keep
+from syncer.maintain.retention import Policy, Summary, records_to_keep
 from syncer.maintain.survey import stopped, survey
 from syncer.repository.log import list_packs
 from syncer.repository.remote import COMMIT_ROUNDS, PROBE, Remote
@@ -162,7 +161,7 @@ def _commit(repository: Repository, kept: Ranges, condemned: Iterable[str]) -> R
 def _plan(repository: Repository, policy: Policy, grace: timedelta) -> _Plan:
     head, now = repository.head, datetime.now(UTC)
     found = survey(repository)
-    keep = to_keep(found.snapshots, attrgetter("is_resumable"), policy, now, attrgetter("saved"))
+    keep = records_to_keep(found.snapshots, policy, now)
     if head.resumable is not None:
         keep.add(head.resumable.record)
     needed, listed = found.packs_of(keep), list_packs(repository.store)

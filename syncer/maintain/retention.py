@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from manifests.base.errors import UsageError
-from syncer.format.records import AsideReason, Lineage, Rank, Snapshot
+from syncer.format.records import AsideReason, Lineage, Rank
 from syncer.repository.dates import CLOCK_SKEW
 
 _PERIODS = {"hourly": "%Y-%m-%d %H", "daily": "%Y-%m-%d", "weekly": "%G-%V", "monthly": "%Y-%m"}
@@ -25,9 +25,6 @@ class Summary(NamedTuple):
     aside: AsideReason | None
     job: Rank | None
     lineage: Lineage | None
-
-
-Item = TypeVar("Item", bound=Snapshot | Summary)
 
 
 @dataclass(frozen=True)
@@ -54,37 +51,30 @@ class Policy:
                 raise UsageError(f"--keep-{name} is {value}", "Give a value above 0.")
 
 
-def to_keep(
-    snapshots: Sequence[Item],
-    is_resumable: Callable[[Item], bool],
-    policy: Policy,
-    now: datetime,
-    saved: Callable[[Item], datetime] = attrgetter("created"),
-) -> set[int]:
-    """The record numbers to keep, of `snapshots` given newest first.
-
-    What a job stored aside is a line of work of its own, to which the rules apply separately.
-    """
-    lines: dict[Rank | None, list[Item]] = {}
+def records_to_keep(snapshots: Sequence[Summary], policy: Policy, now: datetime) -> set[int]:
+    """What a job stored aside is a line of work of its own, to which the rules apply separately."""
+    lines: dict[Rank | None, list[Summary]] = {}
     for snapshot in snapshots:
         lines.setdefault(snapshot.job if snapshot.aside else None, []).append(snapshot)
-    kept = _to_keep_of_line(lines.pop(None, []), is_resumable, policy, now, saved)
-    for line in () if policy.drop_aside else lines.values():
-        if policy.overridden:
+    kept = set[int]()
+    for line in lines.values():
+        if line[0].aside and policy.overridden:
             kept.update(snapshot.record for snapshot in line)
-        else:
-            kept |= _to_keep_of_line(line, is_resumable, policy, now, saved)
+        elif not (line[0].aside and policy.drop_aside):
+            kept |= to_keep(line, attrgetter("is_resumable"), policy, now, attrgetter("saved"))
     return kept
 
 
-def _to_keep_of_line(
-    snapshots: Sequence[Item],
-    is_resumable: Callable[[Item], bool],
+def to_keep(
+    snapshots: Sequence[Summary],
+    is_resumable: Callable[[Summary], bool],
     policy: Policy,
     now: datetime,
-    saved: Callable[[Item], datetime],
+    saved: Callable[[Summary], datetime] = attrgetter("created"),
 ) -> set[int]:
-    """One that is not resumable never displaces one that is, among the last N or within a period.
+    """The record numbers to keep, of one line's `snapshots` given newest first.
+
+    One that is not resumable never displaces one that is, among the last N or within a period.
     Nor does one that is dated in the future take a period from one with a credible date.
     """
     resumable = list(filter(is_resumable, snapshots))
@@ -95,7 +85,7 @@ def _to_keep_of_line(
     for is_ahead in (False, True):
         alike = [s for s in (*resumable, *snapshots) if (s.created > now + CLOCK_SKEW) == is_ahead]
         for name, period_format in _PERIODS.items():
-            best: dict[str, Item] = {}
+            best: dict[str, Summary] = {}
             for snapshot in alike if (periods := getattr(policy, name)) else ():
                 best.setdefault(saved(snapshot).astimezone(UTC).strftime(period_format), snapshot)
             kept += [best[period] for period in sorted(best, reverse=True)[:periods]]
