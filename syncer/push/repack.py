@@ -12,8 +12,9 @@ from manifests.capture.reading import MOST_THREADS_FED, Piece
 from manifests.contract.view import FileMovedError, RunView
 from manifests.model.manifest import CHUNK_SIZE
 from manifests.system.files import BLOCK_SIZE
-from syncer.format.chunk_map import ChunkMap
+from syncer.format.chunk_map import ChunkMap, live_bytes
 from syncer.format.frames import Chunk, PackInfo
+from syncer.format.pack_names import is_brief
 from syncer.repository.pack_writer import SMALLEST_FULL_PACK, PackWriter
 
 _MOST_TINY_PACKS = 24
@@ -24,10 +25,15 @@ _MOSTLY_DEAD = 0.5
 def packs_to_retire(live: Mapping[str, int], packs: Mapping[str, PackInfo]) -> set[str]:
     """The reused `packs` to replace: those mostly unused, and the tiny ones if there are many."""
     used = {name: info for name, info in packs.items() if live.get(name)}
-    tiny = {name for name, info in used.items() if info.size < SMALLEST_FULL_PACK}
+    tiny = {name for name, info in used.items() if _is_tiny(name, info)}
     dead = {name for name, info in used.items() if live[name] < info.content * _MOSTLY_DEAD}
     # A tiny pack is mostly an old manifest, so it always looks unused and is judged by count.
     return (dead - tiny) | (tiny if len(tiny) > _MOST_TINY_PACKS else set())
+
+
+def _is_tiny(name: str, info: PackInfo) -> bool:
+    """A brief pack may not stay even if it filled up, since it is hard to find once it is old."""
+    return info.size < SMALLEST_FULL_PACK * (1.5 if is_brief(name) else 1)
 
 
 def resend(
@@ -38,7 +44,7 @@ def resend(
     moved = contents.forget({*lost, *retired})
     if not moved:
         return True
-    writer.start_large_packs()
+    writer.expect(_stored_size(moved.values(), contents.packs))
     with Pool(jobs) as pool:
         tasks = Window(pool, min(jobs, MOST_THREADS_FED) + 1)
         for batch in _batches(view, contents, moved):
@@ -51,6 +57,12 @@ def resend(
                     return False
                 contents.chunks[digest] = moved[digest]
     return True
+
+
+def _stored_size(chunks: Iterable[Chunk], packs: Mapping[str, PackInfo]) -> float:
+    """An estimate, from how well each of their packs compressed."""
+    live = ((size, packs.get(name)) for name, size in live_bytes(chunks).items())
+    return sum(size * info.size / info.content for size, info in live if info and info.content)
 
 
 class _Stretch(NamedTuple):

@@ -8,7 +8,7 @@ from itertools import chain, groupby
 
 from manifests.base.workers import in_order
 from syncer.format.frames import MAX_PACK_SIZE, PACKS, Chunk, PackInfo, pack_key
-from syncer.format.pack_names import PERIOD_DIGITS
+from syncer.format.pack_names import ERA_DIGITS, is_brief
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import DamagedSnapshotError, read_index
 from syncer.repository.pack_writer import holds
@@ -24,7 +24,7 @@ _LINES_PER_REQUEST = 10
 
 def find_packs(store: Store, names: Collection[str], expected_total: int) -> dict[str, Stored]:
     """A listing of all packs grows with the history, so a few among many are looked up apart."""
-    groups = _by_prefix(names, PERIOD_DIGITS if store.address.lists_by_prefix else None)
+    groups = _by_prefix(names, ERA_DIGITS if store.address.lists_by_prefix else None)
     if not groups:
         return {}
     if len(groups) * _LINES_PER_REQUEST >= expected_total:
@@ -39,7 +39,10 @@ def _look_up(store: Store, names: list[str]) -> list[Stored]:
     if len(names) == 1:
         return [stored] if (stored := store.stat(pack_key(names[0]))) else []
     prefix = os.path.commonprefix(names)  # noqa: RUF071 - these are not paths
-    limit = len(names) * 5 // 4 + _LINES_PER_REQUEST
+    if is_brief(names[-1]):  # the history's follow them, so the listing will reach any limit
+        limit = len(names) * 5 // 4 + _LINES_PER_REQUEST
+    else:
+        limit = (len(names) + _LINES_PER_REQUEST) * _LINES_PER_REQUEST
     if len(found := store.objects(PACKS, prefix, limit)) == limit:
         beyond = [name for name in names if name > found[-1].name]
         for group in _by_prefix(beyond, len(prefix) + 1):

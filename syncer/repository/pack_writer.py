@@ -13,7 +13,7 @@ from manifests.model.manifest import CHUNK_SIZE
 from syncer.format.chunk_map import ChunkMap
 from syncer.format.cipher import NONCE_SIZE, TAG_SIZE, Cipher, WrappedKey
 from syncer.format.frames import Chunk, PackInfo, compress, extract, frame_place, pack_key
-from syncer.format.pack_names import pack_names
+from syncer.format.pack_names import is_brief, pack_names
 from syncer.stores.base import MissingKeyError
 from syncer.stores.store import Store
 
@@ -76,6 +76,8 @@ class PackWriter:
         self._open, self._full_at = _Pack(next(self._names)), SMALLEST_FULL_PACK
         rate = store.options.limit_rate or PACK_SIZE
         self._largest = max(min(budget.pack_size, rate), self._full_at)
+        if is_brief(self._open.name):  # all that it holds will be sent again
+            self._full_at = SMALLEST_FULL_PACK // 2
         self._tasks: list[Future[None]] = []
         self._error: BaseException | None = None
         self.stored: set[str] = set()
@@ -93,10 +95,13 @@ class PackWriter:
         for pack in self._append(frames):
             self._send(pack)
 
-    def start_large_packs(self) -> None:
-        """For chunks that are sent again in order to lie in fewer packs."""
-        self.flush()
-        self._full_at = self._largest
+    def expect(self, size: float) -> None:
+        """About `size` bytes will follow that are sent again, in order to lie in fewer packs."""
+        if size >= SMALLEST_FULL_PACK:
+            self.flush()
+            self._full_at = self._largest
+        else:
+            self._full_at = max(self._full_at, SMALLEST_FULL_PACK)
 
     def flush(self) -> None:
         with self._lock:

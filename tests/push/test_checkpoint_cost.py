@@ -1,7 +1,10 @@
 """What a checkpoint asks of the store does not grow with the history, and it misses no damage."""
 
 import os
+import random
 import time
+from bisect import bisect_left
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -10,8 +13,7 @@ import runsync
 from syncer.format.pack_names import pack_names
 from syncer.repository.confirm import find_packs
 from syncer.stores.address import Address
-from syncer.stores.options import StoreOptions
-from syncer.stores.store import Store
+from syncer.stores.base import Stored
 from tests.support.chat import pulled, rows_of
 from tests.support.faults import intercept
 from tests.support.runs import flip_bit, packs
@@ -82,22 +84,38 @@ def test_a_checkpoint_still_notices_another_writer(run, any_url, tmp_path):
     job.finish(succeeded=False)
 
 
-@pytest.mark.parametrize("dead_lasting_packs", [0, 40])
-def test_the_packs_in_use_are_found_among_many(s3_url, calls, dead_lasting_packs):
-    store = Store(Address.parse(s3_url), StoreOptions())
-    brief = [next(pack_names(record)) for record in range(4050, 4150)]
-    lasting = [[*zip(range(2), pack_names(n), strict=False)][1][1] for n in range(4100, 4144)]
-    wanted = {next(pack_names(0)), *lasting[:4], *brief[-10:], os.urandom(16).hex()}
-    lost = brief[-3]
-    for name in {*wanted, *brief[30:], *lasting[4 : 4 + dead_lasting_packs]} - {lost}:
-        store.write(f"packs/{name}", b"pack")
-    calls.clear()
-    assert find_packs(store, wanted, 4150).keys() == wanted - {lost}
-    assert len(calls) <= 5
-    assert (
-        sum(len(found) for method, _, found in calls if method == "objects")
-        < 70 + dead_lasting_packs
-    )
+class SortedPacks:
+    """As S3 lists them. A real server would take minutes to be given so many."""
+
+    address = Address.parse("s3://bucket/run")
+
+    def __init__(self, names):
+        self._names, self.requests, self.lines = sorted(names), 0, 0
+
+    def objects(self, _folder, prefix, limit):
+        first = bisect_left(self._names, prefix)
+        names = [name for name in self._names[first : first + limit] if name.startswith(prefix)]
+        self.requests, self.lines = self.requests + 1, self.lines + len(names)
+        return [Stored(name, 1, "tag", 0) for name in names]
+
+    def stat(self, key):
+        return next(iter(self.objects("packs", key.removeprefix("packs/"), 1)), None)
+
+
+@pytest.mark.parametrize(("records", "most_requests"), [(1000, 1), (4100, 3), (70_000, 5)])
+def test_the_packs_in_use_are_found_among_a_long_history(records, most_requests):
+    brief = [next(pack_names(record)) for record in range(1, records)]
+    lasting = [next(islice(pack_names(record), 1, 2)) for record in range(0, records, 1000)]
+    wanted, lost = {*lasting[::2], *brief[-20:]}, brief[-3]
+    store = SortedPacks({*brief, *lasting} - {lost})
+    assert find_packs(store, wanted, records).keys() == wanted - {lost}
+    assert store.requests <= most_requests
+    assert store.lines < 4 * len(wanted) + 50
+
+
+def test_packs_with_random_names_are_found_too():
+    names = [random.Random(number).randbytes(16).hex() for number in range(20_000)]
+    assert find_packs(SortedPacks(names[1:]), set(names[:200]), 20_000).keys() == {*names[1:200]}
 
 
 def test_an_idle_writer_costs_no_read_no_write_and_no_request(chat, store, calls):
