@@ -11,9 +11,10 @@ import pytest
 import runsync
 from syncer.format import bundle
 from syncer.sessions import parcel
+from tests.agents.samples import gemini
 from tests.support import cli, exports
 from tests.support.forge import Forge
-from tests.support.runs import tree
+from tests.support.runs import small_run, tree
 from tests.support.transcripts import NEWER, OLDER, Home, become, edit_lines
 
 PASSWORD = runsync.StoreOptions(password="a few plain words")
@@ -79,7 +80,7 @@ def test_a_url_keeps_each_export_of_one_session(ann, bob, any_url, monkeypatch):
 
 
 def test_nothing_else_is_overwritten(ann, tmp_path, store):
-    runsync.push(ann.path, store)
+    runsync.push(small_run(tmp_path / "run"), store)
     with pytest.raises(runsync.ConflictError, match="a whole run"):
         runsync.export(NEWER, store)
     (tmp_path / "notes.runsync").write_text("notes")
@@ -160,6 +161,16 @@ def test_a_home_whose_agent_cannot_start_is_named(agent, setting, bob, tmp_path,
     assert [found.code for found in result.findings] == ["settings-invalid"]
     (bob / setting).unlink()
     assert runsync.import_(file).resumable
+
+
+def test_a_gemini_that_is_too_old_to_read_the_import_is_named(bob, tmp_path, monkeypatch):
+    gemini.make(become(monkeypatch, tmp_path / "ann"))
+    runsync.export(runsync.sessions().sessions[0].id, file := tmp_path / "one.runsync")
+    (programs := tmp_path / "gemini/0.38.0").mkdir(parents=True)
+    (programs / "gemini").touch(0o700)
+    monkeypatch.setenv("PATH", str(programs))
+    result = runsync.import_(file, project=become(monkeypatch, bob) / "src/app")
+    assert (result.verdict, result.findings[0].code) == ("not-resumable", "version-differs")
 
 
 def test_the_project_and_the_home_can_be_named(file, bob, tmp_path):
