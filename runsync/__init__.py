@@ -37,7 +37,7 @@ _EXPORTS = {
     "syncer.pull.pull": "PullResult",
     "syncer.push.push": "PushResult",
     "syncer.repository.keys": "PasswordRequiredError WrongPasswordError",
-    "syncer.resume": "StartResult",
+    "syncer.resume.start": "StartResult",
     "syncer.sessions.exporting": "ExportResult",
     "syncer.sessions.importing": "ImportResult",
     "syncer.stores.options": "StoreOptions",
@@ -111,7 +111,7 @@ if TYPE_CHECKING:
     from syncer.push.push import PushResult as PushResult
     from syncer.repository.keys import PasswordRequiredError as PasswordRequiredError
     from syncer.repository.keys import WrongPasswordError as WrongPasswordError
-    from syncer.resume import StartResult as StartResult
+    from syncer.resume.start import StartResult as StartResult
     from syncer.sessions.exporting import ExportResult as ExportResult
     from syncer.sessions.importing import ImportResult as ImportResult
     from syncer.stores.options import StoreOptions as StoreOptions

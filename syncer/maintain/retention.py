@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from manifests.base.errors import UsageError
-from syncer.format.records import AsideReason, Lineage, Rank
+from syncer.format.records import AsideReason, Lineage, Rank, union, within
 from syncer.repository.dates import CLOCK_SKEW
 
 _PERIODS = {"hourly": "%Y-%m-%d %H", "daily": "%Y-%m-%d", "weekly": "%G-%V", "monthly": "%Y-%m"}
@@ -52,15 +52,23 @@ class Policy:
 
 
 def records_to_keep(snapshots: Sequence[Summary], policy: Policy, now: datetime) -> set[int]:
-    """What a job stored aside is a line of work of its own, to which the rules apply separately."""
-    lines: dict[Rank | None, list[Summary]] = {}
-    for snapshot in snapshots:
-        lines.setdefault(snapshot.job if snapshot.aside else None, []).append(snapshot)
+    """An overtaken job's work is a line of its own, to which the rules apply separately.
+
+    That is what it stored aside, and any checkpoints of a job that were pushed over.
+    """
+    lineage = next((each.lineage for each in snapshots if not each.aside), None)
+    overridden = union(lineage.overridden) if lineage else []
+    lines: dict[Rank | int | None, list[Summary]] = {}
+    for each in snapshots:
+        name: Rank | int | None = each.job if each.aside else None
+        if each.job and each.is_resumable and not name and within(overridden, each.record):
+            name = bisect_left(overridden, each.record, key=itemgetter(1))
+        lines.setdefault(name, []).append(each)
     kept = set[int]()
-    for line in lines.values():
+    for name, line in lines.items():
         if line[0].aside and policy.overridden:
             kept.update(snapshot.record for snapshot in line)
-        elif not (line[0].aside and policy.drop_aside):
+        elif name is None or not policy.drop_aside:
             kept |= to_keep(line, attrgetter("is_resumable"), policy, now, attrgetter("saved"))
     return kept
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from manifests.base.errors import NotResumableError
 from manifests.base.text import command
 from manifests.base.workers import in_order
-from syncer.format.records import Snapshot, within
+from syncer.format.records import Rank, Snapshot, within
 from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
 from syncer.maintain.retention import Summary
 from syncer.repository.dates import Dates
@@ -50,6 +50,7 @@ def survey(repository: Repository, since: int = 1) -> Survey:
 
     snapshots, spans, unreadable = list[Summary](), list[tuple[str, int, int]](), list[int]()
     last_use: dict[str, int] = {}  # of the packs that the snapshot before this one uses
+    ranks: dict[Rank | None, Rank | None] = {}  # so that a job's snapshots share one tuple
     in_log = history(repository, unreadable, since)
     for snapshot, packs in in_order(with_packs, in_log, _READS_AT_ONCE):
         spans += [(p, snapshots[-1].record, last_use.pop(p)) for p in last_use.keys() - packs]
@@ -62,7 +63,7 @@ def survey(repository: Repository, since: int = 1) -> Survey:
                 dates.saved(snapshot),
                 is_resumable=head.verdict_of(snapshot) == "resumable",
                 aside=snapshot.aside,
-                job=snapshot.job if snapshot.aside else None,
+                job=ranks.setdefault(snapshot.job, snapshot.job),
                 lineage=snapshot.lineage if snapshot.record == newest else None,
             )
         )

@@ -150,6 +150,24 @@ def test_prune_thins_each_line_of_work_and_drops_one_only_if_told(pushed, store,
     assert notes(store, old.finish(succeeded=True).final.stored_as) == "3"
 
 
+def test_prune_spares_a_first_checkpoint_that_a_later_job_replaced(store, tmp_path):
+    old, new = begin(tmp_path / "old", store), begin(tmp_path / "new", store)
+    for job in (old, new):
+        work(job, job.directory.name)
+        job.finish(succeeded=True)
+    runsync.prune(store, keep_last=1)
+    assert (notes(store, 1), notes(store)) == ("old", "new")
+
+
+def test_a_job_owns_the_copy_of_a_run_that_had_more_records(pushed, store, tmp_path):
+    for _ in range(3):
+        work(job := begin(pushed, store), "here")
+        job.finish(succeeded=False)
+    runsync.copy(store, tmp_path / "copy")
+    work(job := begin(tmp_path / "there", tmp_path / "copy"), "there")
+    assert job.finish(succeeded=True).exit_code == 0
+
+
 def test_only_the_records_of_work_aside_need_a_newer_reader(pushed, store, tmp_path):
     old, _ = begin(pushed, store), begin(tmp_path / "new", store)
     work(old, "aside")

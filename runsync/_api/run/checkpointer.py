@@ -24,7 +24,7 @@ from runsync._api.run.notices import Notices, described, logger
 from runsync._api.run.steps import Attempt, Target, push_checkpoint
 from runsync._api.run.thinning import Thinner
 from syncer.push.push import PushResult
-from syncer.resume import Started, is_pattern, matches
+from syncer.resume.start import Started, is_pattern, matches
 from syncer.tracking.takeover import Claim
 
 Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]

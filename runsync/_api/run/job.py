@@ -26,7 +26,7 @@ from runsync._api.run.stop_signals import StopSignals
 from runsync._api.run.thinning import Thinner
 from syncer.format.records import JobStatus
 from syncer.maintain.retention import Policy
-from syncer.resume import StartRequest, StartResult, is_pattern
+from syncer.resume.start import StartRequest, StartResult, is_pattern
 from syncer.stores.options import StoreOptions
 
 

@@ -9,7 +9,6 @@ from manifests.directory.state import Position
 from manifests.system.watch import Watch
 from runsync._api.arguments import reopen_remote
 from runsync._process.isolation import isolated
-from syncer import resume
 from syncer.format.records import Job, JobStatus
 from syncer.maintain.prune import CONDEMNED_WORTH_CARRYING, DEFAULT_GRACE, prune
 from syncer.maintain.retention import Policy
@@ -17,7 +16,7 @@ from syncer.many.backup import neighbours_are_encrypted
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
 from syncer.repository.remote import Remote
-from syncer.resume import Started, StartRequest
+from syncer.resume.start import Started, StartRequest, follow_on, start
 from syncer.stores.options import StoreOptions
 from syncer.tracking import job_log
 from syncer.tracking.takeover import Claim
@@ -47,7 +46,7 @@ def prepare(
 ) -> Started:
     remote = target.open()
     request = request._replace(encrypt=request.encrypt or neighbours_are_encrypted(remote))
-    return resume.start(place, remote, target.options, request, Meter(progress))
+    return start(place, remote, target.options, request, Meter(progress))
 
 
 @isolated
@@ -62,7 +61,7 @@ def push_checkpoint(
         with run.state.locked(run.meter, writing=True):
             run.remember_choices()
         if attempt.follows is not None:
-            resume.follow_on(run, remote.url, attempt.follows)
+            follow_on(run, remote.url, attempt.follows)
     if has_files and attempt.is_first:
         claim = job_log.heed_tickets(remote, claim)
     request = PushRequest(

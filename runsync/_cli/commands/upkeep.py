@@ -98,7 +98,7 @@ def restore(**flags: Any) -> int:
 @click.command(short_help="Drop old snapshots and free their space.")
 @click.argument("url")
 @options.retention
-@options.flag("--drop-aside", "Drop the snapshots that jobs stored aside, whatever the rules.")
+@options.flag("--drop-aside", "Also drop what jobs stored aside, or were overtaken with.")
 @click.option(
     "--grace",
     type=Duration(),

@@ -36,12 +36,12 @@ from manifests.system.scan import scan
 from syncer.format.jobs import job_state
 from syncer.inspect.status import status
 from syncer.pull.pull import PullRequest, PullResult, UnfitHereError, pull
-from syncer.pull.set_aside import set_aside
 from syncer.pull.target import replaced_folder
 from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
+from syncer.resume.set_aside import set_aside
 from syncer.tracking import job_log
 from syncer.tracking.relation import find_ancestry
 from syncer.tracking.takeover import Claim, has_run
