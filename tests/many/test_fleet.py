@@ -4,12 +4,15 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 from datetime import timedelta
 
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import runsync
+from runsync._cli.main import cli as commands
 from syncer.inspect import run_state
 from tests.support import cli
 from tests.support.runs import flip_bit, packs, small_run, strix_run
@@ -26,6 +29,8 @@ def fleet(tmp_path, store):
         started.checkpoint()
         return started
 
+    job("done").finish(succeeded=True, agent_exit_code=0)
+    job("crashed").finish(succeeded=False, agent_exit_code=7)
     runsync.push(small_run(tmp_path / "plain"), store / "plain")
     runsync.push(strix_run(tmp_path / "a", "completed"), store / "app-example-com_1a2b")
     working = job("working")
@@ -51,21 +56,31 @@ def samples(file):
 
 def test_states_and_totals(fleet, tmp_path, monkeypatch):
     listed = runsync.ls(fleet)
-    finished = {"app-example-com_1a2b": ("finished", 0)}
+    finished = {"done": ("finished", 0), "app-example-com_1a2b": ("finished", 0)}
     running = dict.fromkeys(("plain", "working"), ("running", 0))
-    assert states(listed) == {**finished, **running}
+    assert states(listed) == {**finished, **running, "crashed": ("failed", 0)}
     objects = [*fleet.glob("*/log/*"), *fleet.glob("*/packs/*")]
     assert listed.totals.stored_bytes == sum(each.stat().st_size for each in objects)
     stale = dict.fromkeys(running, ("stale", 1))
-    assert states(runsync.ls(fleet, max_age=0)) == {**finished, **stale}
+    assert states(runsync.ls(fleet, max_age=0)) == {**finished, **stale, "crashed": ("failed", 1)}
 
     output = cli.runsync("ls", fleet, env={"COLUMNS": "80"}).stdout
     assert max(map(len, output.splitlines())) <= 80
-    assert re.search(r"^plain +running +intact +\d+ s ago +[\d.]+ kB", output, re.M)
-    assert re.search(r"^3 runs: 2 running, 1 finished; .* stored$", output, re.M)
+    assert re.search(r"^crashed +failed +intact +\d+ s ago +[\d.]+ kB", output, re.M)
+    assert re.search(r"^5 runs: 2 running, 2 finished, 1 failed; .* stored$", output, re.M)
 
+    (tmp_path / "done/more").write_text("work after the job")
+    runsync.push(tmp_path / "done")
     monkeypatch.setattr(run_state, "STALE_AFTER", timedelta(0))
-    assert states(runsync.ls(fleet))["plain"] == ("stale", 0)
+    assert states(runsync.ls(fleet))["done"] == ("stale", 0)
+
+
+def test_a_run_costs_four_requests(run, s3_url, proxy):
+    for name in "abc":
+        runsync.push(run, f"{s3_url}/{name}")
+    before = len(proxy.requests)
+    assert runsync.ls(s3_url).totals.runs == 3
+    assert len(proxy.requests) - before == 1 + 3 * 4
 
 
 def test_each_command_writes_its_metrics(tmp_path, store):
@@ -115,3 +130,22 @@ def test_a_bad_metrics_file_stops_no_backup_and_hides_no_failure(run, store, tmp
 def test_the_alert_rules_pass_their_own_tests():
     for words in (["check", "rules", "alerts.yml"], ["test", "rules", "alerts.test.yml"]):
         subprocess.run(["promtool", *words], cwd=PROJECT / "examples", check=True)
+
+
+def test_the_deployment_is_a_valid_command_with_time_for_the_final_push():
+    deployment = yaml.safe_load((PROJECT / "examples/kubernetes-deployment.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    _, verb, *arguments = pod["containers"][0]["command"]
+    flags = commands.get_command(None, verb).make_context(verb, arguments).params
+    assert flags["words"] == ("agent", "--name=agent1")
+    assert flags["grace"].total_seconds() < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_dockerfile_copies_every_package():
+    copied = re.findall(
+        r"^COPY (?!--)(.+) \S+$", (PROJECT / "examples/Dockerfile").read_text(), re.M
+    )
+    names = set(" ".join(copied).split())
+    assert all((PROJECT / name).exists() for name in names)
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+    assert names >= set(project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"])
