@@ -93,6 +93,7 @@ class StatusResult(Result):
 
 class LogResult(Result):
     url: Text
+    shorthand: Text | None = None  # `url` as NAME:PATH, if it is in a named store
     encrypted: bool
     snapshots: list[SnapshotInfo]
     damaged_records: list[int]
@@ -180,6 +181,7 @@ def read_log(remote: Remote, limit: int | None) -> LogResult:
     snapshots = [describe(repository, snapshot) for snapshot in listed]
     return LogResult(
         url=repository.url,
+        shorthand=repository.store.shorthand,
         encrypted=repository.is_encrypted,
         snapshots=snapshots,
         damaged_records=damaged,

@@ -39,6 +39,7 @@ class PushResult(Report):
 
     directory: Text
     url: Text
+    shorthand: Text | None = None  # `url` as NAME:PATH, if it is in a named store
     outcome: Outcome
     snapshot: int | None
     snapshot_id: str | None
@@ -204,6 +205,7 @@ def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: in
         **report_fields(captured.manifest, warnings),
         directory=str(upload.run.directory),
         url=upload.remote.url,
+        shorthand=upload.remote.store.shorthand,
         outcome=outcome,
         snapshot=position.snapshot if position else None,
         snapshot_id=position.id if position else None,

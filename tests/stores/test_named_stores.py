@@ -82,6 +82,16 @@ def test_sessions_move_through_a_named_store(team, store, scratch_home, tmp_path
     assert (store / "one.runsync").is_file()
 
 
+def test_work_that_is_stored_aside_is_fetched_by_the_stores_name(team, run, tmp_path):
+    job = runsync.run(run, "team:a", every=None)
+    job.begin()
+    job.checkpoint()
+    runsync.push(small_run(tmp_path / "other"), "team:a", force=True)
+    (run / "more").write_text("work")
+    assert "runsync pull team:a DIR" in job.finish(succeeded=True).model_dump_json()
+    assert "runsync pull team:a DIR" in cli.runsync("log", "team:a").stdout
+
+
 def test_the_command_runs_once_and_only_when_needed(team, tmp_path):
     for name in "abc":
         small_run(tmp_path / "root" / name)

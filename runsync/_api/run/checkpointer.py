@@ -234,4 +234,4 @@ def _overtaken_error(result: PushResult) -> ConflictError:
 def _fetch(result: PushResult) -> str:
     salvage = [] if _is_fit(result) else ["--salvage"]
     at = (result.snapshot_id or "")[:8]
-    return command("runsync", "pull", result.url, "DIR", "--at", at, *salvage)
+    return command("runsync", "pull", result.shorthand or result.url, "DIR", "--at", at, *salvage)

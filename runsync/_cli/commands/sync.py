@@ -198,7 +198,9 @@ def _show_log(console: Console, result: "runsync.LogResult") -> None:
     )
     console.table(["snapshot", "id", "saved", "host", "verdict", "size", "facts"], rows)
     if aside := next((snapshot for snapshot in result.snapshots if snapshot.aside), None):
-        fetch = command("runsync", "pull", result.url, "DIR", "--at", aside.id[:8])
+        fetch = command(
+            "runsync", "pull", result.shorthand or result.url, "DIR", "--at", aside.id[:8]
+        )
         console.line("No restart resumes from a snapshot that is stored aside. To fetch one:")
         console.line("  ", Styled(fetch + " --salvage" * (aside.verdict != "resumable"), bold=True))
     for number in result.damaged_records:
