@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from manifests.contract.check_budget import CheckBudget
 from manifests.directory.stat_cache import StatCache
 
 
@@ -14,6 +15,7 @@ class Attempts:
     """What one attempt at a capture passes on to the next."""
 
     cache: StatCache
+    budget: CheckBudget
     number: int = 0
     failed_rules: int = 0
     disturbed: int = 0  # how many failed because a database changed while it was read in place

@@ -97,7 +97,8 @@ class Captured(NamedTuple):
 @contextmanager
 def capture(run: Run, request: CaptureRequest) -> Iterator[Captured]:
     """The result's view is readable only within the block, which keeps the copies alive."""
-    attempts, moving = Attempts(request.cache), "A file"
+    budget = CheckBudget(run.directory, mid_run=request.mid_run)
+    attempts, moving = Attempts(request.cache, budget), "A file"
     with Pool(run.options.threads + 1) as pool:
         for number in range(1, _ATTEMPTS + 1):
             attempts.number = number
@@ -159,10 +160,7 @@ def _attempt(
     holds = cleanup.enter_context(Holds(_leeway(request), attempts, request.sink, scratch))
     reader = _start_reader(run, holds.sink, listing, pool) if request.hashes else None
     logins = _login_policy(run, request, file_rules)
-    budget = CheckBudget(request.mid_run)
-    collector = Collector(
-        run, file_rules, listing, scratch, pool, reader, attempts, logins, holds, budget
-    )
+    collector = Collector(run, file_rules, listing, scratch, pool, reader, attempts, logins, holds)
     view = cleanup.enter_context(closing(collector.view()))
     with _confirming(view, attempts):
         try:

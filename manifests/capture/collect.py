@@ -25,7 +25,6 @@ from manifests.capture.known_chunks import known_hashes, remember_hashes
 from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
 from manifests.capture.reading import Digests, Reader, file_entry
 from manifests.contract.agent import Agent, is_named_like_database
-from manifests.contract.check_budget import CheckBudget
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
@@ -63,11 +62,10 @@ class Collector:
         attempts: Attempts,
         logins: LoginPolicy,
         holds: Holds,
-        budget: CheckBudget,
     ) -> None:
         self._run, self.agent, self.listing, self._attempts = run, agent, listing, attempts
         self._scratch, self._pool, self._reader, self._logins = scratch, pool, reader, logins
-        self._holds, self._budget = holds, budget
+        self._holds, self._budget = holds, attempts.budget
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
         self.next_cache = StatCache()

@@ -50,6 +50,7 @@ class PushResult(Report):
     is_aside: bool = Field(default=False, exclude=True, repr=False)
     stored_verdict: Verdict = Field(default="resumable", exclude=True, repr=False)
     is_overtaken: bool = Field(default=False, exclude=True, repr=False)
+    is_fully_checked: bool = Field(default=True, exclude=True, repr=False)
 
 
 class _Ending(NamedTuple):
@@ -215,6 +216,7 @@ def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: in
         dry_run=upload.request.dry_run,
         is_aside=position is not None and position.aside,
         is_overtaken=is_overtaken,
+        is_fully_checked=not captured.view.budget.skipped,
         stored_verdict=stored_verdict(captured.manifest.header),
     )
 

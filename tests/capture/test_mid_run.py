@@ -35,6 +35,12 @@ def settle():
     time.sleep(0.03)  # past the clock tick in which a write could hide
 
 
+def damage(run):
+    """Change the count of free pages, which only SQLite's check compares with the rest."""
+    with (run / "session.db").open("r+b") as file:
+        os.pwrite(file.fileno(), b"\0\0\0\1", 36)
+
+
 def test_only_the_first_and_last_checkpoints_are_sure_to_be_checked(run, store, checks):
     with runsync.run(run, store, every=None, attach=True) as job:
         for _ in range(3):
@@ -59,8 +65,7 @@ def test_damage_that_a_checkpoint_missed_fails_the_last_one(run, store, checks):
     def damage_in_mid_run():
         with runsync.run(run, store, every=None, attach=True) as job:
             job.checkpoint()
-            with (run / "session.db").open("r+b") as file:
-                os.pwrite(file.fileno(), b"\0\0\0\1", 36)  # the count of free pages
+            damage(run)
             settle()
             assert (job.checkpoint().outcome, len(checks)) == ("pushed", 1)
 
@@ -98,3 +103,20 @@ def test_chunks_are_hashed_again_only_if_they_may_have_changed(run, store, in_pr
         assert items(copy) == 420 + snapshot
         found = query(copy / "session.db", "SELECT hex(body) FROM items WHERE id % 100 = 0")
         assert str(found) == bodies
+
+
+def test_thinning_never_leaves_only_unchecked_snapshots(run, store, checks, monkeypatch):
+    monkeypatch.setattr("runsync._api.run.thinning._FEWEST_CHECKPOINTS", 2)
+
+    def damage_in_mid_run():
+        with runsync.run(run, store, every=None, attach=True, keep_last=1) as job:
+            job.checkpoint()
+            damage(run)
+            for _ in range(2):
+                execute(run / "session.db", "UPDATE items SET body = randomblob(200)")
+                settle()
+                assert job.checkpoint().outcome == "pushed"
+
+    with pytest.raises(runsync.NotResumableError):
+        damage_in_mid_run()
+    assert runsync.pull(store, run.with_name("copy"), fallback=True).snapshot == 1

@@ -182,6 +182,7 @@ class Checkpointer:
         if not _is_fit(result):
             return self._record_error("skipped", _unfit_error(result), final, result.snapshot)
         self.error = None
+        self._thinner.is_newest_checked = result.is_fully_checked
         if is_new:
             self._thinner.note_checkpoint(result.bytes_sent, is_last=final)
         outcome: Outcome = "pushed" if is_new else "unchanged"

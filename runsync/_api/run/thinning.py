@@ -34,6 +34,8 @@ class Thinner:
         self._kept = 0
         self._thread: threading.Thread | None = None
         self.error: ErrorInfo | None = None
+        # After a checkpoint that skipped SQLite's check, a prune could leave only damaged ones.
+        self.is_newest_checked = True
 
     def note_checkpoint(self, sent: int, *, is_last: bool) -> None:
         self._checkpoints, self._sent = self._checkpoints + 1, self._sent + sent
@@ -51,6 +53,8 @@ class Thinner:
             self._thread.join(_SECONDS_WHEN_STOPPED if is_pressed else None)
 
     def _start(self, policy: Policy) -> None:
+        if not self.is_newest_checked:
+            return
         self._checkpoints = self._sent = 0
         self._thread = threading.Thread(
             target=self._prune, args=[policy, self._thread], daemon=True
