@@ -69,8 +69,16 @@ def recorded(name: str, logins: Collection[str] = ()) -> Agent:
 
 
 def detect(directory: Path, paths: Collection[str]) -> Agent:
-    fitting = (name for name, spec in specs() if spec.by_files and spec.by_files(directory, paths))
-    return recorded(next(fitting, GENERIC))
+    return first_of(fitting_files(directory, paths))
+
+
+def fitting_files(directory: Path, paths: Collection[str]) -> Iterator[str]:
+    """The names of all the agents that recognise these files. Each test may go through them all."""
+    return (name for name, spec in specs() if spec.by_files and spec.by_files(directory, paths))
+
+
+def first_of(names: Iterable[str]) -> Agent:
+    return recorded(next(iter(names), GENERIC))
 
 
 def detect_by_tables(view: RunView, paths: Iterable[str]) -> Agent:
@@ -98,7 +106,10 @@ def is_known_by_files(agent: Agent) -> bool:
 def may_be_login(path: str) -> bool:
     """Whether an agent that only its tables identify would leave this file out."""
     original = original_name(path.rpartition("/")[2])
-    return any(test(path) or test(original) for test in _login_tests())
+    for test in _login_tests():  # noqa: SIM110 - a generator costs more than the tests
+        if test(path) or test(original):
+            return True
+    return False
 
 
 @cache

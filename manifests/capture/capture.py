@@ -141,13 +141,14 @@ def _attempt(
     # List the files and detect the agents first, so that logins and excluded files are never read.
     listing, known = list_files(), request.agent or run.known_agent
     paths = without_litter(listing.stats)
-    agent = known or table.detect(run.directory, paths)
+    fitting = list(table.fitting_files(run.directory, paths))
+    agent = known or table.first_of(fitting)
     at_top = run.chosen_agent is None  # rules that the user named replace all others there
-    nested = find_by_files(run.directory, paths, agent, at_top=at_top)
+    nested = find_by_files(run.directory, paths, agent, fitting, at_top=at_top)
     if request.verdict:
         refuse_needed_excludes(listing, agent, run.directory)
         listing.findings += broken_by_excludes(listing)
-    file_rules = WithOwners(WithNested(agent, nested) if nested else agent, run.directory, paths)
+    file_rules = WithOwners(WithNested(agent, nested) if nested else agent, run.directory, fitting)
     file_rules.add_links(listing)
     held_back = {}
     leave_out_machine_files(listing, file_rules)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -25,20 +25,24 @@ _DATABASE_ENDINGS = (*DATABASE_SUFFIXES, *SIDECARS)
 _TRANSCRIPT = re.compile(r"(?:[0-9a-fA-F]{8}|\d-\d\dT\d)[^/]*\.jsonl(?:\.zst)?$")
 
 
-def find_by_files(directory: Path, paths: Collection[str], outer: Agent, *, at_top: bool) -> Nested:
+def find_by_files(
+    directory: Path, paths: Collection[str], outer: Agent, fitting: Sequence[str], *, at_top: bool
+) -> Nested:
     """A folder is a run if an agent detects it and claims a sign there that no run above it does.
 
-    A sign is a database, a transcript or one of the agents' markers.
+    A sign is a database, a transcript or one of the agents' markers. `fitting` has the agents
+    that recognise the directory itself.
     """
     specs = {name: spec for name, spec in table.specs() if spec.by_files}
     markers = {marker for spec in specs.values() for marker in spec.nested_markers}
     signs = {path for path in paths if path.endswith(_DATABASE_ENDINGS)}
     signs.update(path for path in paths if ".jsonl" in path and _TRANSCRIPT.search(path))
-    signs.update(path for marker in markers for path in paths if marker in path)
+    joined = "\0".join(paths)  # most markers are in no path, which one search shows
+    signs.update(path for marker in markers if marker in joined for path in paths if marker in path)
     if not signs:
         return {}
     # With --agent, the files of the agent that the user overrode are not signs of another run.
-    owner = outer if outer.name in specs else table.detect(directory, paths)
+    owner = outer if outer.name in specs else table.first_of(fitting)
     signs -= _claimed(signs, "", owner)
     notable: dict[str, set[str]] = defaultdict(set)
     for path in signs:

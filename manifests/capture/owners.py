@@ -8,7 +8,7 @@ import glob
 import os
 import sqlite3
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import cached_property
 from itertools import islice
@@ -33,14 +33,10 @@ def agent_at(folder: Path) -> Agent | None:
     return next(map(table.recorded, fitting), None)
 
 
-def other_agents_at(directory: Path, paths: Collection[str], chosen: Agent) -> list[Agent]:
+def other_agents(fitting: Iterable[str], chosen: Agent) -> list[Agent]:
     """The agents with logins that detect the run's own folder, although other rules judge it."""
-    return [
-        table.recorded(name)
-        for name, spec in table.specs()
-        if name != chosen.name and spec.login_names
-        if spec.by_files and spec.by_files(directory, paths)
-    ]
+    specs = dict(table.specs())
+    return [table.recorded(n) for n in fitting if n != chosen.name and specs[n].login_names]
 
 
 def identity_names() -> tuple[str, ...]:
@@ -50,7 +46,7 @@ def identity_names() -> tuple[str, ...]:
 class WithOwners(Agent):
     """The file rules `rules`, with the logins and machine files of every other owner added."""
 
-    def __init__(self, rules: Agent, directory: Path, paths: Collection[str]) -> None:
+    def __init__(self, rules: Agent, directory: Path, fitting: Iterable[str]) -> None:
         self.name, self.follows_databases = rules.name, rules.follows_databases
         self.is_machine_file = self._is_machine_file
         self._rules, self._directory, self._specs = rules, directory, dict(table.specs())
@@ -61,7 +57,7 @@ class WithOwners(Agent):
         self._links: dict[str, list[str]] = {}  # by the file that they point to
         self._is_home: dict[tuple[str, Path], bool] = {}
         # Each with its folder. These own a file whatever its name is.
-        overridden = other_agents_at(directory, paths, rules)
+        overridden = other_agents(fitting, rules)
         self._owners = [*_recorded_above(directory), *((agent, directory) for agent in overridden)]
         self._machine_tests = [a.is_machine_file for a in (rules, *overridden) if a.is_machine_file]
 
@@ -76,7 +72,8 @@ class WithOwners(Agent):
 
     def may_be_login(self, path: str) -> bool:
         """Whether an owner that only its tables identify would leave this file out."""
-        return any(map(table.may_be_login, (path, *self._links.get(path, ()))))
+        is_target = path in self._links and any(map(table.may_be_login, self._links[path]))
+        return is_target or table.may_be_login(path)
 
     def add_by_tables(self, view: RunView, *, owns_all: Collection[str]) -> None:
         """`owns_all`: the databases whose agent owns the whole run, not only their folder."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from manifests.agents import table
 from manifests.base.errors import UsageError
 from manifests.capture.nested import Nested, find_by_files
-from manifests.capture.owners import identity_names, other_agents_at
+from manifests.capture.owners import identity_names, other_agents
 from manifests.contract.agent import Agent
 from manifests.directory.run import Run
 from manifests.model.manifest import Entry
@@ -42,8 +42,9 @@ def homes_in(run: Run, agent: Agent, placement: Placement, excludes: Sequence[st
     directory = run.directory
     stored = {path: None for path in placement.entries if "://" not in path}
     paths = without_litter({**scan(directory, [*run.excludes, *excludes]).stats, **stored})
-    homes = find_by_files(directory, paths, agent, at_top=False)
-    homes[""] = other_agents_at(directory, paths, agent)
+    fitting = list(table.fitting_files(directory, paths))
+    homes = find_by_files(directory, paths, agent, fitting, at_top=False)
+    homes[""] = other_agents(fitting, agent)
     # This machine's own homes have settings before they have a session.
     for name, spec in table.specs():
         for home in spec.homes() if spec.homes else ():

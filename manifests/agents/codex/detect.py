@@ -31,10 +31,13 @@ def is_codex(directory: Path, paths: Collection[str]) -> bool:
     return is_session_folder(list(filter(is_codex_rollout, paths)), paths, FILE_NAME)
 
 
-@lru_cache(maxsize=2**15)  # the rules ask several times for each path
 def is_codex_rollout(path: str) -> bool:
-    folder = r"(?:(?:archived_)?sessions/)?(?:\d+/){0,3}"
-    return "rollout-" in path and matches(folder + FILE_NAME, path)
+    return "rollout-" in path and _has_rollout_name(path)
+
+
+@lru_cache(maxsize=2**15)  # the rules ask several times for each path
+def _has_rollout_name(path: str) -> bool:
+    return matches(rf"(?:(?:archived_)?sessions/)?(?:\d+/){{0,3}}{FILE_NAME}", path)
 
 
 SPEC = AgentSpec(
