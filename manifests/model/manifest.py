@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter, countOf
 from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
@@ -102,8 +103,9 @@ class Manifest:
 
     @property
     def size(self) -> int:
-        return sum(entry.size for entry in self.entries.values())
+        return sum(map(attrgetter("size"), self.entries.values()))
 
     @property
     def files(self) -> int:
-        return sum(entry.kind != "directory" for entry in self.entries.values())
+        kinds = map(attrgetter("kind"), self.entries.values())
+        return len(self.entries) - countOf(kinds, "directory")

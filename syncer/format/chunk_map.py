@@ -21,6 +21,8 @@ class ChunkMap:
         return self.files.get(entry.blake3, (entry.blake3,)) if entry.size else ()
 
     def chunks_of(self, entry: Entry) -> list[Chunk]:
+        if entry.size and entry.blake3 not in self.files:  # as most files are
+            return [self.chunks[entry.blake3]]
         return [self.chunks[digest] for digest in self.digests_of(entry)]
 
     def has_file(self, digest: str) -> bool:

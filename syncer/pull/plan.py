@@ -96,7 +96,7 @@ def to_write(wanted: Mapping[str, Entry], local: Manifest) -> list[Entry]:
     for path, state in local.header.databases.items():
         if state.problem and state.problem.code == "wal-missing":
             intact.pop(path, None)
-    return [entry for path, entry in wanted.items() if intact.get(path) != entry.identity]
+    return [e for path, e in wanted.items() if path not in intact or intact[path] != e.identity]
 
 
 def journal_states(

@@ -45,8 +45,9 @@ class Staging:
     _folders: set[str] = field(default_factory=set)
 
     def location(self, path: str) -> str:
-        root, below = split_root(path)
-        return f"{self.attached}/{root}/{below}" if root else f"{self.tree}/{below}"
+        if "://" not in path:
+            return f"{self.tree!s}/{path}"
+        return "/".join((str(self.attached), *split_root(path)))
 
     def whole(self, path: str) -> Path:
         """A staged file that may be read and edited. A patch is turned into one."""
@@ -153,7 +154,8 @@ class Staging:
 
     def _make_parents(self, path: str) -> str:
         place = self.location(path)
-        self._make_folder(place.rpartition("/")[0])
+        if (folder := place.rpartition("/")[0]) not in self._folders:
+            self._make_folder(folder)
         return place
 
     def _make_folder(self, folder: str) -> None:

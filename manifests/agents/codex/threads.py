@@ -1,8 +1,6 @@
 """Follow each thread from the file that Codex would open back through its bases."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
 from manifests.agents.codex.databases import Position
 from manifests.agents.codex.index import Row, rollout_of
@@ -14,17 +12,14 @@ from manifests.base.text import as_fact, count
 _AT_END = 2**63
 
 
-@dataclass(frozen=True)
 class Thread:
-    id: str
-    files: dict[str, Rollout]  # by path, with the newest segment first
-    row: Row | None
+    """`files` are by path, with the newest segment first."""
 
-    @cached_property
-    def head(self) -> Rollout | None:
-        """The file that Codex opens: the one in the index, or else the newest segment."""
-        path = rollout_of(self.row, self.files) if self.row else next(iter(self.files), None)
-        return self.files[path] if path else None
+    def __init__(self, id: str, files: dict[str, Rollout], row: Row | None) -> None:
+        self.id, self.files, self.row = id, files, row
+        # The file that Codex opens: the one in the index, or else the newest segment.
+        path = rollout_of(row, files) if row else next(iter(files), None)
+        self.head = files[path] if path else None
 
 
 def newest_first(paths: list[str]) -> list[str]:
