@@ -19,7 +19,7 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     # Start-up creates many objects and almost no garbage, so collecting often would waste time.
-    gc.set_threshold(200_000, 20, 20)
+    gc.set_threshold(500_000, 20, 20)
     reuse_large_buffers()
     # macOS does not allow its system libraries in a forked child.
     if sys.platform == "linux" and sys.stdout and sys.stderr and _will_use_s3(sys.argv[1:]):

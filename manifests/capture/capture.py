@@ -46,7 +46,7 @@ from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
 from manifests.judge.rules import judge_bytes, run_rule
 from manifests.model.manifest import GENERIC, Header, Manifest
-from manifests.model.paths import parents_of, without_litter
+from manifests.model.paths import parent_of, parents_of, without_litter
 from manifests.model.report import stored_verdict
 from manifests.sqlite.take import Leeway
 from manifests.system.scan import Listing, scan, stat_of
@@ -305,9 +305,12 @@ def _collect_directory(collector: Collector, scan_again: Callable[[], Listing]) 
         Repositories(stats).without(p for p in stats if not agent.follows_databases(p))
     )
     later = scan_again().stats
+    refreshed: set[str | None] = set()
     for path in filter(agent.follows_databases, later):
         if path in stats or not agent.is_login(path):
-            for needed in (*reversed(list(parents_of(path))), path):
+            folders = () if (folder := parent_of(path)) in refreshed else list(parents_of(path))
+            refreshed.add(folder)
+            for needed in (*reversed(folders), path):
                 if needed not in collector.entries:
                     stats[needed] = later[needed]
     left_out = {left.path for left in collector.listing.left_out}

@@ -1,7 +1,7 @@
 """Codex's `state_N.sqlite`, whose `threads` table holds the absolute path of each rollout."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from manifests.agents.codex.detect import INDEX
@@ -85,12 +85,12 @@ def names_in(lines: Iterable[bytes]) -> dict[str, str]:
     return {as_text(entry.get("id")): as_text(entry.get("thread_name")) for entry in entries}
 
 
-def rollout_of(row: Row, paths: Iterable[str]) -> str | None:
+def rollout_of(row: Row, paths: Collection[str]) -> str | None:
     """Of a thread's files, the one that its row names. Any other segment has other turns."""
+    if exact := next((path for path in paths if row.rollout_path.endswith(f"/{path}")), None):
+        return exact
     wanted = Name.of(row.rollout_path)
-    named = [path for path in paths if Name.of(path).segment == wanted.segment]
-    exact = (path for path in named if row.rollout_path.endswith(f"/{path}"))
-    return next(exact, next(iter(named), None))
+    return next((path for path in paths if Name.of(path).segment == wanted.segment), None)
 
 
 def repoint(

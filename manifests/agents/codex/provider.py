@@ -1,7 +1,7 @@
 """Where Codex keeps its rollouts: they are filed by date, not by project."""
 
 from manifests.agents.codex.detect import FILE_NAME, HOME
-from manifests.agents.codex.rollout import Name, read_rollout
+from manifests.agents.codex.rollout import read_rollout
 from manifests.agents.kit.provider import Provider
 from manifests.agents.kit.transcripts import Transcript
 from manifests.contract.view import RunView
@@ -17,9 +17,6 @@ class _Codex(Provider):
     file_pattern = rf"\d{{4}}/\d\d/\d\d/{FILE_NAME}"
     depth = 3
     has_project_folders = False
-
-    def id_in_name(self, path: str) -> str:
-        return Name.of(path).thread
 
     def read(self, view: RunView, path: str) -> Transcript:
         return read_rollout(view, path)

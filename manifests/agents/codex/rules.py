@@ -62,7 +62,10 @@ class Codex(ProviderHome):
         return super().needs(path) or matches(INDEX, path)
 
     def locate(self, view: RunView) -> dict[str, list[str]]:
-        return {thread: newest_first(paths) for thread, paths in super().locate(view).items()}
+        found: dict[str, list[str]] = {}
+        for path in filter(view.has_file, filter(is_codex_rollout, view.entries)):
+            found.setdefault(Name.of(path).thread, []).append(path)
+        return {thread: newest_first(paths) for thread, paths in found.items()}
 
     def inspect(self, view: RunView) -> Inspection:
         """Unlike other homes, a session here is a chain of files, which it may share with forks."""
@@ -162,7 +165,7 @@ def _sizes(threads: list[Thread]) -> Counter[str]:
     for thread in threads:
         size = sum({Name.of(path): each.size for path, each in thread.files.items()}.values())
         for owner in branch_of(parents, thread.id):
-            sizes[owner] += size
+            sizes[owner] = sizes.get(owner, 0) + size
     return sizes
 
 
@@ -176,9 +179,10 @@ def _title(thread: Thread, name: str) -> str:
 def _describe(thread: Thread, rank: Rank, name: str, size: int, inspection: Inspection) -> None:
     head, row = thread.head, thread.row
     cwd = (row.cwd if row else "") or (head.cwd if head else "")
-    entries = {Name.of(path): 0 for path in thread.files}
+    entries: dict[Name, int] = {}
     for path, rollout in thread.files.items():
-        entries[Name.of(path)] = max(entries[Name.of(path)], rollout.entries)
+        file = Name.of(path)
+        entries[file] = max(entries.get(file, 0), rollout.entries)
     items = sum(entries.values()) if entries else None
     status = "archived" if head and head.path.startswith(ARCHIVE) else ""
     inspection.sessions.append(
@@ -226,7 +230,7 @@ def _check(
         yield from check_lineage(thread.id, head, by_key)
         if index and has_rows:
             yield from check_row(thread, head, index)
-        if head.id and (position := positions.get(Name.of(head.path).key)):
+        if positions and head.id and (position := positions.get(Name.of(head.path).key)):
             yield from check_position(thread.id, head, position, history)
     for path in strays:
         yield from check_stray(view, path, by_key)

@@ -1,5 +1,6 @@
 """Follow each thread from the file that Codex would open back through its bases."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 
 from manifests.agents.codex.databases import Position
@@ -41,9 +42,10 @@ def check_lineage(thread: str, head: Rollout, by_key: Mapping[str, Rollout]) -> 
         if problem := _header_problem(rollout):
             yield finding("history-damaged", problem, rollout.path, session=thread)
             return
-        compaction = max((offset for offset in rollout.compactions if offset < end), default=0)
-        faults = (fault for fault in rollout.faults if fault.offset < end)
+        earlier = bisect_left(rollout.compactions, end)
+        compaction = rollout.compactions[earlier - 1] if earlier else 0
         if rollout.faults:
+            faults = (fault for fault in rollout.faults if fault.offset < end)
             yield from _report(thread, rollout, faults, _AT_END if is_compacted else compaction)
         is_compacted |= compaction > 0
         has_turns |= rollout.first_turn is not None and rollout.first_turn < end
