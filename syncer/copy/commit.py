@@ -167,20 +167,32 @@ def _append(source: Repository, dest: Repository, record: Record) -> Repository 
     if after and not dest.head.number and record.number > 1 and not _claim_start(source, after):
         withdraw_record(dest.remote, record)
         return None
+    if after is None and not dest.remote.has_create_only_writes() and _does_harm(dest, record):
+        withdraw_record(dest.remote, record)
     return after
+
+
+def _does_harm(dest: Repository, record: Record) -> bool:
+    """Without create-only writes a record that lost its race stays, and is read with the winner."""
+    known = {dest.head.newest.id if dest.head.newest else "", record.newest.id}
+    if record.snapshot and any(
+        r.newest.id not in known for r in dest.records(record.number).values()
+    ):
+        return True  # it would fork the run of whoever pushed
+    new = (s for s in (record.newest, record.resumable, record.aside) if s)
+    return not all(_has_its_packs(dest, s) for s in new if s.record > dest.head.number)
 
 
 def _claim_start(source: Repository, dest: Repository) -> bool:
     """Write record 1, which is the number that a first push competes for."""
     originals = list(source.records(1).values())
-    ids = {record.newest.id for record in originals}
-    if dest.remote.has_create_only_writes() or not dest.records(1):
-        for original in originals[:1]:
-            record = _record_of(Entry(original, original.newest), Head())
-            if fill_slot(dest.remote, record, encode_record(record, dest.cipher)):
-                return True
-    found = dest.records(1).values()
-    return all(r.newest.id in ids for r in found) and (bool(found) or not originals)
+    is_needed = len(originals) == 1  # the sides of a fork are written with the batch
+    if is_needed and (dest.remote.has_create_only_writes() or not dest.records(1)):
+        record = _record_of(Entry(originals[0], originals[0].newest), Head())
+        if fill_slot(dest.remote, record, encode_record(record, dest.cipher)):
+            return True
+    found = {record.newest.id for record in dest.records(1).values()}
+    return found <= {record.newest.id for record in originals} and (bool(found) or not is_needed)
 
 
 def _fill(

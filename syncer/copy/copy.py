@@ -90,9 +90,13 @@ class _Copy:
                 raise self._dest.remote.too_busy()
             if self._request.dry_run and not batch.records:
                 break
-        if is_new and self._dest.head.number and self._dest.cipher.key != self._source.cipher.key:
+        if is_new and self._dest.head.number and self._has_own_key:
             destination.forget_new_key(self._dest.remote)
         return self._result(is_ahead=common is None)
+
+    @property
+    def _has_own_key(self) -> bool:
+        return self._dest.cipher.key != self._source.cipher.key
 
     def _start_destination(self) -> None:
         remote, source = self._dest.remote, self._source
@@ -114,6 +118,7 @@ class _Copy:
     def _refresh_source(self) -> None:
         self._source = self._source.refreshed()
         self._source.require_newest()
+        self._source.refuse_fork()
 
     def _has_new_state(self) -> bool:
         head = self._dest.head
@@ -143,7 +148,8 @@ class _Copy:
             return not is_pruned
         if not self._request.dry_run:
             self._meter.start("Committing")
-            if (after := commit(source, dest, batch, common, entries)) is None:
+            is_agreed = dest.head.number or not self._has_own_key or destination.holds_key(dest)
+            if not is_agreed or (after := commit(source, dest, batch, common, entries)) is None:
                 self._reopen_destination()
                 return False
             self._dest, self._twins = after, {}
@@ -156,8 +162,8 @@ class _Copy:
         before = self._dest
         self._dest = destination.open_destination(before.remote, self._source)
         if not self._dest.head.number:
-            self._dest = before
-        elif self._dest.cipher.key != before.cipher.key:
+            self._start_destination()
+        if self._dest.cipher.key != before.cipher.key:
             self._twins = {}
 
     def _transfer(self, records: Sequence[Record]) -> list[Entry]:
@@ -262,7 +268,7 @@ class _Copy:
             damaged_snapshots=sorted(self._damaged - self._copied),
             bytes_sent=self._sent,
             encrypted=dest.is_encrypted,
-            new_key=dest.cipher.key != source.cipher.key,
+            new_key=self._has_own_key,
             findings=list(findings.values()),
             dry_run=self._request.dry_run,
         )

@@ -88,14 +88,24 @@ def has_own_password(remote: Remote, source: Repository) -> bool:
 
 def new_cipher(remote: Remote, source: Repository, *, dry_run: bool) -> Cipher:
     """The key waits in the store until a record has it, so that a killed copy can carry on."""
-    with suppress(MissingKeyError, ValueError, WrongPasswordError):
-        key = WrappedKey.model_validate_json(remote.store.read(NEW_KEY, 0, MAX_ENVELOPE_SIZE))
-        if key != source.cipher.key:
+    if (key := _waiting_key(remote)) and key != source.cipher.key:
+        with suppress(WrongPasswordError):
             return remote.keyring.unlock(key, remote.url)
     cipher = remote.keyring.new_cipher(remote.url)
     if cipher.key and not dry_run:
-        remote.store.replace(NEW_KEY, cipher.key.model_dump_json().encode())
+        remote.store.write(NEW_KEY, cipher.key.model_dump_json().encode())
     return cipher
+
+
+def holds_key(dest: Repository) -> bool:
+    """False if another first copy has chosen a key since. All must end up with the same one."""
+    return _waiting_key(dest.remote) == dest.cipher.key
+
+
+def _waiting_key(remote: Remote) -> WrappedKey | None:
+    with suppress(MissingKeyError, ValueError):
+        return WrappedKey.model_validate_json(remote.store.read(NEW_KEY, 0, MAX_ENVELOPE_SIZE))
+    return None
 
 
 def forget_new_key(remote: Remote) -> None:

@@ -171,7 +171,7 @@ def fill_slot(
 
 
 def withdraw_record(remote: Remote, record: Record) -> None:
-    """Delete the record with which a copy began a log, if another writer began it first."""
+    """Delete a copy's record that lost a race, and would hide or spoil the winner's."""
     remote.store.delete([f"{LOG}/{_name_of(record, remote.has_create_only_writes())}"])
 
 

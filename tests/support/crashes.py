@@ -45,6 +45,8 @@ def content(run):
 class Scenario:
     """`source` has pushed an old version to `url`, and holds a new one."""
 
+    calls_passed_over = ()
+
     def __init__(self, folder, url, size=2000):
         self.folder, self.url, self.size = folder, str(url), size
         self.source, self.target = small_run(folder / "source"), folder / "target"
@@ -242,7 +244,61 @@ class Run(Scenario):
         assert self.stored() == content(self.target) == self.worked
 
 
+class FirstCopy(Scenario):
+    """The source's first snapshot is pruned, so the copy's log begins with a gap."""
+
+    options, store_options = {}, None
+    # A copy keeps no local state, so to die before one of these is to die before the next write.
+    calls_passed_over = ("read", "read_back", "objects", "children", "stat")
+
+    def prepare(self):
+        self.origin = self.folder / "origin"
+        self.push_to_origin(4)
+        runsync.prune(self.origin, keep_last=3)
+
+    def push_to_origin(self, versions):
+        for _ in range(versions):
+            self.change()
+            runsync.push(self.source, self.origin)
+
+    def arguments(self):
+        return ["copy", self.origin, self.url]
+
+    def call(self):
+        return runsync.copy(self.origin, self.url, **self.options)
+
+    def check_interrupted(self):
+        with suppress(runsync.NotFoundError):
+            (scrub,) = runsync.scrub(self.url, dry_run=True, store=self.store_options).runs
+            assert scrub.result.findings == []
+
+    def check_finished(self):
+        self.check_interrupted()
+        copied = runsync.log(self.url, store=self.store_options).snapshots
+        assert [s.id for s in copied] == [s.id for s in runsync.log(self.origin).snapshots]
+
+
+class RekeyedCopy(FirstCopy):
+    """A later copy under a new key, to a destination whose own prune has used up a number."""
+
+    store_options = runsync.StoreOptions(password="a new one")
+
+    def prepare(self):
+        self.origin = self.folder / "origin"
+        self.options = {"new_password_file": self.folder / "pw"}
+        (self.folder / "pw").write_text(self.store_options.password)
+        self.push_to_origin(2)
+        self.call()
+        runsync.prune(self.url, keep_last=1, store=self.store_options)
+        self.push_to_origin(3)
+        runsync.prune(self.origin, keep_last=4)
+
+    def arguments(self):
+        return [*super().arguments(), "--new-password-file", self.folder / "pw"]
+
+
 SCENARIOS = [FirstPush, Push, FreshPull, Pull, PatchingPull, ForcedPull, Prune, Run]
+SCENARIOS += [FirstCopy, RekeyedCopy]
 
 
 def crashes_at(point, scenario, only_below=None):
