@@ -10,6 +10,7 @@ from contextlib import closing
 import runsync
 from benchmarks.busy_writer import busy_writer
 from benchmarks.checkpoints import checkpoint_history
+from benchmarks.copies import copy_history, copy_session, copy_typical
 from benchmarks.homes import homes
 from benchmarks.rig import HERE, RUNSYNC, program, workloads
 from benchmarks.sessions import sessions
@@ -203,6 +204,9 @@ MEASUREMENTS = {
         history,
         checkpoint_history,
         large_backup,
+        copy_typical,
+        copy_session,
+        copy_history,
         fleet,
         many_files,
         large_database,

@@ -56,7 +56,8 @@ def commit(
     ]
     single = {e.snapshot.record: e for e in entries if sides[e.original.number] == 1}
     job = job_after(source.head, head, _newest(head, [entry.snapshot for entry in entries]))
-    ends = (entry.snapshot.record + (entry.snapshot.record not in single) for entry in entries)
+    # Nor can one stored aside end the batch, since not every reader knows that kind of head.
+    ends = (s.record + (s.record not in single or bool(s.aside)) for _, s in entries)
     last = max(head.next_number, job.record if job else 0, *ends)
     first = head.next_number
     if not head.number:

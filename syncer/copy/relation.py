@@ -1,7 +1,8 @@
 """How the history in a destination relates to that in the source."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from manifests.base.errors import ConflictError
 from manifests.base.text import command
@@ -42,46 +43,47 @@ def _last_snapshot(repository: Repository) -> Snapshot | None:
     head = repository.head
     if head.newest is None or head.newest.number == head.last_snapshot:
         return head.newest
-    return next(iter(_find(repository, head.last_snapshot, head.number)), None)
+    return next(_candidates(repository, head.last_snapshot, head.number - 1), None)
 
 
 def _same_in(repository: Repository, snapshot: Snapshot) -> Snapshot | None:
-    found = _find(repository, snapshot.number, snapshot.record)
+    found = _candidates(repository, snapshot.number, snapshot.record)
     return next((other for other in found if other.id == snapshot.id), None)
 
 
-def _find(repository: Repository, wanted: int, likely_record: int) -> list[Snapshot]:
-    """The snapshots that have had this number, even if they were pruned since."""
-    head = repository.head
+def _candidates(repository: Repository, wanted: int, likely_record: int) -> Iterator[Snapshot]:
+    """The snapshots that have had this number, even if pruned since. Cheap lookups come first."""
 
-    def named_in(records: Iterable[Record]) -> list[Snapshot]:
+    def named_in(records: Iterable[Record]) -> Iterator[Snapshot]:
         named = (s for record in records for s in (record.newest, record.aside))
-        return [snapshot for snapshot in named if snapshot and snapshot.number == wanted]
+        return (snapshot for snapshot in named if snapshot and snapshot.number == wanted)
 
-    def at(number: int) -> list[Snapshot]:
-        return named_in(repository.records(number).values())
+    if wanted > repository.head.last_snapshot:
+        return
+    yield from named_in(repository.head.records.values())
+    for number in (likely_record, likely_record + 1):  # the next one repeats it, if it is damaged
+        yield from named_in(repository.records(number).values())
+    yield from numbered(repository, wanted)
+    yield from named_in(repository.records(_first_record_with(repository, wanted)).values())
+
+
+def _first_record_with(repository: Repository, snapshot: int) -> int:
+    """Binary search of the whole log. 0 if no record has reached that snapshot's number."""
 
     def highest(number: int) -> int:
         if not (records := repository.records(number).values()):
             raise LookupError(number)
         return max(max(record.newest.number, record.last_snapshot) for record in records)
 
-    def search(numbers: Sequence[int]) -> list[Snapshot]:
-        index = bisect_left(numbers, wanted, key=highest)
-        return at(numbers[index]) if index < len(numbers) else []
+    def search(numbers: Sequence[int]) -> int:
+        index = bisect_left(numbers, snapshot, key=highest)
+        return numbers[index] if index < len(numbers) else 0
 
-    if wanted > head.last_snapshot:
-        return []
-    if found := named_in(head.records.values()) or at(likely_record):
-        return found
-    try:
-        return search(range(wanted, head.number + 1)) or numbered(repository, wanted)
-    except LookupError:  # a record is damaged, or this log is a copy's, which has gaps
-        found = numbered(repository, wanted) or at(likely_record + 1)
-    numbers = record_numbers(repository.store) if not found else []
-    while numbers and not found:
+    with suppress(LookupError):
+        return search(range(snapshot, repository.head.number + 1))
+    numbers = record_numbers(repository.store)  # a copy's log has gaps
+    while True:
         try:
             return search(numbers)
-        except LookupError as error:
-            numbers.remove(error.args[0])
-    return found
+        except LookupError as damaged:
+            numbers.remove(damaged.args[0])

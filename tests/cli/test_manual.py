@@ -75,7 +75,7 @@ def test_the_readmes_table_of_commands(s3_url, tmp_path, monkeypatch):
     lines = re.findall(r"`(runsync .+?)`", section)
     meanings = {"DIR": run, "COPY": run, "URL": "store", "s3://bucket": s3_url, "agent": "true"}
     words = rf"\b(?:{'|'.join(meanings)})\b"
-    assert len(lines) == 5
+    assert len(lines) == 6
     for line in lines:
         done = shell(re.sub(words, lambda m: str(meanings[m[0]]), line), tmp_path)
         assert done.returncode == 0, done

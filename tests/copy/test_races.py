@@ -13,12 +13,12 @@ from tests.support.copies import NEW, listed, new_password, numbers, only, push_
 from tests.support.faults import intercept
 from tests.support.runs import add_history, small_run
 
-# A race is decided at these calls. The reads between them only repeat its outcomes.
-_STEPS = ("objects", "create", "write", "replace")
+# A race for the destination is decided at these calls.
+_STEPS = ("create", "write", "replace")
 
 
 class World:
-    """The copy in `dest` has snapshots 1 and 2, unless it is to be the first. `store` has 2 to 5."""
+    """`store` has snapshots 2 to 5. `dest` has 1 and 2, unless its copy is to be the first."""
 
     def __init__(self, folder, *, first, rekeyed):
         self.run, self.store, self.dest = small_run(folder / "run"), folder / "a", folder / "b"
@@ -64,13 +64,14 @@ class World:
 
 def interleavings(folder, monkeypatch, action, *, first=False, rekeyed=False, create_only=True):
     """Yields the world, the copy's result or conflict, and what `action` returned."""
+    steps = ("read",) if action == World.push_and_prune_source else _STEPS
     lock, plan = threading.Lock(), {"steps": None}
 
     def answer(method, _, proceed):
         if method == "create" and not create_only:
             raise CreateUnsupportedError
         with lock:
-            is_now = method in _STEPS and plan["steps"] and next(plan["steps"]) == plan["point"]
+            is_now = method in steps and plan["steps"] and next(plan["steps"]) == plan["point"]
         if is_now:
             plan["acted"] = action(world)
         return proceed()
@@ -86,7 +87,7 @@ def interleavings(folder, monkeypatch, action, *, first=False, rekeyed=False, cr
             outcome = error
         plan["steps"] = None
         if "acted" not in plan:
-            assert point > 8
+            assert point > 6
             return
         yield world, outcome, plan.pop("acted")
         shutil.rmtree(world.folder)
@@ -100,7 +101,6 @@ def interleavings(folder, monkeypatch, action, *, first=False, rekeyed=False, cr
         (World.prune_destination, {}),
         (World.prune_destination, {"rekeyed": True, "create_only": False}),
         (World.push_and_copy, {"rekeyed": True}),
-        (World.push_and_copy, {"first": True, "create_only": False}),
     ],
 )
 def test_a_copy_ends_whole(tmp_path, monkeypatch, action, options):

@@ -45,8 +45,6 @@ def content(run):
 class Scenario:
     """`source` has pushed an old version to `url`, and holds a new one."""
 
-    calls_passed_over = ()
-
     def __init__(self, folder, url, size=2000):
         self.folder, self.url, self.size = folder, str(url), size
         self.source, self.target = small_run(folder / "source"), folder / "target"
@@ -316,6 +314,11 @@ def crashes_at(point, scenario, only_below=None):
         if next(steps) >= point:
             os._exit(_CRASHED)
 
+    def before_call(method, _, proceed):
+        if method not in getattr(scenario, "calls_passed_over", ()):
+            step()
+        return proceed()
+
     def audit(event, arguments):
         writes = event == "open" and (arguments[2] or 0) & (os.O_WRONLY | os.O_RDWR)
         changes = writes or event.removeprefix("os.") in _CHANGES
@@ -328,9 +331,7 @@ def crashes_at(point, scenario, only_below=None):
     try:
         open_backend, pwrite = store.open_backend, os.pwrite
         if only_below is None:
-            store.open_backend = lambda *at: Watched(
-                open_backend(*at), lambda _, __, go: step() or go()
-            )
+            store.open_backend = lambda *at: Watched(open_backend(*at), before_call)
             os.pwrite = lambda *arguments: step() or pwrite(*arguments)
         sys.dont_write_bytecode = True
         sys.addaudithook(audit)
