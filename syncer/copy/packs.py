@@ -16,6 +16,8 @@ from syncer.repository.repository import Repository
 from syncer.stores.base import MissingKeyError
 
 _BYTES_IN_FLIGHT = 24 * 2**20
+# More downloads would share the bandwidth and all finish late, which delays their uploads.
+_BYTES_DOWNLOADING = 6 * 2**20
 _UPLOADS = 3
 
 
@@ -35,12 +37,13 @@ class Outcome(NamedTuple):
 class _Room:
     """Bounds the bytes of the packs in flight, over all the runs that this process copies."""
 
-    def __init__(self) -> None:
-        self._free, self._changed = _BYTES_IN_FLIGHT, threading.Condition()
+    def __init__(self, size: int) -> None:
+        self._size = self._free = size
+        self._changed = threading.Condition()
 
     @contextmanager
     def taken(self, size: int) -> Iterator[None]:
-        size = min(size, _BYTES_IN_FLIGHT)
+        size = min(size, self._size)
         with self._changed:
             self._changed.wait_for(lambda: self._free >= size)
             self._free -= size
@@ -52,7 +55,7 @@ class _Room:
                 self._changed.notify_all()
 
 
-_room = _Room()
+_room, _downloading = _Room(_BYTES_IN_FLIGHT), _Room(_BYTES_DOWNLOADING)
 
 
 class Twins:
@@ -145,7 +148,8 @@ class Twins:
         store, size, data = self._source.store, self._wanted.packs[pack].size, b""
         for _ in range(READS_BEFORE_DAMAGE):
             with suppress(MissingKeyError):
-                data = store.read(pack_key(pack), 0, size or 1, bulk=True)
+                with _downloading.taken(size):
+                    data = store.read(pack_key(pack), 0, size or 1, bulk=True)
                 if holds(data, chunks, self._source.cipher):
                     return data
         store.require_steady(pack_key(pack), 0, data)

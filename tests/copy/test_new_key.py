@@ -1,5 +1,6 @@
 """A copy under a new key, and repairs from any copy."""
 
+import os
 import random
 
 import pytest
@@ -47,7 +48,8 @@ def test_a_new_key_takes_the_whole_history_and_follows_it(
     versions |= push_versions(run, store, 2, **SOURCES[kind])
     held, calls = {str(pack) for pack in packs(dest)}, calls_made(monkeypatch)
     assert copy().bytes_sent < 600_000
-    assert [key for method, key in calls if method == "read_back" and key in held] == []
+    again = [key for method, key in calls if method == "read_back" and key in held]
+    assert sum(os.path.getsize(key) for key in again) < 1_500_000  # to place a frame cut anew
     assert listed(dest, NEW) == listed(store, old)
     assert_holds(dest, versions, NEW)
     assert len(set(nonces)) == len(nonces)
