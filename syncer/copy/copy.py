@@ -258,7 +258,8 @@ class _Copy:
 
     def _result(self, *, is_ahead: bool) -> CopyResult:
         source, dest = self._source, self._dest
-        findings = {f.message: f for f in (*self._findings, *self._destination_damage())}
+        found = (*self._findings, *self._destination_damage(), *dest.unencrypted_warning())
+        findings = {each.message: each for each in found}
         return CopyResult(
             source=source.url,
             url=dest.url,

@@ -17,7 +17,7 @@ from tests.support.copies import (
     only,
     push_versions,
 )
-from tests.support.runs import add_history, flip_bit, packs, tree
+from tests.support.runs import add_history, flip_bit, packs, tree, warning
 
 SOURCES = {"plain": {}, "encrypted": {"encrypt": True, "store": OLD}}
 
@@ -84,6 +84,7 @@ def test_a_copy_never_has_a_weaker_key_than_was_asked_for(run, store, dest, tmp_
     push_versions(run, plain := tmp_path / "plain", 1)
     runsync.copy(plain, store, new_password_file=file)
     runsync.copy(store, dest, store=NEW)
+    assert warning(only(runsync.copy(plain, tmp_path / "still", store=NEW))) == {"not-encrypted"}
     (tmp_path / "empty").write_text("\n")
     before = tree(tmp_path)
     for source, target, options, cause in [

@@ -64,3 +64,7 @@ def _show(console: Console, result: "runsync.RunsResult[runsync.CopyResult]") ->
         ]
 
     show_runs(console, result, ["outcome", "snapshots", "newest", "sent", ""], row)
+    for run in result.runs if not console.quiet else ():
+        if run.result and run.result.findings and not run.exit_code:
+            console.line(Styled(f"{run.name}:", bold=True))
+            console.findings(run.result.findings)
