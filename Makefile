@@ -23,7 +23,7 @@ bench: .venv/installed-dev
 	"$(BIN)/python" -m benchmarks $(CELLS)
 
 soak: .venv/installed-dev
-	"$(BIN)/python" -m benchmarks.soak $(SEED)
+	"$(BIN)/python" -m benchmarks.soak $(SEED) $(if $(ONLY),--only $(ONLY))
 
 # The newest release of each real agent judges the rules. Needs Linux and micromamba, and takes
 # about an hour; for one agent, `make conformance AGENTS=codex`.

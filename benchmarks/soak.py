@@ -1,5 +1,6 @@
-"""`make soak`: real SIGKILLs at random instants, and how long failures take by default."""
+"""`make soak`: real SIGKILLs at random instants, how long failures take, and a fleet of jobs."""
 
+import argparse
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.fleet_soak import fleet
 from benchmarks.rig import RUNSYNC, rig_in
 from docs.blocks import fill, table
 from runsync._process.isolation import declare_own_process
@@ -76,8 +78,19 @@ def _seconds_to_stop(words, proxy):
     return time.monotonic() - started
 
 
+# Each part's page, its block there, and what it measures.
+PARTS = {
+    "crashes": ("guarantees.md", "soak", [failures, kills]),
+    "fleet": ("run.md", "fleet-soak", [fleet]),
+}
+
+
 def main():
-    seed = int(sys.argv[1]) if sys.argv[1:] else random.randrange(10**6)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int, nargs="?", default=random.randrange(10**6))
+    parser.add_argument("--only", choices=PARTS)
+    arguments = parser.parse_args()
+    seed, has_missed = arguments.seed, False
     print("Seed", seed)
     random.seed(seed)
     declare_own_process()
@@ -88,11 +101,13 @@ def main():
         os.environ.clear()
         os.environ.update(environment)
         tempfile.tempdir = None
-        rows = [*failures(rig), *kills(rig)]
-    text = table(["", "measured", "target, at most"], map(report.limit_row, rows))
-    print(text)
-    fill(report.PAGE.with_name("guarantees.md"), "soak", text)
-    sys.exit(any(limit is not None and figure > limit for _, figure, _, limit in rows))
+        for page, block, measures in [PARTS[arguments.only]] if arguments.only else PARTS.values():
+            rows = [row for measure in measures for row in measure(rig)]
+            text = table(["", "measured", "target, at most"], map(report.limit_row, rows))
+            print(text)
+            fill(report.PAGE.with_name(page), block, text)
+            has_missed |= any(limit is not None and figure > limit for _, figure, _, limit in rows)
+    sys.exit(has_missed)
 
 
 if __name__ == "__main__":
