@@ -134,6 +134,9 @@ def with_snapshot(
 def numbered(repository: Repository, wanted: int) -> list[Snapshot]:
     """Binary search, because prunes and scrubs make record numbers differ from snapshot numbers."""
     kept = repository.head.kept
+    # An older runsync can give the newest snapshot a number that one stored aside has too.
+    if newest := [each for each in repository.head.rivals if each.number == wanted]:
+        return newest
     starts = [0, *accumulate(last - first + 1 for first, last in kept)]
 
     def snapshots(index: int) -> list[Snapshot]:

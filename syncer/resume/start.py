@@ -114,7 +114,8 @@ def start(
     earlier = job_state(repository.head)
     may_claim = not request.attach or _may_attach(run, repository)
     if may_claim and not request.dry_run:
-        job, claimed = job_log.record_start(repository.refreshed())
+        earlier = job_state((latest := repository.refreshed()).head)
+        job, claimed = job_log.record_start(latest)
         claim = Claim(job)
         if claimed.head.tip != repository.head.tip:  # the earlier job saved more meanwhile
             try:

@@ -82,8 +82,9 @@ def test_the_log_says_how_a_job_ended(pushed, store):
     job = begin(pushed, store)
     assert state_of(store) == "running"
     job.finish(succeeded=False, agent_exit_code=7)
-    assert state_of(store) == "failed"
+    assert (state_of(store), runsync.ls(store, max_age="1ms").exit_code) == ("failed", 1)
     begin(pushed, store).finish(succeeded=True)
+    assert runsync.ls(store, max_age="1ms").exit_code == 0
     runsync.prune(store, keep_last=1)
     assert (state_of(store), len(snapshots(store))) == ("finished", 1)
     (pushed / "notes/more").touch()

@@ -221,7 +221,7 @@ def _unfit_error(result: PushResult) -> RunsyncError:
         remedy = "To store it anyway, use `runsync push`; or run with --accept CODE."
         return kind(f"{state}, so it was not stored", remedy, reasons)
     message = f"{state}, so a restart will not resume from it"
-    return kind(message, f"To fetch it: {_fetch(result)}", reasons)
+    return kind(message, f"--accept CODE waives a finding. To fetch it: {_fetch(result)}", reasons)
 
 
 def _overtaken_error(result: PushResult) -> ConflictError:

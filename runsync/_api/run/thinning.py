@@ -68,6 +68,8 @@ class Thinner:
             # Nobody chose to delete the work that a job started over or stored aside.
             self._kept, self.error = thin(self._target, replace(policy, overridden=True)), None
         except Exception as error:
+            if not threading.main_thread().is_alive():  # abandoned: no pool takes work any more
+                return
             self.error = ErrorInfo.of(explained(error))
             self._notices.trouble("Prune failed", explained(error))
             self._kept = max(self._kept * 2, _FEWEST_CHECKPOINTS * 4)  # so try less often

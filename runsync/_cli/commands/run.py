@@ -206,6 +206,8 @@ def _show_start(console: Console, start: "runsync.StartResult", *, attached: boo
 def _show_plan(console: Console, start: "runsync.StartResult", words: Sequence[str]) -> None:
     console.line("Dry run: nothing was changed, and nothing was started.")
     _show_start(console, start, attached=not words)
+    if start.source == "store":
+        console.line(f"  It would be pulled into {start.directory}")
     if words:
         console.line("  The command would be: ", command(*words))
 
@@ -238,11 +240,13 @@ def _show_end(console: Console, result: "runsync.RunResult", log_path: Path | No
         saved = f"snapshot {final.snapshot} of {result.url} is {state} ({tally})"
         console.line(Styled("Saved: ", "green", bold=True), saved)
     else:
-        console.error(final.error, "Overtaken: " if final.outcome == "stopped" else "Not saved: ")
+        labels = {"stopped": "Overtaken: ", "skipped": "Not saved as resumable: "}
+        console.error(final.error, labels.get(final.outcome, "Not saved: "))
         kept = (
             f"stored as snapshot {final.stored_as}" if final.stored_as else "only on this machine"
         )
-        last = f"snapshot {final.snapshot}" if final.snapshot else "none"
+        number = final.snapshot or (result.start.snapshot if result.start else None)
+        last = f"snapshot {number}" if number else "none"
         console.line(f"  The final state is {kept}. The last checkpoint: {last} ({tally})")
         if result.agent_exit_code not in (None, 0, result.exit_code):
             console.line(f"  The agent's own exit code was {result.agent_exit_code}")
