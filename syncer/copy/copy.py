@@ -172,7 +172,7 @@ class _Copy:
         snapshots = [s for r in records if (s := r.snapshot) and not source.head.is_damaged(s)]
         if not snapshots:
             return []
-        survey = Survey(source.pack_reader(1), snapshots)
+        survey = Survey(source, snapshots)
         snapshots = [snapshot for snapshot in snapshots if snapshot.id in survey.needs]
         twins = Twins(source, dest, survey, self._twins)
         packs = list(dict.fromkeys(p for s in snapshots for p in survey.needs[s.id].packs))

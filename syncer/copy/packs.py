@@ -69,7 +69,7 @@ class Twins:
     ) -> None:
         self._source, self._dest, self._wanted, self._earlier = source, dest, wanted, earlier
         newest = dest.head.newest
-        self._held = Survey(dest.pack_reader(1), [newest] if newest else [])
+        self._held = Survey(dest, [newest] if newest else [])
         self._listed = list_packs(dest.store)
         # A prune may delete a condemned pack at any later time, so its name is never used again.
         self._unusable = dest.head.condemned | dest.head.damaged_packs
@@ -146,6 +146,9 @@ class Twins:
 
     def _download(self, pack: str, chunks: list[Chunk]) -> bytes | None:
         store, size, data = self._source.store, self._wanted.packs[pack].size, b""
+        small = self._wanted.pieces.small_packs.get(pack)
+        if small and holds(small, chunks, self._source.cipher):
+            return small
         for _ in range(READS_BEFORE_DAMAGE):
             with suppress(MissingKeyError):
                 with _downloading.taken(size):

@@ -5,10 +5,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from manifests.base.workers import in_order
 from manifests.model.manifest import CHUNK_SIZE
+from syncer.copy.pieces import Pieces
 from syncer.format.frames import Chunk, PackInfo
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import (
@@ -18,12 +21,11 @@ from syncer.format.stored_manifest import (
     read_root,
     read_rows,
 )
-from syncer.repository.pack_reader import PackReader
+from syncer.repository.repository import Repository
 
 REQUESTS_AT_ONCE = 32
 
 _ROOT_BYTES_AT_ONCE = 2 * 2**20
-_REMEMBERED_BYTES = 8 * 2**20
 _ROW = struct.Struct("32s4I")
 
 # Some whole lines of a chunk stream, by the chunks that hold them.
@@ -41,10 +43,8 @@ class Survey:
     A snapshot whose manifest cannot be read is missing from `needs`.
     """
 
-    def __init__(self, reader: PackReader, snapshots: Sequence[Snapshot]) -> None:
-        self._reader = reader
-        self._remembered: dict[Chunk, bytes] = {}
-        self._room = _REMEMBERED_BYTES
+    def __init__(self, repository: Repository, snapshots: Sequence[Snapshot]) -> None:
+        self.pieces = Pieces(repository)
         self._contents: defaultdict[str, set[bytes]] = defaultdict(set)
         self._index: defaultdict[str, set[bytes]] = defaultdict(set)
         self._packs_in: dict[Lines, frozenset[str]] = {}
@@ -66,7 +66,7 @@ class Survey:
 
         def read(snapshot: Snapshot) -> tuple[Snapshot, Root] | None:
             with suppress(DamagedSnapshotError):
-                return snapshot, read_root(snapshot, self._fetch)
+                return snapshot, read_root(snapshot, partial(self.pieces.fetch, snapshot.packs))
             return None
 
         largest = max((sum(chunk.size for chunk in s.root) for s in snapshots), default=0)
@@ -75,14 +75,12 @@ class Survey:
 
     def rows(self, snapshots: Iterable[Snapshot]) -> Iterator[tuple[Lines, list[Chunk]]]:
         """The readable parts of their chunk streams, each once."""
-
-        def read(part: tuple[Lines, Snapshot]) -> tuple[Lines, list[Chunk]] | None:
-            with suppress(DamagedSnapshotError):
-                return part[0], read_rows(part[1], part[0], self._fetch)
-            return None
-
         parts = {lines: s for s in snapshots for lines in self.needs[s.id].stream}
-        return filter(None, in_order(read, parts.items(), REQUESTS_AT_ONCE))
+        stream = self.pieces.stream([chunk for lines in parts for chunk in lines])
+        for lines, snapshot in parts.items():
+            pieces = dict(zip(lines, islice(stream, len(lines)), strict=True))
+            with suppress(DamagedSnapshotError):
+                yield lines, read_rows(snapshot, lines, partial(map, pieces.get))
 
     def _read_roots(self, snapshots: Sequence[Snapshot]) -> None:
         shared: dict[Lines, Lines] = {}
@@ -115,16 +113,6 @@ class Survey:
     def _is_complete(self, needs: Needs) -> bool:
         listed, used = set(needs.packs), map(self._packs_in.get, needs.stream)
         return all(packs is not None and packs <= listed for packs in used)
-
-    def _fetch(self, chunks: Sequence[Chunk]) -> list[bytes | None]:
-        if all(chunk in self._remembered for chunk in chunks):
-            return [self._remembered[chunk] for chunk in chunks]
-        pieces = list(self._reader.read(chunks))
-        for chunk, piece in zip(chunks, pieces, strict=True):
-            if piece is not None and len(piece) <= self._room:
-                self._remembered[chunk] = piece
-                self._room -= len(piece)
-        return pieces
 
 
 def _parts(stream: Sequence[Chunk]) -> Iterator[Lines]:

@@ -75,6 +75,12 @@ class Contract:
         assert store.read("packs/a", 8, 100) == b"89"
         assert store.read("packs/a", 10, 5) == b""
 
+    def test_replace_writes_a_new_key_or_one_in_use(self, store):
+        for data in (b"the longer first", b"second"):
+            store.replace("packs/a", data)
+            assert store.read("packs/a", 0, 100) == data
+        assert [found.name for found in store.objects("packs")] == ["a"]
+
     def test_read_back_is_bounded_and_agrees_with_listing_and_stat(self, store):
         store.write("packs/a", b"x" * 300_000, bulk=True)
         data, tag = store.read_back("packs/a", 300_001)
