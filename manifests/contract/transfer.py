@@ -33,6 +33,7 @@ class Merged(NamedTuple):
     permissions: tuple[str, ...] = ()  # what the session itself allows the agent to do
     notes: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()  # what it needs of the home's settings, and does not find
+    stays_in: str | None = None  # the project of a copy that was here, if that is another one
 
 
 class SessionTransfer(ABC):

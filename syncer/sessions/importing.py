@@ -1,5 +1,6 @@
 """Import: verify an export in a scratch folder, judge its session, and add that to a home."""
 
+import os
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -9,8 +10,9 @@ from typing import Literal, NamedTuple
 from manifests.agents import table
 from manifests.base.documents import Text
 from manifests.base.errors import NotResumableError, RunsyncError, UsageError
+from manifests.base.findings import Finding, finding
 from manifests.base.progress import Meter
-from manifests.base.text import as_fact, count
+from manifests.base.text import as_fact, command, count
 from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome
 from manifests.model.report import Report
 from manifests.sessions import git_changes
@@ -43,7 +45,7 @@ class ImportRequest(NamedTuple):
 
 
 class ImportResult(Report):
-    """`session` is the id on this machine. It differs from `exported_as` if the outcome is forked.
+    """`session` is the id on this machine. It differs from `exported_as` if that id was taken.
 
     `git` is where the project stood at the export, and `commit_here` where it stands now.
     """
@@ -93,9 +95,11 @@ def _import(
             session = merged.session
             result = extract(label.agent, Home(to.home, to.home), session, _new(scratch))
         more = [*merged.findings, *unencrypted_warning(repository.unencrypted_warning())]
+        more += _missing_project(merged, session, to)
         report = judged(label.agent, result, session, request.accept, more)
 
-    git = Git.at(to.project)
+    project = Path(merged.stays_in) if merged.stays_in and not planned else to.project
+    git = Git.at(project)
     commit = planned.commit if planned else git.commit() if git else None
     return ImportResult(
         **report,
@@ -105,7 +109,7 @@ def _import(
         outcome=merged.outcome,
         source=url,
         home=str(to.home),
-        project=str(to.project),
+        project=str(project),
         git=label.git,
         commit_here=commit,
         changes=changes,
@@ -158,6 +162,16 @@ def _arrival(label: Label, request: ImportRequest) -> Arrival:
     if home.exists() and not home.is_dir():
         raise UsageError(f"{home} is not a folder", "Name the agent's home with --into DIR.")
     return Arrival(home, project, request.dry_run)
+
+
+def _missing_project(merged: Merged, session: str, to: Arrival) -> list[Finding]:
+    if merged.stays_in is None or os.path.isdir(merged.stays_in):
+        return []
+    message = f"the project of the copy here, {merged.stays_in or 'which is unknown'}, is missing"
+    out = command("runsync", "export", merged.session, "-", "--from", to.home)
+    back = command("runsync", "import", "-", "--into", to.home, "--project", to.project)
+    remedy = f"Put that folder back, or bring the copy to this project with {out} | {back}"
+    return [finding("path-missing", message, session=session, remedy=remedy)]
 
 
 def _plan_changes(
@@ -219,6 +233,8 @@ def _project_notes(
     label: Label, merged: Merged, changes: ChangesOutcome, git: Git | None, commit: str | None
 ) -> list[str]:
     stood, notes = label.git or Checkout(), []
+    if merged.stays_in:
+        notes.append(f"it was here already, and stays in the project {merged.stays_in}")
     if stood.remote and git and not git.has_remote(stood.remote):
         notes.append(f"the session's project has the remote {stood.remote}, and this one does not")
     if stood.commit and stood.commit != commit:

@@ -189,6 +189,28 @@ def test_a_longer_copy_extends_an_older_changes_nothing_and_a_diverged_is_kept_t
     assert (again.outcome, again.session, content(move.bob)) == ("unchanged", fork.session, both)
 
 
+@pytest.mark.parametrize("move", ["claude-code", "pi", "gemini", "opencode"], indirect=True)
+def test_a_renamed_project_gets_the_latest_copy(move):
+    older = move.older()
+    whole = move.call().sessions[0].items
+    (other := move.bob / "other").mkdir()
+    assert move.call(project=other).project == str(move.project)
+
+    renamed = move.project.rename(move.bob / "renamed")
+    before = content(move.bob)
+    stale = move.call(older, project=renamed)
+    assert (stale.outcome, stale.resume_command, content(move.bob)) == ("older", None, before)
+    assert [each.code for each in stale.findings if each.severity == "blocks"] == ["path-missing"]
+
+    runsync.export(move.session, own := move.folder / "own.runsync", source=move.home)
+    result = move.call(own, into=move.home, project=renamed)
+    assert result.outcome != "forked"
+    assert result.resume_command.startswith(f"cd {renamed} && ")
+    assert [(s.project, s.items) for s in result.sessions] == [(str(renamed), whole)]
+    again = move.call(older, project=renamed)
+    assert (again.outcome, again.session, again.verdict) == ("older", result.session, "resumable")
+
+
 def test_a_kill_at_each_step_leaves_the_session_whole_or_absent(move, tmp_path, monkeypatch):
     before = content(move.bob)
     shutil.copytree(move.bob, tmp_path / "start")

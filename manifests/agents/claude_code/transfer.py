@@ -130,9 +130,9 @@ class _ClaudeTransfer(FileTransfer):
             permissions.append("scheduled tasks")
             start += "CLAUDE_CODE_DISABLE_CRON=1 "
         start += command("claude", f"--resume={target.id}", *override)
-        notes = ["It may have a goal, which a resume takes up. /goal clear ends it."] * has_goal
+        notes = ["it may have a goal, which a resume takes up. /goal clear ends it"] * has_goal
         if CLAUDE.is_hashed(target.transcript.parent.name):
-            notes.append(f"It {LONG_PATH}.")
+            notes.append(f"it {LONG_PATH}")
         resume = f"{command('cd', target.project)} && {start}"
         return Merged(outcome, target.id, resume, tuple(permissions), tuple(notes))
 

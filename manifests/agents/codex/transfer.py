@@ -103,13 +103,11 @@ def _describe(arriving: Arriving, here: Survey, to: Arrival, *, is_moved: bool) 
     settings = machine.settings_of(to.home) or {}
     codex = CODEX.setting_for(to.home / CODEX.store_name) + "codex"
     project, steps = to.project, []
-    notes = list(_notes(arriving, here, settings)) if is_moved else []
     if not is_moved:
         row, head = here.rows.get(session), here.head(session)
         recorded = as_text(row.cwd) if row else ending.cwd
         if Path(recorded).is_absolute() and Path(recorded).is_dir() and Path(recorded) != project:
             project = Path(recorded)
-            notes.append(f"it was here already, and stays in the project {project}")
         if head and head.is_archived:
             steps.append(f"{codex} {command('unarchive', session)}")
     resume = command("resume", *overrides(settings, project, permissions), session)
@@ -118,8 +116,9 @@ def _describe(arriving: Arriving, here: Survey, to: Arrival, *, is_moved: bool) 
         session,
         " && ".join([command("cd", project), *steps, f"{codex} {resume}"]),
         permissions,
-        tuple(notes),
+        tuple(_notes(arriving, here, settings)) if is_moved else (),
         tuple(machine.check_arrival(to.home, session, as_fact(ending.provider))),
+        None if project == to.project else str(project),
     )
 
 

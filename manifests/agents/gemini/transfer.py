@@ -189,7 +189,7 @@ class _GeminiTransfer(FileTransfer):
                 folders |= dict.fromkeys(files.strings_in(fields.get("directories")))
         others = [as_fact(folder) for folder in folders if folder != source.project][:_MOST_NAMED]
         permissions = tuple(f"access to the folder {folder}" for folder in others)
-        notes = ("The import left that access out. /directory add gives it back.",) * bool(others)
+        notes = ("the import left that access out. /directory add gives it back",) * bool(others)
         resume = start_command(target.transcript, target.id, target.project)
         path = str(target.transcript.relative_to(target.home))
         findings = tuple(check_version(installed_version("gemini") or "", path))

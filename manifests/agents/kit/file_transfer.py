@@ -171,7 +171,8 @@ class FileTransfer(SessionTransfer):
                 for file in _files_in(*self.own_folders(plan.target)):
                     os.utime(file, follow_symlinks=False)  # a cleanup may go by the mtime
         merged = self.describe(plan.outcome, source, plan.target)
-        return merged._replace(notes=(*notes, *merged.notes))
+        stays_in = None if _is_in_project(plan.target, to) else plan.target.project
+        return merged._replace(notes=(*notes, *merged.notes), stays_in=stays_in)
 
     def _require(self, home: Path, session: str) -> Copy:
         if (copy := self.find(home, session)) is None:
@@ -181,20 +182,25 @@ class FileTransfer(SessionTransfer):
 
     def _choose(self, source: Copy, recorded: Copy, to: Arrival) -> tuple[_Plan, list[str]]:
         """Try the session's own id, and then those of its forks."""
-        notes = []
+        notes: list[str] = []
+        stranded: list[_Plan] = []  # copies whose project is missing, so they cannot be resumed
+        has_diverged = False
         for number in count():
             session = files.fork_id(source.id, number) if number else source.id
-            target = self.locate(source, session, to)
-            if target is None:
-                notes.append(f"The id {session} cannot be used here.")
-            elif not (os.path.isdir(target.project) or _is_in_project(target, to)):
-                notes.append(f"The copy of {session} that is here belongs to a missing project.")
-            elif (plan := self._plan(Move(source, recorded, target))).outcome != "forked":
+            if (target := self.locate(source, session, to)) is None:
+                notes.append(f"the id {session} cannot be used here")
+            elif (plan := self._plan(Move(source, recorded, target))).outcome == "forked":
+                has_diverged = True
+            elif os.path.isdir(target.project) or _is_in_project(target, to):
                 break
-        if number and plan.outcome == "added":
+            else:
+                stranded.append(plan)
+        # Adding the older copy would have the user resume without the later turns.
+        if plan.writes and (later := next((p for p in stranded if p.outcome == "older"), None)):
+            return later, []
+        if has_diverged and plan.outcome == "added":
             plan.outcome = "forked"
-        if not _is_in_project(plan.target, to):
-            notes.append(f"It was here already, and stays in the project {plan.target.project}.")
+        notes += (f"the project of the copy {p.target.id} is missing here" for p in stranded)
         return plan, notes
 
     def _plan(self, move: Move) -> _Plan:

@@ -155,10 +155,11 @@ class Plan(NamedTuple):
     names: dict[str, str]  # the new id of each row, if the session is a fork here
     here: Row | None  # the session's row in the home
     notes: tuple[str, ...] = ()
+    moves: bool = False  # the copy here is the same, but its project is missing
 
     @property
     def writes(self) -> bool:
-        return self.outcome in ("added", "extended", "forked")
+        return self.moves or self.outcome in ("added", "extended", "forked")
 
 
 class RowMerge(ABC):
@@ -194,6 +195,10 @@ class RowMerge(ABC):
     @abstractmethod
     def prepare(self, database: Database, scratch: Scratch, *, is_new: bool) -> None:
         """Write what the session's rows refer to."""
+
+    def is_stranded(self, here: Row) -> bool:
+        """Whether the session's row here names a project that is missing."""
+        return False
 
     def run(self, file: Path, *, dry_run: bool) -> Plan:
         with explained(file):
@@ -248,7 +253,7 @@ class RowMerge(ABC):
             return plan
 
     def _refuse_if_open(self, plan: Plan, users: list[Writer]) -> None:
-        if plan.outcome != "extended" or plan.here is None:
+        if not plan.writes or plan.here is None:
             return
         column, per_second = self.layout.created
         ours = [plan.names.get(each, each) for each in self.family]
@@ -301,7 +306,10 @@ class RowMerge(ABC):
         outcome = relate(ours, self._history(lambda table: self._incoming(table, names)))
         if here is None and outcome in ("unchanged", "extended"):
             return Plan("forked" if names else "added", session, names, None)
-        return Plan(outcome, session, names, here) if here and outcome != "forked" else None
+        if here is None or outcome == "forked":
+            return None
+        moves = outcome == "unchanged" and self.is_stranded(here)
+        return Plan(outcome, session, names, here, moves=moves)
 
     def _is_taken(
         self, database: Database, table: Table, names: Mapping[str, str], ours: set[str]

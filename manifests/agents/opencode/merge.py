@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in
+from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text, dicts_in
 from manifests.agents.kit.session_files import blocks_of
 from manifests.agents.kit.session_rows import Plan, RowMerge, Step
 from manifests.agents.opencode import layouts, schema
@@ -68,6 +68,9 @@ class Merge(RowMerge):
             rows = rows_of(self.source, table, self.family)
             if number := sum(row.get("promoted_seq") is None for row in rows):
                 yield f"left out {count(number, noun)}, which opencode would run by itself"
+
+    def is_stranded(self, here: Row) -> bool:
+        return not os.path.isdir(as_path(here["directory"]))
 
     def step(self, table: Table, row: Row) -> Step:
         text = OUTPUT_FILE.sub(r"\g<label>", as_text(row["data"]))

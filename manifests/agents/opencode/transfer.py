@@ -95,14 +95,17 @@ class OpencodeTransfer(SessionTransfer):
             plan = merge.run(file, dry_run=to.dry_run)
             permissions, notes = merge.permissions(), list(plan.notes)
             notes += merge.left_out() if plan.writes else ()
-        folder = str(to.project)
+        stays_in = None
+        if plan.moves:
+            notes.append("the project of the copy here is missing, so the import gives it this one")
         if plan.writes and permissions:
             notes.append("the session's permissions were left out, so this machine's apply")
         elif plan.here and not plan.writes and plan.here["directory"] != str(project.directory):
-            folder = as_path(plan.here["directory"]) or folder
-            notes.append(f"the copy here stays in its project, {folder}")
-        resume = command_for(file, plan.session, folder, is_two=line is TWO)
-        return Merged(plan.outcome, plan.session, resume, tuple(permissions), tuple(notes))
+            stays_in = as_path(plan.here["directory"])
+        resume = command_for(file, plan.session, stays_in or str(to.project), is_two=line is TWO)
+        return Merged(
+            plan.outcome, plan.session, resume, tuple(permissions), tuple(notes), stays_in=stays_in
+        )
 
 
 def _version_rows(database: Database) -> Iterator[tuple[Any, ...]]:

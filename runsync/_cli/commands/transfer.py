@@ -106,13 +106,14 @@ def _show_export(console: Console, result: "runsync.ExportResult") -> None:
 def _show_import(console: Console, result: "runsync.ImportResult") -> None:
     name, home = _named(result, result.exported_as), result.home
     added, extended = ("would add", "would extend") if result.dry_run else ("added", "extended")
+    are, has = ("would be", "would get") if result.dry_run else ("are", "has")
     headline = {
         "added": f"{added} {name} to {home}",
         "extended": f"{extended} {name} in {home}",
         "unchanged": f"no change: {name} is already in {home}",
         "older": f"no change: {home} has a later copy of {name}",
-        "forked": f"{name} went on in both places, so both are kept: "
-        f"the imported one has the new id {result.session} in {home}",
+        "forked": f"{name} went on in both places, so both {are} kept: "
+        f"the imported one {has} the new id {result.session} in {home}",
     }[result.outcome]
     if result.outcome != "forked" and result.session != result.exported_as:
         headline += f", under the id {result.session}"
