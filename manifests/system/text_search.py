@@ -1,26 +1,26 @@
-"""Rule out text quickly. glibc does that in half the time of Python's `lower` and `find`."""
+"""Rule out text quickly.
 
-import sys
-from collections.abc import Callable
-from functools import cache
-from string import ascii_lowercase, ascii_uppercase
+pydantic matches patterns with Rust's regex engine, which searches with SIMD even when it ignores
+case. That is several times faster than Python's `lower` and `find`, or glibc's `strcasestr`.
+"""
+
+from functools import lru_cache
+
+from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+_LONGEST_PATTERN = 64
 
 
 def may_hold(data: bytes, lowered: bytes) -> bool:
     """False only if `data.lower()` lacks the ASCII text `lowered`."""
-    find = _strcasestr()
-    return find is None or b"\0" in data or find(data, lowered) is not None
+    try:
+        _text_with(lowered[:_LONGEST_PATTERN]).validate_python(data)
+    except ValidationError as error:  # it is also raised for data that is not UTF-8
+        return error.errors()[0]["type"] != "string_pattern_mismatch"
+    return True
 
 
-@cache
-def _strcasestr() -> Callable[[bytes, bytes], int | None] | None:
-    if sys.platform != "linux":
-        return None
-    import ctypes
-
-    if not hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
-        return None
-    find = libc.strcasestr
-    find.argtypes, find.restype = (ctypes.c_char_p, ctypes.c_char_p), ctypes.c_void_p
-    # In a Turkish locale, I and i are different letters.
-    return find if find(ascii_uppercase.encode(), ascii_lowercase.encode()) else None
+@lru_cache(1)
+def _text_with(lowered: bytes) -> SchemaValidator:
+    escaped = "".join(f"\\x{byte:02x}" for byte in lowered)
+    return SchemaValidator(core_schema.str_schema(pattern=f"(?i-u){escaped}"))

@@ -169,6 +169,6 @@ def test_a_short_id_names_one_session(among):
         assert matching(among, short) == [whole]
 
 
-@given(st.lists(st.sampled_from([b"I", b"i", b"x", b"\0", b"\xc4\xb0"])).map(b"".join))
+@given(st.lists(st.sampled_from([b"I", b"i", b"x", b"\0", b"\xc4\xb0", b"\xff"])).map(b"".join))
 def test_the_quick_search_misses_nothing(data):
-    assert may_hold(data, b"ix") or b"ix" not in data.lower()
+    assert may_hold(data, b"ix") == (b"ix" in data.lower() or b"\xff" in data)
