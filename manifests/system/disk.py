@@ -82,11 +82,15 @@ def hand_over(path: Path | str, like: Path) -> None:
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
-def cache_path(kind: str, subject: Path | str) -> Path:
-    """A path in the user's cache folder that is unique to `subject`."""
+def cache_folder(kind: str) -> Path:
     from platformdirs import user_cache_path
 
-    return user_cache_path("runsync") / kind / blake3(os.fsencode(subject)).hexdigest(16)
+    return user_cache_path("runsync") / kind
+
+
+def cache_path(kind: str, subject: Path | str) -> Path:
+    """A path in the user's cache folder that is unique to `subject`."""
+    return cache_folder(kind) / blake3(os.fsencode(subject)).hexdigest(16)
 
 
 def make_folders(folder: Path, mode: int = 0o700) -> None:

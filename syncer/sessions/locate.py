@@ -71,6 +71,12 @@ def _in_homes(wanted: str, homes: Sequence[AgentHome]) -> Located:
     found = [(session, each) for session in ids for each in holders[session]]
     if not found:
         _refuse_missing(wanted, errors, "runsync sessions, or name its home or backup with --from")
+    if len(found) > 1 and len(ids) == 1:
+        places = ", ".join(str(each.path) for _, each in found[:_MOST_CANDIDATES])
+        raise UsageError(
+            f"Session {ids[0]} is in {len(found):,} homes: {places}",
+            "Name the one to take it from with --from DIR.",
+        )
     if len(found) > 1:
         _refuse_ambiguous(wanted, [f"{session} ({h.agent}, {h.path})" for session, h in found])
     session, holder = found[0]

@@ -211,6 +211,21 @@ def test_a_renamed_project_gets_the_latest_copy(move):
     assert (again.outcome, again.session, again.verdict) == ("older", result.session, "resumable")
 
 
+@pytest.mark.parametrize("move", ["crush"], indirect=True)
+def test_a_project_is_found_before_crush_has_started_there(move):
+    (second := move.bob / "second").mkdir()
+    move.call()
+    move.call(project=second, dry_run=True)
+    assert {each.id for each in runsync.sessions().sessions} == {move.session, *move.others}
+    assert len(runsync.backup(move.folder / "store", agents=True).runs) == 1
+
+    move.call(project=second)
+    with pytest.raises(runsync.UsageError, match="is in 2 homes"):
+        runsync.export(move.session, move.folder / "which.runsync")
+    remove_tree(second)
+    assert runsync.export(move.session, move.folder / "which.runsync").resumable
+
+
 def test_a_kill_at_each_step_leaves_the_session_whole_or_absent(move, tmp_path, monkeypatch):
     before = content(move.bob)
     shutil.copytree(move.bob, tmp_path / "start")

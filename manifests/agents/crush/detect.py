@@ -8,11 +8,13 @@ from pathlib import Path
 
 from manifests.agents.kit.json_values import as_dict, as_path, as_text, dicts_in
 from manifests.contract.agent import AgentSpec
+from manifests.system.disk import cache_folder, cache_path, make_folders
 
 FOLDER = ".crush"
 DATABASE = "crush.db"
 LOCK = "crush.lock"
 _FILES = (DATABASE, "crush.db-wal", "crush.db-shm", "logs/crush.log", LOCK)
+_IMPORTED = "crush-imports"  # in runsync's cache: a file with the path of each data folder
 
 
 def is_crush(directory: Path, paths: Collection[str]) -> bool:
@@ -49,8 +51,18 @@ def nearest_folder(project: Path) -> Path:
     return next(filter(os.path.isdir, folders), folders[0])
 
 
+def remember_import(folder: Path) -> None:
+    """Crush lists a project only once it has started there, and its list is not ours to edit."""
+    with suppress(OSError):
+        make_folders((note := cache_path(_IMPORTED, folder)).parent)
+        note.write_bytes(os.fsencode(folder))
+
+
 def homes() -> list[Path]:
     folders = list(listed_projects().values())
+    with suppress(OSError):
+        noted = (os.fsdecode(note.read_bytes()) for note in cache_folder(_IMPORTED).iterdir())
+        folders += sorted(Path(each) for each in noted if as_path(each).endswith(FOLDER))
     with suppress(FileNotFoundError):  # the current folder was deleted
         folders.append(nearest_folder(Path.cwd()))
     return folders

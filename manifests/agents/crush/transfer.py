@@ -12,6 +12,7 @@ from manifests.agents.crush.detect import (
     listed_projects,
     nearest_folder,
     project_of,
+    remember_import,
 )
 from manifests.agents.crush.parts import parse_parts, parse_value
 from manifests.agents.kit.json_values import as_count, as_dict, as_text
@@ -112,6 +113,8 @@ class CrushTransfer(SessionTransfer):
             if (row := top_row(database, _LAYOUT, session)) is None:
                 raise no_such_session(source, session)
             plan = _Merge(database, session, file, move).run(file, dry_run=to.dry_run)
+        if file.parent.name == FOLDER and not to.dry_run:
+            remember_import(file.parent)
         words, notes = ["crush"], list(plan.notes)
         if machine.is_older_than(machine.TAKES_SESSION_FLAG):
             title = as_text((plan.here or {}).get("title")) or _title(row, plan)
