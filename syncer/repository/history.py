@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, groupby, islice, takewhile
 from typing import TypeVar
 
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError, UsageError
@@ -72,7 +72,12 @@ def newest_first(repository: Repository, unreadable: list[int]) -> Iterator[Snap
     head = repository.head
     leading = head.rivals[::-1] if head.newest and head.kept[-1][1] > head.newest.record else []
     yield from leading
-    yield from (each for each in history(repository, unreadable) if each not in leading)
+    yield from (s for s in _each_once(history(repository, unreadable)) if s not in leading)
+
+
+def _each_once(snapshots: Iterable[Snapshot]) -> Iterator[Snapshot]:
+    """Two copies under a new key can each store a manifest for one snapshot. Prune keeps both."""
+    return (next(same) for _, same in groupby(snapshots, lambda snapshot: snapshot.id))
 
 
 def choose(repository: Repository, at: At | None) -> Snapshot:
@@ -91,9 +96,9 @@ def choose(repository: Repository, at: At | None) -> Snapshot:
         in_line = (s for s in history(repository) if not s.aside)
         found = [next((s for s in in_line if dates.saved(s) <= latest), None)]
     elif isinstance(at, int):
-        found = list({s.id: s for s in numbered(repository, at)}.values())
+        found = list(_each_once(numbered(repository, at)))
     else:
-        matching = (s for s in history(repository) if s.id.startswith(at))
+        matching = (s for s in _each_once(history(repository)) if s.id.startswith(at))
         found = list(islice(matching, 1 if len(at) == len(newest.id) else None))
     if len(found) > 1:
         ids = ", ".join(s.id[:8] for s in found if s)
