@@ -39,6 +39,12 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _NOT_S3 = "the reply is not an S3 server's"
 
 
+class _Body(io.BytesIO):
+    def getbuffer(self) -> memoryview:
+        """aiohttp asks for this only to learn the size, and a writable one would be a copy."""
+        return memoryview(self.getvalue())
+
+
 class S3Backend(Backend):
     """Keys are `bucket/path`."""
 
@@ -216,7 +222,7 @@ class S3Backend(Backend):
 
         async def put() -> None:
             # A finished request stays in a reference cycle. Closing its body frees the bytes now.
-            with io.BytesIO(data) as body:
+            with _Body(data) as body:
                 await self._request("put_object", key, Body=body, **given)
 
         try:
