@@ -22,7 +22,7 @@ _BATCHES_AHEAD = 8
 _REQUESTS = 16
 _GAP_WORTH_READING = 32 * 2**10
 _BY_PLACE = itemgetter(1, 2, 3, 4)
-_SMALL_RANGE = 128 * 2**10
+_SMALL_RANGE, _GAP_WORTH_SHARING = 512 * 2**10, 128 * 2**10
 _SHARED_BYTES = 24 * 2**20
 
 
@@ -140,7 +140,7 @@ def _shared_reads(batches: list[list[Chunk]], most_stored: int) -> dict[_Range, 
     groups: list[tuple[_Range, list[_Range]]] = []
     for each in sorted(each for each in ranges if each.end - each.start < _SMALL_RANGE):
         last = groups[-1][0] if groups else None
-        is_near = last and last.pack == each.pack and each.start <= last.end + _GAP_WORTH_READING
+        is_near = last and last.pack == each.pack and each.start <= last.end + _GAP_WORTH_SHARING
         if last and is_near and each.end - last.start <= most_stored:
             groups[-1][1].append(each)
             groups[-1] = last._replace(end=max(last.end, each.end)), groups[-1][1]

@@ -88,7 +88,6 @@ def test_a_transcript_that_grew_costs_its_growth(tmp_path, store, size):
 
 def test_a_pull_fetches_scattered_slices_together(spliced, store, monkeypatch):
     monkeypatch.setattr(pack_reader, "_BATCH_CONTENT", CHUNK_SIZE)
-    monkeypatch.setattr(pack_reader, "_SMALL_RANGE", 2 * CHUNK_SIZE)
     patch, reads = packs(store)[-1].name, []
 
     def note(method, args, proceed):
