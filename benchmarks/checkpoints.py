@@ -26,6 +26,7 @@ FIGURES = {  # each one's title, and its digits after the point
     "requests": ("Requests", 1),
 }
 _TURNS, _LONG_HISTORY = 50, 1000
+_TRIES, _FETCHED_AT_MOST_KB = 3, 250
 _LITESTREAM_PAUSE = 1.2  # a little over its interval, so that it saves each turn separately
 
 _FOLLOWER = """
@@ -49,8 +50,12 @@ def measure_cell(rig, cell, *, with_peer):
     results = {}
     for name, follow in {"runsync": _runsync, "litestream": _litestream}.items():
         if name == "runsync" or with_peer:
-            run = _fresh_chat(rig, SIZES[cell])
-            results[name] = _per_turn(rig, run, follow, rig.server.new_url(), _TURNS)
+            for _ in range(_TRIES):
+                run = _fresh_chat(rig, SIZES[cell])
+                results[name] = _per_turn(rig, run, follow, rig.server.new_url(), _TURNS)
+                # Now and then litestream fetches its first upload, to send it again compacted.
+                if name == "runsync" or results[name]["received_kb"] < _FETCHED_AT_MOST_KB:
+                    break
             print(f"{cell:17} {name:10}", json.dumps(results[name]), flush=True)
     results["hash_seconds"] = round(min(_hash_seconds(run / "chat.db") for _ in range(5)), 3)
     print(f"{cell:17} one read and hash: {results['hash_seconds']} s")

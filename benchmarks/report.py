@@ -6,7 +6,7 @@ from benchmarks.transfers import OPERATIONS, TARGETS
 from docs.blocks import fill, table
 
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/performance.svg"
-README = HERE.parent / "README.md"
+README, RUN_PAGE = HERE.parent / "README.md", HERE.parent / "docs/run.md"
 
 _COLOURS = {"runsync": "#0b62d6", "s5cmd": "#8c959f", "rclone": "#b6bec7", "restic": "#57606a"}
 _FIGURES = [*((op, "seconds") for op in OPERATIONS), ("step", "sent_mb")]
@@ -20,6 +20,7 @@ def write(results):
     fill(PAGE, "figures", _figures(cells))
     fill(PAGE, "others", table(["", "measured", "target, at most"], map(limit_row, others)))
     fill(PAGE, "checkpoints", _checkpoints(results))
+    fill(RUN_PAGE, "day", _day(results["checkpoints/50"]["runsync"]))
     fill(README, "headline", _headline(cells))
     CHART.write_text(_chart(cells))
 
@@ -86,6 +87,24 @@ def _checkpoints(results):
     )
     heads = (f"{tool}, {size} MB" for size in cells for tool in ("runsync", "litestream"))
     return table(["Per turn", *heads], rows)
+
+
+def _day(turn):
+    """A day in which every checkpoint has a turn to save."""
+
+    def row(seconds):
+        count = 24 * 3600 // seconds
+        sizes = (f"{count * turn[way] / 1e6:.1f}" for way in ("sent_kb", "received_kb"))
+        return [
+            f"`{seconds}s`",
+            f"{count:,}",
+            f"{round(count * turn['requests'], -3):,.0f}",
+            *sizes,
+        ]
+
+    return table(
+        ["`--every`", "Checkpoints", "Requests", "GB sent", "GB read back"], map(row, (2, 30))
+    )
 
 
 def _headline(cells):
