@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import runsync
 from benchmarks.rig import RUNSYNC
@@ -142,14 +142,19 @@ def check_job(url, pods, folder):
     )
 
 
-def repeat(words, is_over):
-    """The exit codes of each run of the command."""
+def repeat(operation, names, is_over):
+    """Count the exit codes. A process for each would spend its share of the CPU on starting."""
     codes = Counter()
-    while not is_over.wait(1):
-        done = subprocess.run([RUNSYNC, *words, "-q"], capture_output=True, text=True)
-        codes[done.returncode] += 1
-        if done.returncode not in (0, 5):  # 5: no job has stored anything yet
-            print(words[0], "exited", done.returncode, done.stdout, done.stderr)
+    for name in cycle(random.sample(names, len(names))):
+        if is_over.wait(0.1):
+            break
+        try:
+            codes[operation(name).exit_code] += 1
+        except runsync.NotFoundError:  # the job has stored nothing yet
+            continue
+        except runsync.RunsyncError as error:
+            codes[error.exit_code] += 1
+            print(name, error.message)
     return codes
 
 
@@ -157,10 +162,11 @@ def fleet(rig, jobs=JOBS):
     folder, prefix, copy = rig.folder / "fleet", rig.server.new_url(), rig.server.new_url()
     names, is_over = [f"job{number}" for number in range(jobs)], threading.Event()
     with ThreadPoolExecutor(jobs + 2) as pool:
-        upkeep = [
-            pool.submit(repeat, words, is_over)
-            for words in (["prune", prefix, "--keep-last", "2"], ["copy", prefix, copy])
-        ]
+        operations = (
+            lambda name: runsync.prune(f"{prefix}/{name}", keep_last=2),
+            lambda name: runsync.copy(f"{prefix}/{name}", f"{copy}/{name}"),
+        )
+        upkeep = [pool.submit(repeat, operation, names, is_over) for operation in operations]
         running = {
             name: pool.submit(run_job, folder / name, f"{prefix}/{name}", random.Random(seed))
             for name, seed in zip(names, random.sample(range(10**6), jobs), strict=True)
@@ -179,14 +185,15 @@ def fleet(rig, jobs=JOBS):
     every_pod = [pod for each in pods.values() for pod in each]
     ended = Counter(pod.process.returncode for pod in every_pod)
     killed, reports = ended[-signal.SIGKILL], sum(len(_PUSHED.findall(p.said)) for p in every_pod)
-    failed = sum(n for each in codes for code, n in each.items() if code not in (0, 5))
+    failed = sum(n for each in codes for code, n in each.items() if code)
+    assert all(each[0] for each in codes), "no prune or no copy ran beside the jobs"
     yield "Jobs", jobs, "", None
     yield "Pods replaced by SIGTERM", jobs * REPLACEMENTS - killed, "", None
     yield "Pods replaced by SIGKILL", killed, "", None
     yield "Checkpoints reported as stored", reports, "", None
     yield "Snapshots stored aside, and still kept", found["aside"], "", None
-    yield "Prunes of the whole prefix", codes[0][0], "", None
-    yield "Copies of the whole prefix", codes[1][0], "", None
+    yield "Prunes beside them", codes[0][0], "", None
+    yield "Copies beside them", codes[1][0], "", None
     yield "Prunes and copies that failed", failed, "", 0
     yield "Jobs that did not end complete, in the store or its copy", found["incomplete"], "", 0
     yield "Steps of a reported checkpoint that either has lost", found["lost"], "", 0
