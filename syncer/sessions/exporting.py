@@ -21,6 +21,7 @@ from manifests.sessions.projects import place_under_home
 from manifests.system.scratch import Scratch
 from syncer.push.plan import PushRequest
 from syncer.push.push import push
+from syncer.repository.nesting import foreign_name
 from syncer.repository.remote import Remote
 from syncer.repository.repository import open_repository
 from syncer.sessions.locate import Located
@@ -73,6 +74,11 @@ class _Work(NamedTuple):
 def earlier_export(remote: Remote) -> Earlier | None:
     repository = open_repository(remote)
     if repository.head.number == 0:
+        if foreign := foreign_name(store := remote.store, store.children(20)):
+            raise UsageError(
+                f"Not exported: {remote.url} already holds other things, such as {foreign}",
+                "Name a new folder or URL, or a file NAME.runsync.",
+            )
         return None
     try:
         parcel = open_parcel(repository, repository.require_newest(), Meter())

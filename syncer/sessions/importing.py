@@ -18,6 +18,7 @@ from manifests.model.report import Report
 from manifests.sessions import git_changes
 from manifests.sessions.extracts import extract
 from manifests.sessions.git import Checkout, Git, GitError
+from manifests.sessions.homes import contents_of
 from manifests.sessions.projects import find_project, given_project
 from manifests.system.scratch import Scratch
 from syncer.format.records import Snapshot
@@ -158,10 +159,29 @@ def _arrival(label: Label, request: ImportRequest) -> Arrival:
         project = find_project(label.project, label.project_under_home, label.git)
     else:
         project = given_project(request.project)
-    home = (request.into or table.transfer(label.agent).home_for(project)).resolve()
+    home = table.transfer(label.agent).home_for(project).resolve()
+    if request.into is not None:
+        home = _given_home(label.agent, request.into.resolve(), home)
     if home.exists() and not home.is_dir():
         raise UsageError(f"{home} is not a folder", "Name the agent's home with --into DIR.")
     return Arrival(home, project, request.dry_run)
+
+
+def _given_home(agent: str, folder: Path, usual: Path) -> Path:
+    """A folder of the user's that has the usual home in it, such as ~ or ~/.pi, stands for that."""
+    transfer = table.transfer(agent)
+    is_above = usual.is_relative_to(folder) and folder.is_relative_to(Path.home().resolve())
+    if is_above and usual == transfer.home_for(folder).resolve():  # not some inner project's
+        return usual
+    for each in contents_of(folder).homes if folder.is_dir() else ():
+        # With both agents' files in it, that home could be taken for this agent's from then on.
+        is_foreign = each.path == folder and each.agent != agent
+        if is_foreign and table.moves_sessions(each.agent) and not transfer.ids(each.home):
+            raise UsageError(
+                f"Not imported: the session is of {agent}, and {folder} is a home of {each.agent}",
+                "Name another folder with --into, or leave that out.",
+            )
+    return folder
 
 
 def _missing_project(merged: Merged, session: str, to: Arrival) -> list[Finding]:

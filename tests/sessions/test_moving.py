@@ -5,6 +5,7 @@ import os
 import random
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -97,6 +98,33 @@ def test_nothing_else_is_overwritten(ann, tmp_path, store):
             runsync.export(session, name)
     assert runsync.export(OLDER, "new.runsync", dry_run=True).dry_run
     assert tree(tmp_path) == before
+
+
+def test_a_used_folder_is_no_destination(ann):
+    with pytest.raises(runsync.UsageError, match="already holds other things") as refusal:
+        runsync.export(NEWER, ".")
+    assert "NAME.runsync" in refusal.value.remedy
+
+
+def test_into_takes_only_this_agents_home(file, bob):
+    codex = Home.make("codex", bob)
+    before = tree(codex.path)
+    with pytest.raises(runsync.UsageError, match="is a home of codex"):
+        runsync.import_(file, into=codex.path)
+    assert tree(codex.path) == before
+    assert runsync.import_(file, into="~").home == str(bob / ".claude")
+
+
+def test_the_resume_command_repeats_a_relative_home_in_full(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", "relative")
+    assert f" CLAUDE_CONFIG_DIR={tmp_path}/relative " in runsync.import_(file).resume_command
+
+
+def test_a_dry_run_says_that_both_would_be_kept(ann, file):
+    here = Path(runsync.import_(file).home)
+    transcript = next(here.glob(f"projects/*/{NEWER}.jsonl"))
+    edit_lines(transcript, lambda lines: [*lines[:-1], lines[-1].replace(b"hello", b"other")])
+    assert "both would be kept" in cli.runsync("import", file, "--dry-run").stdout
 
 
 def test_a_deleted_session_returns_from_an_encrypted_backup(ann, store):

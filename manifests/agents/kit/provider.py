@@ -47,7 +47,9 @@ class Provider(ABC):
     def setting_for(self, store: Path) -> str:
         """The variable assignment that must precede a command for the provider to use `store`."""
         is_default = os.path.realpath(store) == str(self.store())
-        return "" if is_default else f"{self.variable}={command(store.parent)} "
+        # A relative value would name another folder once the command has entered the project.
+        is_absolute = os.path.isabs(os.environ.get(self.variable) or "/")
+        return "" if is_default and is_absolute else f"{self.variable}={command(store.parent)} "
 
     def seen_as(self, cwd: str) -> str:
         """`cwd` as the provider would record it. May read the disk, so `inspect` cannot use it."""
