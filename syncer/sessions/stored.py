@@ -76,6 +76,7 @@ def _of_run(repository: Repository, at: At | None) -> StoredSessions:
     unreadable = list(repository.head.unreadable) if at is None else []
     snapshots = newest_first(repository, unreadable) if at is None else [choose(repository, at)]
     found: dict[str, StoredSession] = {}
+    only_indexed: dict[str, StoredSession] = {}  # listed as such only if no snapshot has its files
     errors: list[RunsyncError] = []
     for snapshot, header, held in in_order(read, snapshots, _ROOTS_AT_ONCE):
         if isinstance(header, DamagedSnapshotError):
@@ -86,16 +87,21 @@ def _of_run(repository: Repository, at: At | None) -> StoredSessions:
         origin = Origin(*where, snapshot.number, snapshot.created, is_older)
         unsettled = (s for s in held if s.id not in found or not found[s.id].last_resumable)
         findings = [*header.findings, *repository.scrub_damage(snapshot)]
+        missing = {each.session for each in findings if each.code == "transcript-missing"}
         for session in with_verdicts(unsettled, findings):
             newest = found.get(session.id) or StoredSession(
                 _with_project(session, header), origin, repository, snapshot, None
             )
+            if session.id in missing and not session.items:
+                only_indexed.setdefault(session.id, newest)
+                continue
             is_resumable = session.verdict == "resumable"
             found[session.id] = newest._replace(last_resumable=snapshot if is_resumable else None)
     if unreadable:
         message = f"Record {unreadable[0]} of {repository.url} is damaged"
         errors.append(NotResumableError(message, "Its snapshot's sessions are not listed."))
-    return StoredSessions(list(found.values()), [(repository.url, error) for error in errors[:1]])
+    sessions = [*found.values(), *(s for key, s in only_indexed.items() if key not in found)]
+    return StoredSessions(sessions, [(repository.url, error) for error in errors[:1]])
 
 
 def _with_project(session: Session, header: Header) -> Session:

@@ -56,6 +56,20 @@ def test_a_deleted_session_is_found_in_an_older_snapshot(home, scratch_home, sto
     assert (len(result.sessions), [e.place for e in result.unread]) == (2, [second.runs[1].url])
 
 
+def test_a_deleted_rollout_is_found_although_codex_still_indexes_it(scratch_home, store):
+    codex = Home.make("codex", scratch_home)
+    runsync.backup(store, agents=True)
+    codex.older.unlink()
+    runsync.backup(store, agents=True)
+    listed = {s.id: (s.snapshot, s.deleted) for s in runsync.sessions(store, grep="hello").sessions}
+    assert listed == {NEWER: (2, False), OLDER: (1, True)}
+    verdicts = {s.id: s.verdict for s in runsync.sessions(store, at=2).sessions}
+    assert verdicts == {NEWER: "resumable", OLDER: "not-resumable"}
+    runsync.export(OLDER, file := scratch_home / "lost.runsync", source=store)
+    restored = runsync.import_(file)
+    assert (restored.outcome, restored.session, restored.verdict) == ("added", OLDER, "resumable")
+
+
 def test_a_copy_that_lost_history_is_not_taken_unasked(home, store):
     runsync.backup(store, agents=True)
     edit_lines(home.newer, lambda lines: lines[:-2])
