@@ -67,7 +67,7 @@ def damaged(request, run, store):
     """Snapshot 2 adds `big`, one of whose packs is damaged. `older` is at snapshot 1."""
     runsync.push(run, store)
     runsync.pull(store, run.parent / "older")
-    (run / "big").write_bytes(random.randbytes(1_200_000))
+    (run / "big").write_bytes(random.randbytes(2_000_000))
     add_history(run)
     runsync.push(run)
     pack = packs(store)[0]
