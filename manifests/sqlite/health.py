@@ -90,10 +90,13 @@ def examine(file: Path, path: str, *, deep: bool = False, check: bool = True) ->
     except sqlite3.Error as error:
         raise_if_disk_error(error, file)
         state = DatabaseState(problem=_problem(path, str(error)))
-    if size < length:  # SQLite pads a truncated last page with zeros, so its check may pass
-        cut = finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
-        return state.model_copy(update={"problem": cut})
-    return state
+    return cut_short(state, path, size, length) if size < length else state
+
+
+def cut_short(state: DatabaseState, path: str, size: int, length: int) -> DatabaseState:
+    """SQLite reads zeros beyond the end of a file, so its own check may pass."""
+    cut = finding("database-corrupt", f"is cut short: {size:,} of {length:,} bytes", path)
+    return state.model_copy(update={"problem": cut})
 
 
 def examine_connected(

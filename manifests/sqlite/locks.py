@@ -9,11 +9,12 @@ from pathlib import Path
 
 from manifests.system.disk import opened
 
+LOCK_PAGE_OFFSET = 2**30
 # The (offset, length) of the bytes that SQLite locks, in the database and in its -shm file.
-_PENDING = (2**30, 1)
-_SHARED = (2**30 + 2, 510)
-_ANY = (2**30, 512)
-_WRITE_INTENT = (2**30, 2)
+_PENDING = (LOCK_PAGE_OFFSET, 1)
+_SHARED = (LOCK_PAGE_OFFSET + 2, 510)
+_ANY = (LOCK_PAGE_OFFSET, 512)
+_WRITE_INTENT = (LOCK_PAGE_OFFSET, 2)
 _SHM_OPEN = (128, 1)
 _SHM_WRITE = (120, 1)
 _SHM_CHECKPOINT = (121, 1)

@@ -27,7 +27,7 @@ from typing import BinaryIO, NamedTuple
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite import locks, wal
 from manifests.sqlite.header import HEADER_SIZE, DatabaseHeader
-from manifests.sqlite.health import connect_live, examine_connected
+from manifests.sqlite.health import connect_live, cut_short, examine_connected
 from manifests.sqlite.image import DatabaseImage, Original, Stream
 from manifests.sqlite.schema import load_readable_schema
 from manifests.system.disk import opened
@@ -73,6 +73,12 @@ class _Pages:
         self.in_wal = sorted(((number - 1) * self.page_size, at) for number, at in offsets)
         self.ignores_wal = False
 
+    def bytes_lost(self, main_size: int) -> int:
+        """Those in neither file. SQLite writes every page but the one that it takes locks on."""
+        beyond = range(main_size - main_size % self.page_size, self.size, self.page_size)
+        lost = set(beyond).difference((page for page, _ in self.in_wal), [locks.LOCK_PAGE_OFFSET])
+        return sum(page + self.page_size - max(page, main_size) for page in lost)
+
     def read(self, length: int, offset: int) -> bytes:
         end, parts = min(offset + length, self.size), []
         first, last = (bisect(self.in_wal, (at, 0)) for at in (offset - self.page_size + 1, end))
@@ -113,9 +119,12 @@ class InTransaction(DatabaseImage):
         header = DatabaseHeader.parse(self._pages.read(HEADER_SIZE, 0))
         with self._checking:
             checker, original = self._session.checker, self.original
-            return examine_connected(
+            state = examine_connected(
                 checker, header, original.file, original.path, deep=deep, check=check
             )
+        size = self._pages.size
+        lost = self._pages.bytes_lost(original.file_stat.size)
+        return cut_short(state, original.path, size - lost, size) if lost else state
 
     def as_file(self) -> Path:
         if self._copy is None:

@@ -95,6 +95,7 @@ def test_every_image_of_a_random_writer_is_a_committed_state(database, how):
                 with image.open() as stream:
                     is_same = stream.read() == seen
                 assert (is_consistent and is_same) or type(image) is Guarded
+                assert type(image) is Guarded or image.examine(deep=False).problem is None
 
 
 def test_checkpoints_can_be_let_pass_at_the_price_of_the_image(database):
@@ -160,3 +161,12 @@ def test_a_released_image_lends_no_connection(database):
         image.release()
         with pytest.raises(sqlite3.Error):
             image.connect()
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_main_file_that_was_cut_short_under_its_wal_is_corrupt(database, check):
+    with wal_writer(database) as tell:
+        tell("PRAGMA user_version=1")
+        os.truncate(database, database.stat().st_size - 100)
+        with held(database) as image:
+            assert "is cut short" in image.examine(deep=False, check=check).problem.message
