@@ -190,6 +190,8 @@ def _attempt(
         view.change_seen = collector.change_seen or attempts.number > 1
 
         header, inner = _judge(run, request, view, agent, nested, listing.findings, excludes)
+    if view.recall:
+        view.recall.save()
     holds.finish_upload(view.images.values())
     manifest = Manifest(header, view.entries)
     return Captured(manifest, view, agent, collector.next_cache, listing, inner, file_rules)

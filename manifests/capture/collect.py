@@ -25,6 +25,7 @@ from manifests.capture.known_chunks import known_hashes, remember_hashes
 from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
 from manifests.capture.reading import Digests, Reader, file_entry
 from manifests.contract.agent import Agent, is_named_like_database
+from manifests.contract.folds import Recall
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
 from manifests.directory.stat_cache import StatCache
@@ -66,6 +67,7 @@ class Collector:
         self._run, self.agent, self.listing, self._attempts = run, agent, listing, attempts
         self._scratch, self._pool, self._reader, self._logins = scratch, pool, reader, logins
         self._holds, self._budget = holds, attempts.budget
+        self._recall = Recall(run.directory) if self._budget.mid_run else None
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
         self.next_cache = StatCache()
@@ -88,6 +90,7 @@ class Collector:
             self.listing.left_out,
             self._lock_holders,
             images=self._images,
+            recall=self._recall,
             budget=self._budget,
         )
 
@@ -259,8 +262,9 @@ class Collector:
         if not (tables := self._logins.tables_to_empty(path)):
             self._add_image(path, taken)
             return
+        image = WithoutLogins(taken, tables, self._scratch, self._recall)
         try:
-            self._add_image(path, image := WithoutLogins(taken, tables, self._scratch))
+            self._add_image(path, image)
         except LoginsStuckError as stuck:
             del self._images[path]
             self._keep_raw(path, stuck.state)
@@ -301,6 +305,8 @@ class Collector:
         entry = Entry(path, "database", mode, file_stat.mtime_ns, size, digest, content)
         state = examined.result()  # before anything else uses the image's connections
         remember_hashes(image, chunks)
+        if self._recall:
+            self._recall.chunks[image] = chunks
         return entry, state
 
     def _keep_raw(self, path: str, state: DatabaseState) -> None:

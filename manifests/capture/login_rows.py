@@ -6,8 +6,9 @@ free space, which can hold earlier logins, so that entry also records how the da
 
 import os
 import sqlite3
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from shutil import copyfileobj
 from typing import BinaryIO, NamedTuple
@@ -15,6 +16,7 @@ from typing import BinaryIO, NamedTuple
 from manifests.base.errors import UnavailableError
 from manifests.base.findings import finding
 from manifests.contract.agent import Agent
+from manifests.contract.folds import Recall
 from manifests.contract.view import FileMovedError
 from manifests.model.manifest import DatabaseState, Header, LeftOut
 from manifests.model.paths import sidecar_owner
@@ -22,6 +24,7 @@ from manifests.sqlite.blanking import Blanks, find_blanks, with_credential_table
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import column_names, examine, quoted, table_names
 from manifests.sqlite.image import DatabaseImage, Stream
+from manifests.sqlite.structure.pages import Pages
 from manifests.system.files import BLOCK_SIZE
 from manifests.system.scratch import Scratch
 
@@ -78,9 +81,11 @@ class LoginPolicy(NamedTuple):
 class WithoutLogins(DatabaseImage):
     """Another image, blanked as it is read. A copy is made only for SQLite to check the result."""
 
-    def __init__(self, whole: DatabaseImage, tables: Collection[str], scratch: Scratch) -> None:
+    def __init__(
+        self, whole: DatabaseImage, tables: Collection[str], scratch: Scratch, recall: Recall | None
+    ) -> None:
         super().__init__(whole.original, whole.original.file)
-        self._whole, self._tables, self._scratch = whole, tables, scratch
+        self._whole, self._tables, self._scratch, self._recall = whole, tables, scratch, recall
         self._state: DatabaseState | None = None
         self._blanks: Blanks | None = None
         self._copy: Path | None = None
@@ -108,8 +113,7 @@ class WithoutLogins(DatabaseImage):
         if self._state is None:
             state = self._whole.examine(deep=deep)  # only a sound database can be blanked
             if not _is_corrupt(state):
-                with self._whole.open() as source, closing(self.connect()) as database:
-                    self._blanks = _blanks_of(self._tables, database, source)
+                self._blanks = self._find_blanks()
             if not self.is_still_valid():
                 raise FileMovedError(self.original.path)
             if self._blanks is None:
@@ -135,6 +139,12 @@ class WithoutLogins(DatabaseImage):
 
     def release(self) -> None:
         self._is_released = True
+
+    def _find_blanks(self) -> Blanks | None:
+        recall, whole = self._recall, self._whole
+        with closing(self.connect()) as database, whole.open() as source:
+            pages = partial(recall.pages, whole, source) if recall else partial(Pages, source)
+            return _blanks_of(self._tables, database, pages)
 
     def _stream(self) -> BinaryIO:
         if (blanks := self._blanks) is None:
@@ -175,12 +185,12 @@ class WithoutLogins(DatabaseImage):
 
 
 def _blanks_of(
-    tables: Collection[str], database: sqlite3.Connection, source: BinaryIO
+    tables: Collection[str], database: sqlite3.Connection, pages: Callable[[], Pages]
 ) -> Blanks | None:
     """None if the database is too damaged."""
     try:
         with _listing_any_schema(database):
-            return find_blanks(with_credential_tables(tables, database), database, source)
+            return find_blanks(with_credential_tables(tables, database), database, pages())
     except (sqlite3.Error, ValueError):
         return None
 
@@ -200,7 +210,7 @@ def write_without_logins(
     tables: Collection[str], database: sqlite3.Connection, source: BinaryIO, target: Path
 ) -> bool:
     """False if the database is too damaged."""
-    if (blanks := _blanks_of(tables, database, source)) is None:
+    if (blanks := _blanks_of(tables, database, partial(Pages, source))) is None:
         return False
     with target.open("wb") as file:
         blanks.write(source, file)

@@ -149,6 +149,7 @@ def views(view: RunView, nested: Nested) -> Iterator[tuple[str, Agent, RunView]]
             change_seen=view.change_seen,
             images=images[folder],
             readings=view.readings,
+            recall=view.recall,
             budget=view.budget,
         )
         yield from ((folder, agent, own_view) for agent in agents)

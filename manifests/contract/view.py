@@ -15,6 +15,7 @@ from blake3 import blake3
 
 from manifests.base.findings import Finding
 from manifests.contract.check_budget import CheckBudget
+from manifests.contract.folds import Folds, Recall, RememberedFolds
 from manifests.contract.readings import Readings
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import split_root, without_litter
@@ -60,6 +61,7 @@ class RunView:
     on_disk: bool = True  # False for a snapshot that is not in `directory`
     images: Mapping[str, DatabaseImage] = field(default_factory=dict)  # these override `source`
     readings: Readings = field(default_factory=Readings)
+    recall: Recall | None = None  # only for a checkpoint in mid-run
     budget: CheckBudget = field(default_factory=CheckBudget)
     _writers: list[Writer] | None = None
     _connections: dict[str, sqlite3.Connection] = field(default_factory=dict)
@@ -173,6 +175,11 @@ class RunView:
         deadline = time.monotonic() + _QUERY_SECONDS
         connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
         return connection
+
+    def folds(self, path: str) -> Folds:
+        """For reading the histories in `database(path)`."""
+        image = self.images.get(path)
+        return RememberedFolds(self.recall, image) if self.recall and image else Folds()
 
     def check_indexes(self, database: sqlite3.Connection, path: str) -> Finding | None:
         """Compare the indexes of `database(path)` with their tables, as the budget allows."""

@@ -11,16 +11,16 @@ import sqlite3
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import BinaryIO, NamedTuple
 
-from manifests.sqlite.header import HEADER_SIZE, SCHEMA_COOKIE_OFFSET, DatabaseHeader
+from manifests.sqlite.header import SCHEMA_COOKIE_OFFSET, DatabaseHeader
 from manifests.sqlite.health import column_names, table_names
+from manifests.sqlite.locks import LOCK_PAGE_OFFSET
+from manifests.sqlite.structure.btree import LEAF_FLAG, PAGES_TOGETHER, overflow_pages, read_node
+from manifests.sqlite.structure.pages import Pages
 from manifests.system.files import BLOCK_SIZE
 
-_INDEX_INTERIOR, _TABLE_INTERIOR, _INDEX_LEAF, _TABLE_LEAF = 2, 5, 10, 13
-_LEAF_FLAG = 8
-_LOCK_BYTE = 2**30  # SQLite never uses the page that holds this offset
 _LENGTH_BITS = 17  # a span lies within one page, of at most 64 KiB
 _POINTER_TO_FREE_PAGE = b"\2\0\0\0\0"
 _CREDENTIAL = (
@@ -80,9 +80,9 @@ class Blanks(NamedTuple):
         )
 
 
-def find_blanks(tables: Collection[str], database: sqlite3.Connection, source: BinaryIO) -> Blanks:
-    """`database` and `source` are the same sound database. Raises ValueError if it is not sound."""
-    walk = _Walk(source)
+def find_blanks(tables: Collection[str], database: sqlite3.Connection, pages: Pages) -> Blanks:
+    """`database` and `pages` are the same sound database. Raises ValueError if it is not sound."""
+    walk = _Walk(pages)
     query = "SELECT rootpage, lower(tbl_name) FROM sqlite_master WHERE rootpage > 0"
     try:
         for root, table in [(1, ""), *database.execute(query)]:
@@ -96,46 +96,32 @@ def find_blanks(tables: Collection[str], database: sqlite3.Connection, source: B
 
 
 class _Walk:
-    def __init__(self, source: BinaryIO) -> None:
-        self._source = source
-        self._head = bytearray(source.read(HEADER_SIZE))
-        self._header = DatabaseHeader.parse(bytes(self._head))
-        self._size = self._header.page_size
-        self._usable = self._size - self._head[20]
+    def __init__(self, pages: Pages) -> None:
+        self._pages, self._size, self._usable = pages, pages.size, pages.usable
+        self._head, self._header = bytearray(pages.head), DatabaseHeader.parse(pages.head)
         self._kept: set[int] = set()
         self._zeroed = array("Q")
         self._rewritten: dict[int, bytes] = {}
 
     def add_emptied(self, root: int) -> None:
         empty = bytearray(self._size)
-        kind = self._take(root)[0] | _LEAF_FLAG
+        kind = self._take(root)[0] | LEAF_FLAG
         struct.pack_into(">BHHH", empty, 0, kind, 0, 0, self._usable & 0xFFFF)
         self._write(root, empty)
 
     def add_tree(self, root: int) -> None:
-        pending = [root]
+        pending = [array("I", [root])]
         while pending:
-            page = self._take(number := pending.pop())
-            start = HEADER_SIZE if number == 1 else 0
-            kind, freeblock, count, content = struct.unpack_from(">BHHH", page, start)
-            if kind not in (_INDEX_INTERIOR, _TABLE_INTERIOR, _INDEX_LEAF, _TABLE_LEAF):
-                raise ValueError(f"page {number} is not part of a table or an index")
-            pointers = start + (8 if kind & _LEAF_FLAG else 12)
-            cells = struct.unpack_from(f">{count}H", page, pointers)
-            if not kind & _LEAF_FLAG:
-                pending += (_number_at(page, at) for at in (start + 8, *reversed(cells)))
-            if kind != _TABLE_INTERIOR:
-                for first, length in self._overflows(page, kind, cells):
-                    self._add_overflow(first, length)
-            self._zero(number, page, pointers + 2 * count, content or 65536)
-            while freeblock:
-                following, length = struct.unpack_from(">HH", page, freeblock)
-                self._zero(number, page, freeblock + 4, freeblock + length)
-                freeblock = following if following > freeblock else 0
+            found = self._pages.derive(_survey, pending.pop().tobytes())
+            self._keep(found.pages)
+            children, unused = found.value
+            self._zeroed += unused
+            starts = range(0, len(children), PAGES_TOGETHER)
+            pending += (children[at : at + PAGES_TOGETHER] for at in starts)
 
     def finish(self) -> Blanks:
         """Make every other page free, and drop those at the end, which a login may have added."""
-        last, lock_page = max(self._kept), _LOCK_BYTE // self._size + 1
+        last, lock_page = max(self._kept), LOCK_PAGE_OFFSET // self._size + 1
         if self._header.shrinks:
             self._add_pointer_maps(last, lock_page)
         free = [n for n in range(1, last) if n not in self._kept and n != lock_page]
@@ -158,27 +144,6 @@ class _Walk:
             last * self._size, self._size, array("Q", sorted(self._zeroed)), self._rewritten
         )
 
-    def _overflows(
-        self, page: bytearray, kind: int, cells: tuple[int, ...]
-    ) -> Iterator[tuple[int, int]]:
-        """For each cell that does not fit the page: its first overflow page, and the bytes left."""
-        usable, child = self._usable, 4 if kind == _INDEX_INTERIOR else 0
-        most = usable - 35 if kind == _TABLE_LEAF else (usable - 12) * 64 // 255 - 23
-        least = (usable - 12) * 32 // 255 - 23
-        for cell in (cell for cell in cells if page[cell + child] > min(most, 0x7F)):
-            payload, at = _varint(page, cell + child)
-            if payload > most:
-                at = _varint(page, at)[1] if kind == _TABLE_LEAF else at  # skips the rowid
-                local = least + (payload - least) % (usable - 4)
-                local = local if local <= most else least
-                yield _number_at(page, at + local), payload - local
-
-    def _add_overflow(self, number: int, length: int) -> None:
-        while length > 0:
-            page = self._take(number)
-            self._zero(number, page, 4 + length, self._usable)
-            number, length = _number_at(page, 0), length - (self._usable - 4)
-
     def _add_pointer_maps(self, last: int, lock_page: int) -> None:
         """With auto-vacuum, pages at fixed places record the kind of each page that follows."""
         step = self._usable // 5 + 1
@@ -189,32 +154,37 @@ class _Walk:
                 new[entry] = old[entry] if page in self._kept else _POINTER_TO_FREE_PAGE
             self._write(number, new)
 
-    def _take(self, number: int) -> bytearray:
-        self._source.seek(max(number - 1, 0) * self._size)
-        page = bytearray(self._source.read(self._size))
-        if number < 1 or number in self._kept or len(page) < self._size:
-            raise ValueError(f"page {number} is missing or is used twice")
-        self._kept.add(number)
-        return page
+    def _take(self, number: int) -> bytes:
+        self._keep([number])
+        return self._pages.read(number)
+
+    def _keep(self, numbers: Collection[int]) -> None:
+        expected = len(self._kept) + len(numbers)
+        self._kept.update(numbers)
+        if len(self._kept) < expected:
+            raise ValueError("a page is used twice")
 
     def _write(self, number: int, data: bytes | bytearray) -> None:
         self._rewritten[(number - 1) * self._size] = bytes(data)
 
-    def _zero(self, number: int, page: bytearray, start: int, end: int) -> None:
-        if (unused := page[start:end]) != (zeros := bytes(len(unused))):
-            page[start:end] = zeros
-            self._zeroed.append(((number - 1) * self._size + start) << _LENGTH_BITS | len(zeros))
 
+def _survey(pages: Pages, numbers: bytes) -> tuple["array[int]", "array[int]"]:
+    """The children of some pages of a b-tree, and their unused spans that are not yet zero."""
+    children, unused = array("I"), array("Q")
 
-def _number_at(page: bytearray, at: int) -> int:
-    return int.from_bytes(page[at : at + 4])
+    def note(number: int, page: bytes, start: int, end: int) -> None:
+        if (span := page[start:end]) != bytes(len(span)):
+            unused.append(((number - 1) * pages.size + start) << _LENGTH_BITS | len(span))
 
-
-def _varint(page: bytearray, at: int) -> tuple[int, int]:
-    """The value, and the offset after it."""
-    value = 0
-    for offset in range(at, at + 8):
-        value = value << 7 | page[offset] & 0x7F
-        if page[offset] < 0x80:
-            return value, offset + 1
-    return value << 8 | page[at + 8], at + 9
+    for number in array("I", numbers):
+        node = read_node(pages, number)
+        children.extend(node.children)
+        for further in overflow_pages(pages, node):
+            note(*further, pages.usable)
+        note(number, node.page, *node.gap)
+        freeblock = node.freeblock
+        while freeblock:
+            following, length = struct.unpack_from(">HH", node.page, freeblock)
+            note(number, node.page, freeblock + 4, freeblock + length)
+            freeblock = following if following > freeblock else 0
+    return children, unused

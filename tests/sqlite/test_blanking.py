@@ -7,6 +7,7 @@ import pytest
 from manifests.sqlite.blanking import find_blanks
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import connect_immutable
+from manifests.sqlite.structure.pages import Pages
 from tests.support.runs import query
 
 KEY = "sk-0123456"
@@ -24,7 +25,7 @@ def blanked(file, name="copy"):
         file.open("rb") as source,
         file.with_name(name).open("wb") as target,
     ):
-        find_blanks(["logins"], database, source).write(source, target)
+        find_blanks(["logins"], database, Pages(source)).write(source, target)
     return file.with_name(name)
 
 

@@ -12,6 +12,7 @@ from manifests.agents.adk.detect import METADATA
 from manifests.agents.adk.events import History
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, count
+from manifests.contract.folds import Folds
 from manifests.contract.view import RunView, parse_json
 from manifests.sqlite.health import column_names, table_names
 
@@ -64,6 +65,21 @@ class Stored:
     findings: list[Finding] = field(default_factory=list)
 
 
+@dataclass
+class _Events:
+    histories: dict[tuple[object, ...], History] = field(default_factory=dict)
+
+    def add(self, time: object, data: bytes | None, *names: object) -> None:
+        if (history := self.histories.get(names)) is None:
+            history = self.histories[names] = History()
+        history.events += 1
+        history.last_time = max(history.last_time, _seconds(time))
+        if (event := _object(data)) is None:
+            history.unreadable += 1
+        else:
+            history.add(event)
+
+
 def uses_sqlalchemy(database: Connection) -> bool:
     return METADATA in table_names(database)
 
@@ -79,7 +95,7 @@ def read_store(
     findings += (problems := list(_check_schema(database, path)))
     if any(problem.severity != "warns" for problem in problems):
         return []
-    sessions = _read_sessions(database, path)
+    sessions = _read_sessions(view.folds(path), database, path)
     apps = _states(database, "SELECT app_name, CAST(state AS BLOB) FROM app_states")
     users = _states(database, "SELECT app_name, user_id, CAST(state AS BLOB) FROM user_states")
     needs_rows = uses_sqlalchemy(database)
@@ -131,7 +147,7 @@ def _has_other_tables(database: Connection) -> bool:
     return any("app_name" in column_names(database, table) for table in others)
 
 
-def _read_sessions(database: Connection, path: str) -> list[Stored]:
+def _read_sessions(folds: Folds, database: Connection, path: str) -> list[Stored]:
     sessions: dict[tuple[object, ...], Stored] = {}
     query = (
         "SELECT app_name, user_id, id, CAST(state AS BLOB), create_time, update_time FROM sessions"
@@ -144,17 +160,10 @@ def _read_sessions(database: Connection, path: str) -> list[Stored]:
             has_row=True,
             state=_object(state),
         )
-    query = "SELECT app_name, user_id, session_id, timestamp, CAST(event_data AS BLOB) FROM events"
-    for *names, time, data in database.execute(f"{query} ORDER BY rowid"):
-        if tuple(names) not in sessions:
-            sessions[tuple(names)] = Stored(Key(path, *map(str, names)))
-        history = sessions[tuple(names)].history
-        history.events += 1
-        history.last_time = max(history.last_time, _seconds(time))
-        if (event := _object(data)) is None:
-            history.unreadable += 1
-        else:
-            history.add(event)
+    columns = "timestamp, CAST(event_data AS BLOB), app_name, user_id, session_id"
+    events = folds.fold(database, "events", columns, _Events())
+    for owner, history in events.histories.items():
+        sessions.setdefault(owner, Stored(Key(path, *map(str, owner)))).history = history
     return list(sessions.values())
 
 

@@ -63,7 +63,7 @@ class Crush(Agent):
         by_id = {}
         if schema.is_readable(columns):
             findings += _check_integrity(view, database, path)
-            by_id = read_conversations(database, columns)
+            by_id = read_conversations(view.folds(path), database, columns)
         elif findings:
             return Inspection(findings)
         inspection = _inspect_sessions(

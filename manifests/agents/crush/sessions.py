@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from manifests.agents.crush.parts import (
     CANNOT_LOAD,
@@ -15,6 +16,7 @@ from manifests.agents.crush.parts import (
 from manifests.agents.kit.json_values import as_count, as_text
 from manifests.base.findings import Finding, finding
 from manifests.base.text import count
+from manifests.contract.folds import Folds
 from manifests.sqlite.health import has_deleted_rows
 
 _SESSION_NUMBERS = "message_count prompt_tokens completion_tokens cost updated_at created_at"
@@ -30,20 +32,25 @@ _LOST_BETWEEN = {
 _STEP_OF_FINISH = {"end_turn": "answer", "tool_use": "call"}
 
 
-@dataclass
-class Conversation:
-    """A row of `sessions`, with totals from its messages."""
-
-    id: str
-    parent: str | None
-    title: str
-    recorded_count: object
-    cost: object
-    updated_at: int
-    summary: object
-    todos: object
+class _Message(NamedTuple):
+    rowid: int
+    id: object
+    session_id: object
+    role: str
+    parts: object
+    model: object
+    finished_at: object
+    size: int | None
+    provider: object
+    is_summary: object
     is_well_typed: bool
-    has_usage: bool
+
+
+@dataclass(kw_only=True)
+class _History:
+    """The totals of a session's messages."""
+
+    summary: object = None  # the id of the message that replaces all earlier ones
     messages: int = 0
     permanent: int = 0  # excludes unfinished replies and unused summaries, which Crush may delete
     size: int = 0
@@ -61,6 +68,40 @@ class Conversation:
     unreadable: str = ""
     unknown_part: str = ""
 
+
+@dataclass
+class _Messages:
+    """The histories in the table `messages`. `summaries` has only the sessions that have one."""
+
+    summaries: dict[object, object]
+    histories: dict[object, _History] = field(default_factory=dict)
+    last_row: int = 0
+    last_deleted: int = 0  # the highest unused rowid so far
+
+    def add(self, *row: Any) -> None:
+        message = _Message(*row)
+        if message.rowid != self.last_row + 1:
+            self.last_deleted = message.rowid - 1
+        self.last_row, name = message.rowid, message.session_id
+        if (history := self.histories.get(name)) is None:
+            history = self.histories[name] = _History(summary=self.summaries.get(name))
+        _follow_turn(history, message, _add_message(history, message), self.last_deleted)
+
+
+@dataclass
+class Conversation(_History):
+    """A row of `sessions`, with totals from its messages."""
+
+    id: str
+    parent: str | None
+    title: str
+    recorded_count: object
+    cost: object
+    updated_at: int
+    todos: object
+    is_well_typed: bool
+    has_usage: bool
+
     @property
     def display_title(self) -> str:
         is_named = self.title not in ("", "New Session", "Untitled Session")
@@ -71,7 +112,9 @@ class Conversation:
         return len(self.open_calls - self.answered)
 
 
-def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[str, Conversation]:
+def read_conversations(
+    folds: Folds, database: sqlite3.Connection, columns: set[str]
+) -> dict[str, Conversation]:
     """The sessions, newest first. `columns` are those that exist: an older schema lacks some."""
 
     def optional(*names: str) -> str:
@@ -87,26 +130,24 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
         f"id NOT NULL AND title NOT NULL AND {numbers(_SESSION_NUMBERS)}, "
         "completion_tokens > 0 "
         "FROM sessions ORDER BY rowid DESC"
+    ).fetchall()
+    of_message = (
+        "rowid, id, session_id, role, parts, model, finished_at, length(CAST(parts AS BLOB)), "
+        f"{optional('messages.provider', 'messages.is_summary_message')}, "
+        f"{numbers('created_at updated_at coalesce(finished_at,0)')}"
     )
-    conversations = {
-        as_text(name): Conversation(
-            as_text(name), parent, as_text(title), total, cost, as_count(updated), *rest
-        )
-        for name, parent, title, total, cost, updated, *rest in sessions
+    summaries: dict[object, object] = {
+        as_text(name): summary
+        for name, _, _, _, _, _, summary, *_ in sessions
+        if summary is not None
     }
-    messages = database.cursor()
-    messages.row_factory = sqlite3.Row
-    messages.execute(
-        "SELECT rowid, id, session_id, role, parts, model, finished_at, "
-        "length(CAST(parts AS BLOB)) AS size, "
-        f"{optional('messages.provider')} AS provider, "
-        f"{optional('messages.is_summary_message')} AS is_summary, "
-        f"{numbers('created_at updated_at coalesce(finished_at,0)')} AS is_well_typed "
-        "FROM messages ORDER BY rowid"
-    )
-    for message in messages:
-        if conversation := conversations.get(message["session_id"]):
-            _follow_turn(database, conversation, message, _add_message(conversation, message))
+    histories = folds.fold(database, "messages", of_message, _Messages(summaries)).histories
+    conversations = {}
+    for name, parent, title, total, cost, updated, summary, *rest in sessions:
+        totals = vars(histories.get(as_text(name)) or _History(summary=summary))
+        conversations[as_text(name)] = Conversation(
+            as_text(name), parent, as_text(title), total, cost, as_count(updated), *rest, **totals
+        )
     for each in conversations.values():
         lacks_summary = each.summary and not each.has_summary and each.messages
         if lacks_summary and has_deleted_rows(database, "messages", each.first_row, each.last_row):
@@ -114,56 +155,56 @@ def read_conversations(database: sqlite3.Connection, columns: set[str]) -> dict[
     return conversations
 
 
-def _add_message(conversation: Conversation, message: sqlite3.Row) -> list[Part]:
-    is_reply = message["role"] == "assistant"
-    conversation.messages += 1
-    conversation.size += message["size"] or 0
-    is_unused = message["is_summary"] and message["id"] != conversation.summary
-    if not is_unused and not (is_reply and message["finished_at"] is None):
-        conversation.permanent += 1
+def _add_message(history: _History, message: _Message) -> list[Part]:
+    is_reply = message.role == "assistant"
+    history.messages += 1
+    history.size += message.size or 0
+    is_unused = message.is_summary and message.id != history.summary
+    if not is_unused and not (is_reply and message.finished_at is None):
+        history.permanent += 1
     if is_reply:
-        conversation.provider = as_text(message["provider"])
-        conversation.model = as_text(message["model"])
-    if conversation.summary and message["id"] == conversation.summary:
+        history.provider = as_text(message.provider)
+        history.model = as_text(message.model)
+    if history.summary and message.id == history.summary:
         # Crush sends the model nothing from before the summary, so earlier open calls are harmless.
-        conversation.has_summary = True
-        conversation.open_calls.clear()
-    label = f"message {conversation.messages}"
-    if not message["is_well_typed"]:
-        conversation.unreadable = conversation.unreadable or f"{label} has a malformed time"
+        history.has_summary = True
+        history.open_calls.clear()
+    label = f"message {history.messages}"
+    if not message.is_well_typed:
+        history.unreadable = history.unreadable or f"{label} has a malformed time"
     try:
-        parts = parse_parts(message["parts"])
+        parts = parse_parts(message.parts)
     except UnknownPartError as error:
-        conversation.unknown_part = conversation.unknown_part or f"{label} {error}"
+        history.unknown_part = history.unknown_part or f"{label} {error}"
     except ValueError as error:
-        conversation.unreadable = conversation.unreadable or f"{label} {error}"
+        history.unreadable = history.unreadable or f"{label} {error}"
     else:
         for kind, data in parts:
-            if kind == "text" and not conversation.first_prompt:
-                conversation.first_prompt = as_text(data.get("text"))[:200]
+            if kind == "text" and not history.first_prompt:
+                history.first_prompt = as_text(data.get("text"))[:200]
             elif kind == "tool_call" and not data.get("provider_executed"):
-                conversation.open_calls.add(as_text(data.get("id")))
+                history.open_calls.add(as_text(data.get("id")))
             elif kind == "tool_result":
-                conversation.answered.add(as_text(data.get("tool_call_id")))
+                history.answered.add(as_text(data.get("tool_call_id")))
         return parts
     return []
 
 
 def _follow_turn(
-    database: sqlite3.Connection, session: Conversation, message: sqlite3.Row, parts: list[Part]
+    session: _History, message: _Message, parts: list[Part], last_deleted: int
 ) -> None:
     """Notice a deleted message. A trigger lowers `message_count`, so that still agrees."""
-    before, row = session.last_step, message["rowid"]
-    step = {"user": "prompt", "assistant": "reply", "tool": "result"}.get(message["role"], "")
-    if message["is_summary"] or any(part.type == SHELL_COMMAND for part in parts):
+    before, row = session.last_step, message.rowid
+    step = {"user": "prompt", "assistant": "reply", "tool": "result"}.get(message.role, "")
+    if message.is_summary or any(part.type == SHELL_COMMAND for part in parts):
         step = ""
     lost = _LOST_BETWEEN.get((before, step))
     results = (as_text(data.get("tool_call_id")) for kind, data in parts if kind == "tool_result")
     if step == "result" and not session.open_calls.issuperset(results):
         session.stray_results, lost = session.stray_results + 1, "a tool call"
-    if message["id"] == session.summary:  # nothing before it reaches the model
+    if message.id == session.summary:  # nothing before it reaches the model
         session.stray_results, session.lost, step = 0, "", "answer"
-    elif lost and has_deleted_rows(database, "messages", session.last_row or row - 1, row):
+    elif lost and last_deleted >= (session.last_row or row - 1):
         session.lost = session.lost or f"{lost} is gone from before message {session.messages}"
     if step == "reply":
         reasons = (as_text(data.get("reason")) for kind, data in parts if kind == "finish")

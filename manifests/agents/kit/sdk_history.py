@@ -6,12 +6,13 @@ reuses a row's id, and the items of one model call get consecutive ids.
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text
 from manifests.base.text import count
+from manifests.contract.folds import Folds
 from manifests.contract.view import RunView, parse_json
 from manifests.sqlite.health import column_names, quoted, table_names
 
@@ -115,14 +116,46 @@ class History:
         return None
 
 
+@dataclass
+class _Table:
+    """The histories whose items take turns in one table."""
+
+    watch: tuple[str, ...] = ()
+    histories: dict[Any, History] = field(default_factory=dict)
+    before_gap: set[object] = field(default_factory=set)
+    last_owner: object = None
+    last_row: int = 0
+    has_gap: bool = False
+
+    def add(self, owner: object, row: int, data: str | bytes | None) -> None:
+        if row > self.last_row + 1:
+            self.before_gap.add(self.last_owner)
+            self.has_gap = True
+        if owner in self.histories:
+            follows_gap = owner in self.before_gap
+        else:
+            self.histories[owner], follows_gap = History(row), self.has_gap
+        self.histories[owner].add(row, _item(data), follows_gap=follows_gap, watch=self.watch)
+        self.before_gap.discard(owner)
+        self.last_owner, self.last_row = owner, row
+
+    def finish(self, reached: int = 0) -> dict[Any, History]:
+        """`reached` is the highest id that the table has given out."""
+        if reached > self.last_row:
+            self.before_gap.add(self.last_owner)
+        for owner in self.before_gap & self.histories.keys():
+            self.histories[owner].end_at_gap()
+        return self.histories
+
+
 def read_histories(
-    database: sqlite3.Connection, table: str = MESSAGES, watch: Collection[str] = ()
+    folds: Folds, database: sqlite3.Connection, table: str = MESSAGES, watch: Collection[str] = ()
 ) -> dict[str, History]:
-    query = f"SELECT CAST(session_id AS TEXT), rowid, {_ITEM} FROM {quoted(table)} ORDER BY rowid"
+    columns = f"CAST(session_id AS TEXT), rowid, {_ITEM}"
     counter = "SELECT seq FROM sqlite_sequence WHERE name = ?"
     has_counters = "sqlite_sequence" in table_names(database)
     (reached,) = (has_counters and database.execute(counter, [table]).fetchone()) or (0,)
-    return _histories(database.execute(query), watch, as_count(reached))
+    return folds.fold(database, table, columns, _Table(tuple(watch))).finish(as_count(reached))
 
 
 def read_branches(database: sqlite3.Connection, table: str) -> dict[tuple[str, str], History]:
@@ -131,32 +164,10 @@ def read_branches(database: sqlite3.Connection, table: str) -> dict[tuple[str, s
         f"SELECT s.session_id, s.branch_id, s.rowid, {_ITEM} FROM {STRUCTURE} s "
         f"CROSS JOIN {quoted(table)} m ON m.id = s.message_id ORDER BY s.rowid"
     )
-    return _histories((((str(name), str(branch)), *rest) for name, branch, *rest in rows))
-
-
-def _histories(
-    rows: Iterable[Any], watch: Collection[str] = (), reached: int = 0
-) -> dict[Any, History]:
-    """`reached` is the highest id that the table has given out."""
-    histories: dict[Any, History] = {}
-    before_gap: set[object] = set()
-    last_owner, last_row, has_gap = None, 0, False
-    for owner, row, data in rows:
-        if row > last_row + 1:
-            before_gap.add(last_owner)
-            has_gap = True
-        if owner in histories:
-            follows_gap = owner in before_gap
-        else:
-            histories[owner], follows_gap = History(row), has_gap
-        histories[owner].add(row, _item(data), follows_gap=follows_gap, watch=watch)
-        before_gap.discard(owner)
-        last_owner, last_row = owner, row
-    if reached > last_row:
-        before_gap.add(last_owner)
-    for owner in before_gap & histories.keys():
-        histories[owner].end_at_gap()
-    return histories
+    branches = _Table()
+    for name, branch, row, data in rows:
+        branches.add((str(name), str(branch)), row, data)
+    return branches.finish()
 
 
 def _item(data: str | bytes | None) -> Item | None:

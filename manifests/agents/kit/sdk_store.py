@@ -37,7 +37,9 @@ class SessionStore(Agent, ABC):
     has_tables: Callable[[Connection], bool]
 
     @abstractmethod
-    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
+    def read(
+        self, view: RunView, database: Connection, path: str, findings: list[Finding]
+    ) -> list[Thread]:
         """Read the sessions. Problems of the whole database are added to `findings`."""
 
     def required_databases(self, view: RunView) -> list[str]:
@@ -47,7 +49,7 @@ class SessionStore(Agent, ABC):
         inspection, stores = Inspection(), self.required_databases(view)
         findings, marks = inspection.findings, inspection.marks
         opened = view.databases_with(self.has_tables)
-        threads = [(t, path) for path, db in opened for t in self.read(db, path, findings)]
+        threads = [(t, path) for path, db in opened for t in self.read(view, db, path, findings)]
         if not stores:
             message = f"no sound database has the tables of {self.name}; {self.if_lost}"
             return Inspection([finding("database-missing", message)])

@@ -36,7 +36,9 @@ class LangGraph(SessionStore):
     if_lost = "LangGraph would start again from the first node"
     has_tables = staticmethod(has_langgraph_tables)
 
-    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
+    def read(
+        self, view: RunView, database: Connection, path: str, findings: list[Finding]
+    ) -> list[Thread]:
         present = {table: column_names(database, table) for table in _COLUMNS}
         if not present["checkpoints"]:
             message = f"lacks the table checkpoints; {self.if_lost}"

@@ -22,6 +22,7 @@ from manifests.agents.openai_agents.detect import (
 from manifests.base.findings import Finding, finding
 from manifests.base.text import as_fact, count
 from manifests.contract.agent import Inspection
+from manifests.contract.folds import Folds
 from manifests.contract.view import RunView
 from manifests.model.manifest import Manifest
 from manifests.sqlite.health import column_names, quoted
@@ -39,14 +40,16 @@ class OpenAIAgents(SessionStore):
     if_lost = "the SDK would begin a new conversation without a word"
     has_tables = staticmethod(has_sdk_tables)
 
-    def read(self, database: Connection, path: str, findings: list[Finding]) -> list[Thread]:
+    def read(
+        self, view: RunView, database: Connection, path: str, findings: list[Finding]
+    ) -> list[Thread]:
         tables = sdk_message_tables(database)
         if not tables:
             message = f"lacks the table {MESSAGES}, or columns of it; {self.if_lost}"
             findings.append(finding("history-missing", message, path))
         threads: dict[str, Thread] = {}
         for table in tables:
-            _add_histories(threads, database, table, path)
+            _add_histories(threads, view.folds(path), database, table, path)
         for name in sorted(_listed_sessions(database, tables) - threads.keys()):
             emptied = finding("history-missing", f"the session has no items; {self.if_lost}", path)
             threads[name] = Thread(name, findings=[emptied])
@@ -68,13 +71,15 @@ class OpenAIAgents(SessionStore):
         return findings
 
 
-def _add_histories(threads: dict[str, Thread], database: Connection, table: str, path: str) -> None:
+def _add_histories(
+    threads: dict[str, Thread], folds: Folds, database: Connection, table: str, path: str
+) -> None:
     has_branches = indexed_table(database) == table
     branches: dict[str, dict[str | None, History]] = {}
     for (name, fork), history in read_branches(database, table).items() if has_branches else ():
         branches.setdefault(name, {})[fork] = history
     written_at = f"SELECT created_at FROM {quoted(table)} WHERE rowid = ?"
-    for name, whole in read_histories(database, table).items():
+    for name, whole in read_histories(folds, database, table).items():
         thread = threads.setdefault(name, Thread(name))
         (time,) = database.execute(written_at, [whole.last_row]).fetchone()
         thread.items += whole.items

@@ -2,10 +2,13 @@
 
 import sqlite3
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in
-from manifests.agents.opencode.sessions import Conversation
+from manifests.agents.opencode.histories import Rows, read_by_session
+from manifests.agents.opencode.sessions import Conversation, History
+from manifests.contract.folds import Folds
 from manifests.sqlite.health import column_names, has_deleted_rows
 
 _SWITCHES = frozenset({"agent-switched", "model-switched", "location-switched"})
@@ -19,6 +22,9 @@ _TYPES = _SWITCHES | {
     "skill",
     "compaction",
 }
+_MESSAGES = Rows(
+    "session_message", "session_id", ("seq",), "rowid, id, type, seq, CAST(data AS BLOB)"
+)
 _QUEUE = "session_inbox"
 # A reply takes three events, and more for each thing in it.
 _EVENTS_OF_REPLY, _EVENTS_OF_TEXT, _EVENTS_OF_CALL = 3, 2, 4
@@ -33,11 +39,46 @@ class _Message(NamedTuple):
     succeeded: bool  # an `idle` message that ends a turn which was neither stopped nor failed
 
 
+@dataclass
+class _Messages(History):
+    last: _Message | None = None
+    # Up to the first damage, each odd turn: the rowids around it, and what a gap there would mean.
+    odd_turns: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def add(self, rowid: int, name: str, kind: str, seq: object, stored: bytes | None) -> None:
+        self.note_type(kind, _TYPES, f"message {name}")
+        data, last_seq = self.parsed(stored, f"message {name}") or {}, as_count(seq)
+        self.rows += kind != "idle"
+        self.messages += kind in ("user", "assistant")
+        content, events = dicts_in(data.get("content")), 1
+        if kind == "user" and not self.first_prompt:
+            self.first_prompt = as_text(data.get("text"))[:200]
+        if kind == "assistant":
+            model = as_dict(data.get("model"))
+            self.provider = as_text(model.get("providerID"))
+            self.model = as_text(model.get("id"))
+            calls = [as_dict(part.get("state")) for part in content if part.get("type") == "tool"]
+            self.in_tool_call = any(c.get("status") in ("streaming", "running") for c in calls)
+            events = _EVENTS_OF_REPLY + _EVENTS_OF_CALL * len(calls)
+            events += _EVENTS_OF_TEXT * (len(content) - len(calls))
+        awaits_reply = kind == "user" or data.get("finish") == "tool-calls"
+        succeeded = data.get("outcome") == "succeeded"
+        now = _Message(rowid, kind, last_seq, last_seq + events, awaits_reply, succeeded)
+        if (lost := _seems_lost(self.last, now)) and "history-damaged" not in self.problems:
+            first = self.last.rowid if self.last else rowid - 1
+            self.odd_turns.append((first, rowid, f"{lost} is gone from before message {name}"))
+        self.last = now
+
+
 def read_history(
-    database: sqlite3.Connection, tables: Collection[str], sessions: Mapping[str, Conversation]
+    folds: Folds,
+    database: sqlite3.Connection,
+    tables: Collection[str],
+    sessions: Mapping[str, Conversation],
 ) -> None:
-    for session in sessions.values():
-        _read_messages(database, session)
+    messages = read_by_session(folds, database, _MESSAGES, _Messages)
+    for name, session in sessions.items():
+        _check_messages(database, session, messages[name])
     if "session_part" in tables:
         _read_parts(database, sessions)
     if {"instruction_state", "instruction_blob"} <= set(tables):
@@ -49,35 +90,18 @@ def read_history(
                 sessions[name].report("history-damaged", "an attachment of the session is gone")
 
 
-def _read_messages(database: sqlite3.Connection, session: Conversation) -> None:
-    before, last_seq = None, -1
-    query = "SELECT rowid, id, type, seq, CAST(data AS BLOB) FROM session_message"
-    rows = database.execute(f"{query} WHERE session_id = ? ORDER BY seq", [session.id])
-    for rowid, name, kind, seq, stored in rows:
-        session.note_type(kind, _TYPES, f"message {name}")
-        data, last_seq = session.parsed(stored, f"message {name}") or {}, as_count(seq)
-        session.rows += kind != "idle"
-        session.messages += kind in ("user", "assistant")
-        content, events = dicts_in(data.get("content")), 1
-        if kind == "user" and not session.first_prompt:
-            session.first_prompt = as_text(data.get("text"))[:200]
-        if kind == "assistant":
-            model = as_dict(data.get("model"))
-            session.provider = as_text(model.get("providerID"))
-            session.model = as_text(model.get("id"))
-            calls = [as_dict(part.get("state")) for part in content if part.get("type") == "tool"]
-            session.in_tool_call = any(c.get("status") in ("streaming", "running") for c in calls)
-            events = _EVENTS_OF_REPLY + _EVENTS_OF_CALL * len(calls)
-            events += _EVENTS_OF_TEXT * (len(content) - len(calls))
-        awaits_reply = kind == "user" or data.get("finish") == "tool-calls"
-        succeeded = data.get("outcome") == "succeeded"
-        now = _Message(rowid, kind, last_seq, last_seq + events, awaits_reply, succeeded)
-        if (lost := _seems_lost(before, now)) and _has_gap(database, before, now):
-            session.report("history-damaged", f"{lost} is gone from before message {name}")
-        before = now
+def _check_messages(
+    database: sqlite3.Connection, session: Conversation, messages: _Messages
+) -> None:
+    # An odd turn alone can come from opencode's API, so it counts only beside a deleted row.
+    for first, last, message in messages.odd_turns:
+        if has_deleted_rows(database, "session_message", first, last):
+            session.report("history-damaged", message)
+    session.include(messages)
+    before = messages.last
     if before is None and session.has_usage:
         session.report("history-missing", "the session has used tokens, but has no history")
-    elif before is not None and (session.counter is None or session.counter < last_seq):
+    elif before is not None and (session.counter is None or session.counter < before.seq):
         message = "the session's event counter is behind, so a new prompt would sort first"
         session.report("history-damaged", message)
     elif before is not None and _lacks_last_reply(database, session, before):
@@ -93,12 +117,6 @@ def _seems_lost(before: _Message | None, now: _Message) -> str:
     skips_a_call = now.seq - before.next_seq >= _EVENTS_OF_REPLY + _EVENTS_OF_CALL
     is_lost = before.awaits_reply and (now.succeeded or (now.type == "assistant" and skips_a_call))
     return "a reply" if is_lost else ""
-
-
-def _has_gap(database: sqlite3.Connection, before: _Message | None, now: _Message) -> bool:
-    """Whether a row was deleted between them. An odd turn alone can come from opencode's API."""
-    first = before.rowid if before else now.rowid - 1
-    return has_deleted_rows(database, "session_message", first, now.rowid)
 
 
 def _lacks_last_reply(database: sqlite3.Connection, session: Conversation, last: _Message) -> bool:

@@ -158,7 +158,8 @@ def _inspect_database(view: RunView, database: sqlite3.Connection, path: str) ->
     found: list[Conversation] = []
     for line in lines:
         sessions = read_conversations(database, line)
-        (history_v1 if line is ONE else history_v2).read_history(database, tables, sessions)
+        history = history_v1 if line is ONE else history_v2
+        history.read_history(view.folds(path), database, tables, sessions)
         found += sessions.values()
     inspection = _inspect_sessions(found, path)
     if schema.is_newer(applied, tables) and (

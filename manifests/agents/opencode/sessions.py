@@ -14,19 +14,10 @@ _COLUMNS = "id parent_id title directory version time_updated cost tokens_output
 _decode = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
-@dataclass
-class Conversation:
-    line: Line
-    id: str
-    parent: str
-    title: str
-    directory: str
-    version: str
-    updated: int
-    cost: float
-    has_usage: bool
-    is_suspended: bool
-    counter: int | None  # the number of its last event
+@dataclass(kw_only=True)
+class History:
+    """What reading a session's rows has found."""
+
     messages: int = 0
     rows: int = 0  # the messages and parts that can reach the model
     size: int = 0
@@ -35,12 +26,6 @@ class Conversation:
     model: str = ""
     in_tool_call: bool = False
     problems: dict[str, str] = field(default_factory=dict)  # the first message for each code
-
-    @property
-    def display_title(self) -> str:
-        """1.x has a placeholder until a model has named the session."""
-        is_named = self.title and not self.title.startswith("New session - ")
-        return self.title if is_named else self.first_prompt or self.title
 
     def report(self, code: str, message: str) -> None:
         self.problems.setdefault(code, message)
@@ -62,6 +47,38 @@ class Conversation:
         elif kind not in known:
             message = f"{what} has the unknown type {as_fact(kind, 40)}"
             self.report("schema-newer", f"{message}, perhaps from a newer opencode")
+
+
+@dataclass
+class Conversation(History):
+    line: Line
+    id: str
+    parent: str
+    title: str
+    directory: str
+    version: str
+    updated: int
+    cost: float
+    has_usage: bool
+    is_suspended: bool
+    counter: int | None  # the number of its last event
+
+    @property
+    def display_title(self) -> str:
+        """1.x has a placeholder until a model has named the session."""
+        is_named = self.title and not self.title.startswith("New session - ")
+        return self.title if is_named else self.first_prompt or self.title
+
+    def include(self, history: History) -> None:
+        """Add what was found in one more table."""
+        self.messages += history.messages
+        self.rows += history.rows
+        self.size += history.size
+        self.first_prompt = self.first_prompt or history.first_prompt
+        self.provider, self.model = history.provider or self.provider, history.model or self.model
+        self.in_tool_call |= history.in_tool_call
+        for code, message in history.problems.items():
+            self.report(code, message)
 
 
 def read_conversations(database: sqlite3.Connection, line: Line) -> dict[str, Conversation]:

@@ -164,7 +164,9 @@ class Strix(Agent):
 def _histories(view: RunView) -> dict[str, History] | None:
     if (database := view.database(DATABASE)) is None:
         return None
-    return read_histories(database, watch=FILLED_BY) if MESSAGES in table_names(database) else {}
+    if MESSAGES not in table_names(database):
+        return {}
+    return read_histories(view.folds(DATABASE), database, watch=FILLED_BY)
 
 
 def _check_layout(view: RunView) -> Iterator[Finding]:

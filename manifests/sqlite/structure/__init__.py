@@ -1,0 +1,1 @@
+"""Read the pages and b-trees of a database without SQLite."""
