@@ -26,7 +26,7 @@ from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
 from syncer.repository.keys import WrongPasswordError
-from syncer.repository.log import is_run
+from syncer.repository.log import OWN_NAMES, is_run
 from syncer.repository.nesting import DEEPEST_NAME, refuse_overlap
 from syncer.repository.pack_writer import Budget
 from syncer.repository.remote import Remote
@@ -36,6 +36,8 @@ from syncer.stores.store import Store
 
 _AT_ONCE = 4
 _RUNS_TRIED_FOR_A_KEY = 8
+# Jobs that start together have folders and no run yet, and must not hide the runs beside them.
+_FOLDERS_SEARCHED_FOR_A_KEY = 256
 
 
 def backup(
@@ -118,22 +120,23 @@ def neighbours_are_encrypted(remote: Remote) -> bool:
 
 def _try_password(prefix: Remote) -> bool:
     """Whether the password opens a stored run. Raises if it is wrong for all that were tried."""
-    wrong = None
-    level = [""]
-    for _ in range(_RUNS_TRIED_FOR_A_KEY):
-        if not level:
+    wrong, level, runs_tried = None, [""], 0
+    for _ in range(_FOLDERS_SEARCHED_FOR_A_KEY):
+        if not level or runs_tried == _RUNS_TRIED_FOR_A_KEY:
             break
         with suppress(UsageError):
             remote = prefix.below(name := level.pop())
             try:
                 repository = open_repository(remote)
             except WrongPasswordError as error:
-                wrong = error
+                wrong, runs_tried = error, runs_tried + 1
                 continue
             if repository.is_encrypted:
                 return True
-            if not repository.head.number:
-                level += [f"{name}/{c}".strip("/") for c in remote.store.children() if c[-1] == "/"]
+            if repository.head.number:
+                runs_tried += 1
+            elif not (children := set(remote.store.children())) <= OWN_NAMES:
+                level += [f"{name}/{c}".strip("/") for c in sorted(children) if c[-1] == "/"]
     if wrong is not None:
         raise wrong
     return False

@@ -124,6 +124,14 @@ def test_a_new_run_follows_its_neighbours_encryption(run, tmp_path, monkeypatch)
         begin(tmp_path / "fourth", tmp_path / "runs/fourth")
 
 
+def test_jobs_that_start_together_do_not_hide_an_encrypted_neighbour(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNSYNC_PASSWORD", "a password for tests")
+    runsync.push(run, tmp_path / "runs/first", encrypt=True)
+    names = [f"job{number}" for number in range(10)]
+    jobs = [begin(tmp_path / name, tmp_path / "runs" / name) for name in names]
+    assert [job.start.encrypted for job in jobs] == [True] * len(names)
+
+
 def test_a_skipped_checkpoint_shows_in_the_jobs_output(pushed, store):
     script = ': > "$RUNSYNC_DIR/session.db"; read line'
     with started(pushed, store, "-q", "--every", "0.1s", "--", "sh", "-c", script) as process:
