@@ -33,7 +33,7 @@ _EXPORTS = {
     "syncer.maintain.remove": "RemoveResult",
     "syncer.maintain.scrub": "ScrubResult",
     "syncer.many.fleet": "RunOutcome RunsResult",
-    "syncer.many.listing": "LsResult Totals",
+    "syncer.many.listing": "LsResult Totals UnsavedJob",
     "syncer.pull.pull": "PullResult",
     "syncer.push.push": "PushResult",
     "syncer.repository.keys": "PasswordRequiredError WrongPasswordError",
@@ -107,6 +107,7 @@ if TYPE_CHECKING:
     from syncer.many.fleet import RunsResult as RunsResult
     from syncer.many.listing import LsResult as LsResult
     from syncer.many.listing import Totals as Totals
+    from syncer.many.listing import UnsavedJob as UnsavedJob
     from syncer.pull.pull import PullResult as PullResult
     from syncer.push.push import PushResult as PushResult
     from syncer.repository.keys import PasswordRequiredError as PasswordRequiredError

@@ -23,6 +23,7 @@ def with_metrics(function: Callable[Arguments, Runs]) -> Callable[Arguments, Run
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Runs:
         if kwargs.get("metrics") is None:
             return function(*args, **kwargs)
+        from syncer.many.listing import LsResult
         from syncer.many.metrics import Outcome, write_metrics
 
         given, start = signature(function).bind(*args, **kwargs).arguments, time.monotonic()
@@ -51,7 +52,8 @@ def with_metrics(function: Callable[Arguments, Runs]) -> Callable[Arguments, Run
         except Exception as error:
             write(explained(error).exit_code)
             raise
-        write(result.exit_code, result.runs)
+        unsaved = result.unsaved if isinstance(result, LsResult) else []
+        write(result.exit_code, [*result.runs, *unsaved])
         return result
 
     return call

@@ -20,6 +20,7 @@ _GAP = 2
 
 def show_listing(console: Console, result: "runsync.LsResult") -> None:
     rows = [_row(run) for run in result.runs if run.exit_code or not console.quiet]
+    rows += [_unsaved_row(job) for job in result.unsaved if job.exit_code or not console.quiet]
     room = None if console.verbose else shutil.get_terminal_size().columns
     heads = _fitting(rows, room)
     notes = [] if "facts" in heads else [_text(row.get("facts", "")) for row in rows]
@@ -32,7 +33,11 @@ def show_listing(console: Console, result: "runsync.LsResult") -> None:
                 f"the last resumable snapshot was saved {age(last)}" if last else "none resumable"
             )
             console.line(Styled("Too old: ", "red", bold=True), f"{run.name}: {since}")
-    if len(result.runs) > 1:
+    for job in result.unsaved:
+        if job.stale:
+            since = f"its job started {age(job.started)}, and has stored no snapshot"
+            console.line(Styled("Too old: ", "red", bold=True), f"{job.name}: {since}")
+    if result.totals.runs > 1:
         console.line(Styled(_totals(result), bold=True))
 
 
@@ -56,6 +61,16 @@ def _row(run: "runsync.RunOutcome[runsync.RunInfo]") -> Row:
     }
 
 
+def _unsaved_row(job: "runsync.UnsavedJob") -> Row:
+    return {
+        "run": job.name,
+        "state": Styled(job.state, _STATE_COLOURS[job.state]),
+        "verdict": "no snapshot",
+        "last good": Styled("never", "red" if job.stale else None),
+        "facts": f"started {age(job.started)}",
+    }
+
+
 def _fitting(rows: Sequence[Row], room: int | None) -> list[str]:
     """A column is shown whole or not at all, so that a name can always be copied."""
 
@@ -76,7 +91,8 @@ def _text(cell: str | Styled) -> str:
 
 
 def _totals(result: "runsync.LsResult") -> str:
-    totals, bad = result.totals, sum(bool(run.exit_code) for run in result.runs)
+    totals = result.totals
+    bad = sum(bool(each.exit_code) for each in (*result.runs, *result.unsaved))
     numbers = ((getattr(totals, state), state) for state in (*_STATE_COLOURS, "unread"))
     states = ", ".join(f"{number:,} {state}" for number, state in numbers if number)
     trouble = f", {bad:,} in trouble" if bad else ""

@@ -31,9 +31,10 @@ from syncer.inspect.status import PathChange, SnapshotInfo, TableChange, describ
 from syncer.repository.assembly import Assembly
 from syncer.repository.dates import Dates
 from syncer.repository.history import At, with_snapshot
-from syncer.repository.log import LOG, read_head
+from syncer.repository.log import read_head
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
+from syncer.stores.base import Stored
 
 
 class FileInfo(Model):
@@ -92,9 +93,10 @@ class DiffResult(Result):
     changes: list[PathChange]
 
 
-def run_info(remote: Remote, at: At | None, max_age: timedelta | None, *, files: bool) -> RunInfo:
-    # One listing of the log serves to find the head and to count the records' bytes.
-    records = remote.store.objects(LOG)
+def run_info(
+    remote: Remote, records: list[Stored], at: At | None, max_age: timedelta | None, *, files: bool
+) -> RunInfo:
+    """`records` is a listing of the whole log. It serves to find the head and to count bytes."""
     opened = Repository(remote, *read_head(remote, PLAIN, records))
 
     def info(repository: Repository, snapshot: Snapshot) -> RunInfo:

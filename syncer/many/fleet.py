@@ -13,9 +13,10 @@ from manifests.base.workers import Pool, in_order
 from manifests.model.report import ErrorInfo, Result
 from syncer.format.frames import PACKS
 from syncer.repository.keys import Keyring
-from syncer.repository.log import LOG, OWN_NAMES, has_old_packs, is_run
+from syncer.repository.log import LOG, OWN_NAMES, has_old_packs, is_record_name
 from syncer.repository.nesting import DEEPEST_NAME
 from syncer.repository.remote import Remote
+from syncer.repository.tickets import unsaved_since
 from syncer.stores.address import Address
 from syncer.stores.options import StoreOptions
 from syncer.stores.store import Store
@@ -53,8 +54,11 @@ class RunsResult(Result, Generic[Outcome]):
         return worst([run.exit_code for run in self.runs])
 
 
-def find_runs(prefix: Remote) -> list[str]:
-    """The names of the runs below `prefix`; [""] if it is a run itself. Needs no password."""
+def find_runs(prefix: Remote, *, with_unsaved: bool = False) -> list[str]:
+    """The names of the runs below `prefix`; [""] if it is a run itself. Needs no password.
+
+    `with_unsaved` adds the places where a job has started and has no snapshot yet.
+    """
 
     def look(name: str) -> tuple[str, list[str] | None]:
         """The folders in `name`, or None for a run."""
@@ -63,7 +67,7 @@ def find_runs(prefix: Remote) -> list[str]:
         except UsageError:  # a name that no push could have made
             return name, []
         children = store.children()
-        if f"{LOG}/" in children and (set(children) >= OWN_NAMES or is_run(store)):
+        if f"{LOG}/" in children and _counts_as_run(store, children, with_unsaved):
             return name, None
         if f"{PACKS}/" in children and has_old_packs(store):
             return name, None
@@ -77,8 +81,18 @@ def find_runs(prefix: Remote) -> list[str]:
     return sorted(runs)
 
 
-def require_runs(prefix: Remote) -> list[str]:
-    if names := find_runs(prefix):
+def _counts_as_run(store: Store, children: Sequence[str], with_unsaved: bool) -> bool:
+    has_own_names = set(children) >= OWN_NAMES
+    if has_own_names and with_unsaved:  # it counts either way, so save the request
+        return True
+    log = store.objects(LOG, limit=20)
+    if unsaved_since(log) is not None:
+        return with_unsaved
+    return has_own_names or any(is_record_name(found.name) for found in log)
+
+
+def require_runs(prefix: Remote, *, with_unsaved: bool = False) -> list[str]:
+    if names := find_runs(prefix, with_unsaved=with_unsaved):
         return names
     raise NotFoundError(
         f"There is no run at or under {prefix.url}",

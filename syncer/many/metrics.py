@@ -12,6 +12,7 @@ from syncer.inspect.browse import RunInfo
 from syncer.inspect.run_state import RunState
 from syncer.maintain.scrub import ScrubResult
 from syncer.many.fleet import RunOutcome
+from syncer.many.listing import UnsavedJob
 from syncer.push.push import PushResult
 
 _HELP = {
@@ -38,7 +39,7 @@ class Outcome(NamedTuple):
     store: str
     exit_code: int
     seconds: float
-    runs: Sequence[RunOutcome[Any]]
+    runs: Sequence[RunOutcome[Any] | UnsavedJob]
 
 
 class _Sample(NamedTuple):
@@ -77,10 +78,15 @@ def _labelled(outcome: Outcome) -> Iterator[tuple[_Sample, dict[str, str]]]:
             yield sample, {**common, "run": name, **state}
 
 
-def _samples(run: RunOutcome[Any]) -> Iterator[_Sample]:
+def _samples(run: RunOutcome[Any] | UnsavedJob) -> Iterator[_Sample]:
     yield _Sample("run_exit_code", run.exit_code)
-    if isinstance(found := run.result, RunInfo):
+    found = run if isinstance(run, UnsavedJob) else run.result
+    if isinstance(found, RunInfo | UnsavedJob):
         yield from (_Sample("run_state", found.state == each, each) for each in get_args(RunState))
+    if isinstance(found, UnsavedJob):
+        yield _Sample("run_damaged", False)
+        yield _Sample("run_last_resumable_timestamp_seconds", 0)
+    elif isinstance(found, RunInfo):
         yield _Sample("run_resumable", found.details.verdict == "resumable")
         yield _Sample("run_damaged", found.damaged)
         saved = found.last_resumable_at

@@ -1,12 +1,13 @@
 """Order the jobs that start while the log is empty, since a record needs a snapshot."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from manifests.base.errors import UnavailableError
 from syncer.format.records import Rank
-from syncer.repository.log import LOG
+from syncer.repository.log import LOG, is_record_name
+from syncer.stores.base import Stored
 from syncer.stores.store import Store
 
 _PREFIX = "start-"
@@ -17,6 +18,13 @@ def list_tickets(store: Store) -> dict[Rank, str]:
     """The key of each ticket, by its job's rank."""
     names = filter(None, (_NAME.fullmatch(found.name) for found in store.objects(LOG, _PREFIX)))
     return {(0, int(name[1]), name[2]): f"{LOG}/{name[0]}" for name in names}
+
+
+def unsaved_since(log: Sequence[Stored]) -> float | None:
+    """When the first job started, if this listing of a log has tickets and no record."""
+    if any(is_record_name(found.name) for found in log):
+        return None
+    return min((found.modified for found in log if _NAME.fullmatch(found.name)), default=None)
 
 
 def take_ticket(store: Store, job_id: str) -> Rank:

@@ -75,6 +75,33 @@ def test_states_and_totals(fleet, tmp_path, monkeypatch):
     assert states(runsync.ls(fleet))["done"] == ("stale", 0)
 
 
+@pytest.mark.parametrize("is_uploading", [False, True])
+def test_a_job_with_no_snapshot_is_listed_and_fails_no_other_command(
+    run, store, tmp_path, is_uploading
+):
+    runsync.push(run, store / "saved")
+    job = runsync.run(tmp_path / "new", store / "new", every=None)
+    job.begin()
+    if is_uploading:
+        shutil.copytree(store / "saved/packs", store / "new/packs")
+        shutil.copy(store / "saved/probe", store / "new")
+
+    listed = runsync.ls(store, max_age="1h")
+    assert (listed.exit_code, listed.totals.running, list(states(listed))) == (0, 2, ["saved"])
+    assert [(each.name, each.state) for each in listed.unsaved] == [("new", "running")]
+    assert runsync.scrub(store).exit_code == runsync.copy(store, tmp_path / "copy").exit_code == 0
+    with pytest.raises(runsync.NotFoundError, match="has stored no snapshot"):
+        runsync.ls(store / "new")
+
+    os.utime(next(store.glob("new/log/start-*")), (0, 0))
+    file = tmp_path / "ls.prom"
+    output = cli.runsync("ls", store, "--max-age", "1h", "-q", "--metrics", file, code=1).stdout
+    assert re.search(r"^new +stale +no snapshot +never", output, re.M)
+    assert samples(file)["run_state", "new", "stale"] == 1
+    assert runsync.ls(store).exit_code == 0
+    job.finish(succeeded=False)
+
+
 def test_a_run_costs_four_requests(run, s3_url, proxy):
     for name in "abc":
         runsync.push(run, f"{s3_url}/{name}")
