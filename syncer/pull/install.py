@@ -123,8 +123,7 @@ class Installer:
     def _put(self, entry: Entry) -> None:
         place = self._writable(entry.path)
         if patch := self.staging.patches.pop(entry.path, None):
-            patch.install()
-            apply_metadata(place, entry)
+            patch.install(lambda: apply_metadata(place, entry))
             return
         sidecars = [self.placement.location(path) for path in self._sidecars(entry.path, entry)]
         if any(map(os.path.lexists, sidecars)) or _is_folder(place):

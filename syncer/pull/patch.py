@@ -8,8 +8,8 @@ however far the checkpoint that follows has got.
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,7 +26,7 @@ from manifests.sqlite.schema import load_readable_schema
 from manifests.system import disk
 from manifests.system.files import OPEN_FLAGS, read_fully
 from manifests.system.machine import is_on_network_filesystem
-from manifests.system.scan import stat_of
+from manifests.system.scan import FileStat, stat_of
 
 _SMALLEST = 16 * 2**20  # a smaller database is copied in a few hundredths of a second
 _MOST_CHANGED = 32 * 2**20  # the pages are held in memory
@@ -121,8 +121,8 @@ class Patch(DatabaseImage):
     def as_file(self) -> Path:
         raise NotImplementedError("`Staging.whole` makes a file of a patch")
 
-    def install(self) -> None:
-        file = self.original.file
+    def install(self, apply_metadata: Callable[[], None]) -> None:
+        file, staged = self.original.file, _log_stamp(self._file)
         try:
             if stat_of(file) != self.file_stat or not _is_closed(file):
                 raise FileExistsError
@@ -133,7 +133,12 @@ class Patch(DatabaseImage):
         self._log.unlink()
         self._file.unlink()
         disk.flush_path(file.parent)  # the log must outlast a power cut in mid-checkpoint
-        _checkpoint(file)
+        with _checkpointed(file):
+            apply_metadata()
+            # An agent may have committed since the link. With the snapshot's mtime, the stat cache
+            # would take its work for the snapshot. A later commit changes the mtime by itself.
+            if _log_stamp(file) != staged:
+                os.utime(file)
 
     def _read(self, old: int, length: int, offset: int) -> bytes:
         size, end = self._page_size, min(offset + length, self.entry.size)
@@ -165,13 +170,22 @@ def _changed_pages(
         return pages
 
 
-def _checkpoint(file: Path) -> None:
-    """As the last connection closes, SQLite removes the log."""
+def _log_stamp(database: Path) -> FileStat | None:
+    """Its log's stat without the ctime, which linking changes."""
+    log = stat_of(f"{database}-wal")
+    return log and log._replace(ctime_ns=0)
+
+
+@contextmanager
+def _checkpointed(file: Path) -> Iterator[None]:
+    """The log is kept for the block. As the last connection closes, SQLite removes it."""
     try:
         with closing(sqlite3.connect(uri(file, "mode=rw"), uri=True)) as connection:
             load_readable_schema(connection)
             connection.execute("PRAGMA synchronous=FULL")
             connection.execute("PRAGMA checkpoint_fullfsync=ON")
+            connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
+            yield
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
     except sqlite3.Error as error:
         raise_if_disk_error(error, file)

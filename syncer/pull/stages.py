@@ -153,7 +153,8 @@ def stage(job: Job, local: Captured, plan: PullPlan) -> Staged:
     """Download the files that differ from the local ones, and check each database."""
     run, source, staging, wanted = job.run, job.source, job.target.staging, job.placement.entries
     refuse_collisions(wanted, job.target.state.folder)
-    files = [entry for entry in to_write(wanted, local.manifest) if entry.has_bytes]
+    unsettled = _left_with_logs(job, local)
+    files = [entry for entry in to_write(wanted, local.manifest, unsettled) if entry.has_bytes]
     run.meter.start("Downloading", sum(entry.size for entry in files))
     examined = dict(_stage_patches(job, local, files, set(plan.aside)))
     files = [entry for entry in files if entry.path not in examined]
@@ -174,6 +175,11 @@ def stage(job: Job, local: Captured, plan: PullPlan) -> Staged:
         return staging.whole(entry.path) if is_staged else local.view.source(entry)
 
     return Staged(Manifest(header, entries), locate, job.placement.renames)
+
+
+def _left_with_logs(job: Job, local: Captured) -> list[str]:
+    """The databases that an interrupted patch may have committed, but not checkpointed."""
+    return [path for path in job.target.unfinished() if f"{path}-wal" in local.listing.stats]
 
 
 def _stage_patches(

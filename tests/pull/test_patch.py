@@ -9,7 +9,7 @@ import pytest
 import runsync
 from manifests.capture.reading import Reader
 from manifests.contract.agent import Agent
-from syncer.pull import patch, stages
+from syncer.pull import install, patch, stages
 from tests.support.runs import add_history, execute, flip_bit, items, query, small_run, tree
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -38,6 +38,7 @@ class Copies:
 
     def move_on(self, script=CHANGES["grown"]):
         execute(self.source / "session.db", script)
+        os.utime(self.source / "session.db", (1.1e9, 1.1e9))  # a pull trusts no recent mtime
         runsync.push(self.source)
 
     def pull(self, **options):
@@ -63,6 +64,7 @@ def test_the_result_is_the_pushed_file(copies, change):
     assert tree(copies.target) == tree(copies.source)
     assert copies.was_patched() != change.startswith("other")
     assert copies.database.stat().st_nlink == 1
+    assert copies.database.stat().st_mtime == 1.1e9
 
 
 def test_what_a_pull_wrote_is_not_hashed_again_unless_it_changed(copies, monkeypatch):
@@ -147,6 +149,35 @@ def test_an_agent_that_wrote_meanwhile_keeps_its_work(copies, monkeypatch, befor
     assert query(copies.database, "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.parametrize("before", [(patch, "_checkpointed"), (install, "apply_metadata")])
+def test_a_commit_right_after_the_patch_is_a_local_change(copies, monkeypatch, before):
+    step = getattr(*before)
+
+    def write_first(*arguments):
+        execute(copies.database, "PRAGMA user_version = 7; PRAGMA wal_checkpoint")  # the same size
+        return step(*arguments)
+
+    copies.move_on()
+    with monkeypatch.context() as patched:
+        patched.setattr(*before, write_first)
+        runsync.pull(copies.url, copies.target)
+    assert copies.was_patched()
+    assert runsync.push(copies.target).outcome == "pushed"
+
+
+def test_the_next_pull_leaves_no_log_of_an_interrupted_patch(copies, monkeypatch):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    copies.move_on()
+    with monkeypatch.context() as patched:
+        patched.setattr(patch, "_checkpointed", stop)
+        with pytest.raises(KeyboardInterrupt):
+            runsync.pull(copies.url, copies.target)
+    copies.pull()
+    assert tree(copies.target) == tree(copies.source)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_kill_in_mid_checkpoint_leaves_the_new_database(copies, monkeypatch, seed):
     def write_some_pages(file):
@@ -157,7 +188,7 @@ def test_a_kill_in_mid_checkpoint_leaves_the_new_database(copies, monkeypatch, s
         raise KeyboardInterrupt
 
     copies.move_on(f"{CHANGES['edited']}; {CHANGES['grown']}")
-    monkeypatch.setattr(patch, "_checkpoint", write_some_pages)
+    monkeypatch.setattr(patch, "_checkpointed", write_some_pages)
     with pytest.raises(KeyboardInterrupt):
         runsync.pull(copies.url, copies.target)
     rows = query(copies.source / "session.db", "SELECT * FROM items")
