@@ -43,6 +43,7 @@ def make_header(
         agent=agent.name,
         live=(view.change_seen or bool(view.lock_holders)) and agent.is_live(view),
         finished=inspection.finished,
+        checks_skipped=bool(view.budget.skipped),
         facts=inspection.facts,
         findings=findings,
         sessions=with_verdicts(inspection.sessions, findings),

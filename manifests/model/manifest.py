@@ -78,6 +78,7 @@ class Header(Model):
     agent: Text
     live: bool = False
     finished: bool = False
+    checks_skipped: bool = False
     facts: StoredDict[str, Fact] = {}
     findings: StoredList[Finding] = []
     sessions: StoredList[Session] = []

@@ -25,6 +25,7 @@ class Summary(NamedTuple):
     aside: AsideReason | None
     job: Rank | None
     lineage: Lineage | None
+    is_checked: bool = True  # a checkpoint in mid-run may have skipped SQLite's check
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Policy:
     # Also keep all that is stored aside, and the end of each line of work that was pushed over.
     overridden: bool | None = None
     drop_aside: bool | None = None
+    # The job's last checkpoint passed every check, even if it had nothing new to store.
+    ended_checked: bool | None = None
 
     def __post_init__(self) -> None:
         given = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
@@ -88,6 +91,8 @@ def to_keep(
     resumable = list(filter(is_resumable, snapshots))
     last = policy.last or 1
     kept = [*snapshots[:last], *resumable[:last]]
+    if not policy.ended_checked:  # all those after it may have the same unnoticed damage
+        kept += [snapshot for snapshot in resumable if snapshot.is_checked][:1]
     if policy.within is not None:
         kept += [s for s in snapshots if now - saved(s) <= policy.within]
     for is_ahead in (False, True):

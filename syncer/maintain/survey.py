@@ -40,19 +40,21 @@ def survey(repository: Repository, since: int = 1) -> Survey:
     if head.unreadable:
         raise stopped(repository, f"record {head.unreadable[0]} is damaged")
 
-    def with_packs(snapshot: Snapshot) -> tuple[Snapshot, set[str]]:
+    def with_packs(snapshot: Snapshot) -> tuple[Snapshot, set[str], bool]:
+        """Also whether SQLite checked all of its databases."""
         try:
-            return snapshot, set(packs_of(snapshot, read_root(snapshot, reader.read)))
+            root = read_root(snapshot, reader.read)
+            return snapshot, set(packs_of(snapshot, root)), not root.header.checks_skipped
         except DamagedSnapshotError:
             if head.is_damaged(snapshot) and snapshot.record != newest:
-                return snapshot, set(snapshot.packs)
+                return snapshot, set(snapshot.packs), False
             raise stopped(repository, f"snapshot {snapshot.number} cannot be read") from None
 
     snapshots, spans, unreadable = list[Summary](), list[tuple[str, int, int]](), list[int]()
     last_use: dict[str, int] = {}  # of the packs that the snapshot before this one uses
     ranks: dict[Rank | None, Rank | None] = {}  # so that a job's snapshots share one tuple
     in_log = history(repository, unreadable, since)
-    for snapshot, packs in in_order(with_packs, in_log, _READS_AT_ONCE):
+    for snapshot, packs, is_checked in in_order(with_packs, in_log, _READS_AT_ONCE):
         spans += [(p, snapshots[-1].record, last_use.pop(p)) for p in last_use.keys() - packs]
         last_use.update(dict.fromkeys(packs - last_use.keys(), snapshot.record))
         snapshots.append(
@@ -65,6 +67,7 @@ def survey(repository: Repository, since: int = 1) -> Survey:
                 aside=snapshot.aside,
                 job=ranks.setdefault(snapshot.job, snapshot.job),
                 lineage=snapshot.lineage if snapshot.record == newest else None,
+                is_checked=is_checked,
             )
         )
     spans += [(pack, snapshots[-1].record, last) for pack, last in last_use.items()]

@@ -105,6 +105,31 @@ def test_chunks_are_hashed_again_only_if_they_may_have_changed(run, store, in_pr
         assert str(found) == bodies
 
 
+def test_a_prune_keeps_the_last_checkpoint_that_was_checked(run, store, checks):
+    def damage_in_mid_run():
+        with runsync.run(run, store, every=None, attach=True) as job:
+            job.checkpoint()
+            damage(run)
+            for _ in range(2):
+                execute(run / "session.db", "UPDATE items SET body = randomblob(200)")
+                settle()
+                job.checkpoint()
+            assert runsync.prune(store, keep_last=1).runs[0].result.kept == [3, 1]
+
+    with pytest.raises(runsync.NotResumableError):
+        damage_in_mid_run()
+    assert runsync.pull(store, run.with_name("copy"), fallback=True).snapshot == 1
+
+
+def test_cleanup_keeps_one_snapshot_if_only_the_end_checked_it(run, store, checks):
+    with runsync.run(run, store, every=None, attach=True, cleanup=True) as job:
+        for _ in range(2):
+            execute(run / "session.db", INSERT)
+            settle()
+            job.checkpoint()
+    assert runsync.prune(store, keep_last=9).runs[0].result.kept == [2]
+
+
 def test_thinning_never_leaves_only_unchecked_snapshots(run, store, checks, monkeypatch):
     monkeypatch.setattr("runsync._api.run.thinning._FEWEST_CHECKPOINTS", 2)
 

@@ -124,7 +124,10 @@ NOW = datetime(2026, 3, 4, 12, 30, tzinfo=UTC)
     ],
 )
 def test_retention_prefers_resumable_snapshots(policy, hours_kept):
-    hourly = [SimpleNamespace(record=n, created=NOW - timedelta(hours=n)) for n in range(900)]
+    hourly = [
+        SimpleNamespace(is_checked=True, record=n, created=NOW - timedelta(hours=n))
+        for n in range(900)
+    ]
     assert (
         to_keep(hourly, lambda snapshot: snapshot.record not in (0, 13), policy, NOW) == hours_kept
     )

@@ -46,7 +46,7 @@ class Thinner:
     def finish(self, *, clean_up: bool, is_pressed: bool) -> None:
         """`is_pressed`: a SIGKILL may follow, so wait only briefly. A prune is safe to abandon."""
         if clean_up:
-            self._start(Policy(last=1))
+            self._start(Policy(last=1, ended_checked=True))
         elif self._policy and self._checkpoints and self._kept <= _QUICK_TO_READ:
             self._start(self._policy)
         if self._thread is not None:
