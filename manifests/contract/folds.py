@@ -39,6 +39,8 @@ State = TypeVar("State", bound=RowReader)
 class Folds:
     """Those of one database. This class reads every row afresh."""
 
+    remembers = False
+
     def fold(self, database: sqlite3.Connection, table: str, columns: str, state: State) -> State:
         """Use only the result, which may be `state` itself or another object."""
         return _add_rows(database, table, columns, state, "1")
@@ -88,6 +90,8 @@ class Recall:
 
 
 class RememberedFolds(Folds):
+    remembers = True
+
     def __init__(self, recall: Recall, image: DatabaseImage) -> None:
         self._recall, self._image = recall, image.with_logins()
 

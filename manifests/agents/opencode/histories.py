@@ -1,7 +1,8 @@
-"""Read a table of history in one pass, and each session's rows in the order that opencode does."""
+"""Read each session's rows from a table of history, in the order that opencode does."""
 
 import sqlite3
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
@@ -33,15 +34,24 @@ class _BySession(Generic[State]):
         self.out_of_order.add(session)
 
 
-def read_by_session(
+def session_reader(
     folds: Folds, database: sqlite3.Connection, rows: Rows, kind: type[State]
-) -> defaultdict[object, State]:
-    """Rows are nearly always written in order. A session whose rows were not is read again."""
-    order, start = ", ".join(rows.order), _BySession(defaultdict(kind), len(rows.order))
-    found = folds.fold(database, rows.table, f"{rows.owner}, {order}, {rows.columns}", start)
+) -> Callable[[str], State]:
+    """Reading one session at a time takes the least memory, but only a whole table is remembered.
+
+    Rows are nearly always written in order. A session whose rows were not is read again.
+    """
+    order, whole = ", ".join(rows.order), _BySession(defaultdict(kind), len(rows.order))
+    if folds.remembers:
+        whole = folds.fold(database, rows.table, f"{rows.owner}, {order}, {rows.columns}", whole)
     query = f"SELECT {rows.columns} FROM {rows.table} WHERE {rows.owner} = ? ORDER BY {order}"
-    for session in found.out_of_order:
-        found.states[session] = kind()
+
+    def read(session: str) -> State:
+        if folds.remembers and session not in whole.out_of_order:
+            return whole.states[session]
+        state = kind()
         for row in database.execute(query, [session]):
-            found.states[session].add(*row)
-    return found.states
+            state.add(*row)
+        return state
+
+    return read

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sys import intern
 
 from manifests.agents.kit.json_values import as_dict, as_text
-from manifests.agents.opencode.histories import Rows, read_by_session
+from manifests.agents.opencode.histories import Rows, session_reader
 from manifests.agents.opencode.sessions import Conversation, History
 from manifests.base.text import count
 from manifests.contract.folds import Folds
@@ -19,6 +19,7 @@ _ROLES = frozenset({"user", "assistant"})
 _EVENTS = Rows("event", "aggregate_id", ("seq",), "seq, type, substr(data, 1, 300)")
 _MESSAGES = Rows("message", "session_id", ("time_created", "id"), "id, CAST(data AS BLOB)")
 _PART_ROWS = Rows("part", "session_id", ("rowid",), "message_id, id, CAST(data AS BLOB)")
+_MOST_ROWS_REMEMBERED = 500_000  # the id of each stays in memory
 _FIELD = re.compile(r'"(id|messageID|partID|type)":"([\w-]+)"')
 
 
@@ -84,11 +85,18 @@ def read_history(
     tables: Collection[str],
     sessions: Mapping[str, Conversation],
 ) -> None:
-    events = read_by_session(folds, database, _EVENTS, _Events) if "event" in tables else None
-    messages = read_by_session(folds, database, _MESSAGES, _Messages)
-    parts = read_by_session(folds, database, _PART_ROWS, _Parts)
+    if folds.remembers and _row_count(database, tables) > _MOST_ROWS_REMEMBERED:
+        folds = Folds()
+    events = session_reader(folds, database, _EVENTS, _Events) if "event" in tables else None
+    messages = session_reader(folds, database, _MESSAGES, _Messages)
+    parts = session_reader(folds, database, _PART_ROWS, _Parts)
     for name, session in sessions.items():
-        _combine(session, events[name] if events else _Events(), messages[name], parts[name])
+        _combine(session, events(name) if events else _Events(), messages(name), parts(name))
+
+
+def _row_count(database: sqlite3.Connection, tables: Collection[str]) -> int:
+    present = (rows.table for rows in (_EVENTS, _MESSAGES, _PART_ROWS) if rows.table in tables)
+    return sum(database.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in present)
 
 
 def _combine(session: Conversation, events: _Events, messages: _Messages, parts: _Parts) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from manifests.agents.kit.json_values import as_count, as_dict, as_text, dicts_in
-from manifests.agents.opencode.histories import Rows, read_by_session
+from manifests.agents.opencode.histories import Rows, session_reader
 from manifests.agents.opencode.sessions import Conversation, History
 from manifests.contract.folds import Folds
 from manifests.sqlite.health import column_names, has_deleted_rows
@@ -76,9 +76,9 @@ def read_history(
     tables: Collection[str],
     sessions: Mapping[str, Conversation],
 ) -> None:
-    messages = read_by_session(folds, database, _MESSAGES, _Messages)
+    messages = session_reader(folds, database, _MESSAGES, _Messages)
     for name, session in sessions.items():
-        _check_messages(database, session, messages[name])
+        _check_messages(database, session, messages(name))
     if "session_part" in tables:
         _read_parts(database, sessions)
     if {"instruction_state", "instruction_blob"} <= set(tables):
