@@ -46,7 +46,8 @@ def can_be_patched(original: Original) -> bool:
         and stat_of(file) == original.file_stat
         and file.lstat().st_nlink == 1
         and os.access(file, os.W_OK)
-        and DatabaseHeader.read(file).uses_wal
+        and (header := DatabaseHeader.read(file)).uses_wal
+        and header.length == original.file_stat.size  # or else its page size may be damaged
         and not is_on_network_filesystem(file.parent)
     )
 

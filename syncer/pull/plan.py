@@ -93,7 +93,7 @@ def possible_prefixes(
 def to_write(
     wanted: Mapping[str, Entry], local: Manifest, anyway: Collection[str] = ()
 ) -> list[Entry]:
-    """The entries that differ from the local ones, and each database whose WAL is missing."""
+    """The entries that differ from the local ones, lack their WAL, or are named in `anyway`."""
     intact = {path: entry.identity for path, entry in local.entries.items() if path not in anyway}
     for path, state in local.header.databases.items():
         if state.problem and state.problem.code == "wal-missing":

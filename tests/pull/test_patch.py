@@ -90,6 +90,15 @@ def test_rot_that_stat_does_not_show_is_repaired(copies, monkeypatch):
     assert tree(copies.target) == tree(copies.source)
 
 
+def test_a_salvaged_database_with_a_damaged_header_can_be_replaced(copies):
+    before = copies.database.read_bytes()
+    (copies.source / "session.db").write_bytes(before[:16] + bytes(2) + before[18:])  # page size
+    runsync.push(copies.source)
+    runsync.pull(copies.url, copies.target, salvage=True)
+    copies.pull(at=1)
+    assert copies.database.read_bytes() == before
+
+
 def test_a_backup_made_of_hard_links_keeps_its_content(copies, tmp_path):
     backup = shutil.copytree(copies.target, tmp_path / "backup", copy_function=os.link)
     copies.move_on()
