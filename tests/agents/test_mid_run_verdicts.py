@@ -16,6 +16,7 @@ from manifests.sqlite import blanking
 from manifests.sqlite.structure import btree
 from tests.support.opencode import home, log_in
 from tests.support.runs import execute, query
+from tests.support.wal_writer import wal_writer
 
 # Each table of history, with its column of JSON.
 HISTORIES = {
@@ -110,3 +111,17 @@ def test_a_login_that_came_and_went_in_mid_run_is_blanked(sample):
         conclusions(run, mid_run=True)
         execute(file, f"PRAGMA secure_delete=OFF; {change}")
         assert conclusions(run, mid_run=True) == conclusions(run, mid_run=False)
+
+
+@pytest.mark.parametrize("sample", ["crush"], indirect=True)
+def test_damage_to_the_end_of_an_old_row_is_found_in_a_live_wal(sample):
+    run, file, _ = sample
+    end_with = "UPDATE messages SET parts = substr(parts, 1, 5000) || '{}' WHERE rowid = 1".format
+    with wal_writer(file) as tell:
+        tell(f"UPDATE messages SET parts = parts || '{' ' * 5000}' WHERE rowid = 1", end_with(" "))
+        tell("PRAGMA wal_checkpoint(TRUNCATE)")
+        sound = conclusions(run, mid_run=True)
+        tell(end_with("!"))  # the same length, so only an overflow page changes
+        damaged = conclusions(run, mid_run=True)
+        assert damaged == conclusions(run, mid_run=False)
+    assert damaged[0] != sound[0]
