@@ -10,7 +10,7 @@ import pytest
 
 import runsync
 from runsync._api.arguments import open_remote
-from runsync._api.run import thinning
+from runsync._api.run import notices, thinning
 from syncer.format.jobs import job_state
 from syncer.repository.repository import open_repository
 from tests.resume.test_run import run_script, snapshots, started
@@ -47,6 +47,10 @@ asyncio.run(main())
 def state_of(store):
     found = job_state(open_repository(open_remote(store, None)).head)
     return found and found.state
+
+
+def warned(caplog):
+    return [each.message.split(":")[0] for each in caplog.records if each.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize(
@@ -143,11 +147,32 @@ def test_each_cause_is_reported_once(pushed, store, caplog):
     for content in (b"", b"", good, b"", good):
         (pushed / "session.db").write_bytes(content)
         assert job.checkpoint().saved == bool(content)
-    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert [each.split(":")[0] for each in warnings] == [
-        "Checkpoint skipped",
-        "Checkpoints are being stored again",
-    ]
+    assert warned(caplog) == ["Checkpoint skipped", "Checkpoints are being stored again"]
+
+
+def test_a_directory_that_is_gone_is_reported(pushed, store, caplog):
+    job = begin(pushed, store)
+    assert job.checkpoint().saved
+    moved = pushed.rename(pushed.with_name("moved"))
+    assert not job.checkpoint().saved
+    moved.rename(pushed)
+    assert job.checkpoint().saved
+    assert warned(caplog) == ["Checkpoint skipped", "Checkpoints are being stored again"]
+
+
+def test_a_long_gap_is_reported_whatever_was_said_before(tmp_path, store, caplog, monkeypatch):
+    job = begin(tmp_path / "late", store)
+    assert [job.checkpoint().outcome for _ in range(2)] == ["waiting"] * 2
+    assert not warned(caplog)
+    monkeypatch.setattr(notices, "_SILENT_SECONDS", 0)
+    job.checkpoint()
+    database = small_run(tmp_path / "late") / "session.db"
+    good = database.read_bytes()
+    for content in (good, b"", good, b"", b"", b""):
+        database.write_bytes(content)
+        job.checkpoint()
+    gap, again = "No checkpoint for 0 minutes", "Checkpoints are being stored again"
+    assert warned(caplog) == [gap, again, "Checkpoint skipped", again, gap]
 
 
 def test_a_final_state_that_is_not_resumable_is_stored_aside(pushed, store, tmp_path):

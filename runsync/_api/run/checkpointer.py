@@ -29,6 +29,12 @@ from syncer.tracking.takeover import Claim
 
 Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]
 
+_TROUBLES = {
+    "waiting": "Checkpoint skipped",
+    "skipped": "Checkpoint skipped",
+    "failed": "Checkpoint failed",
+    "stopped": "Overtaken",
+}
 _PATTERN_POLL_SECONDS = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0
 
@@ -93,6 +99,8 @@ class Checkpointer:
                 self.last = self._attempt(final)
             except Exception as error:
                 self.last = self._record_error("failed", explained(error), final)
+            if self.error and not (final or self.is_stored or self._awaits_session(self.error)):
+                self._notices.still_unsaved(self.error)
             return self.last
 
     def checkpoint_unless_stopped(self) -> None:
@@ -143,6 +151,7 @@ class Checkpointer:
             self.directory = new[0]
         if self.directory is None or not self.directory.is_dir():
             absent = NotFoundError(f"{self.directory or self._place} is not there", "Check DIR.")
+            self._last_fingerprint = None
             return self._record_error("waiting", absent, final)
         # Taken before the push, so that whatever is written during it counts as new.
         fingerprint = self._watch.fingerprint(self.directory)
@@ -194,15 +203,19 @@ class Checkpointer:
         self.error = error
         if outcome in self.counts:
             self.counts[outcome] += 1
-        what = "Overtaken" if outcome == "stopped" else f"Checkpoint {outcome}"
-        # A home has nothing to lose before its first session, and the result tells of the end.
-        has_not_begun = {found.code for found in error.findings} == {"no-session"}
-        if outcome != "waiting" and (final or (has_not_begun and self.snapshot is None)):
+        what = _TROUBLES[outcome]
+        if outcome == "waiting" and self.snapshot_id is None:
+            logger.debug("%s", described(what, error))  # the agent has yet to write its first file
+        elif final or self._awaits_session(error):  # the result tells of the end
             logger.info("%s", described(what, error))
-        elif outcome != "waiting":
+        else:
             self._notices.trouble(what, error)
         info = ErrorInfo.of(error)
         return Checkpoint(outcome=outcome, snapshot=self.snapshot, stored_as=stored_as, error=info)
+
+    def _awaits_session(self, error: RunsyncError) -> bool:
+        """A home has nothing to lose before its first session."""
+        return self.snapshot is None and {found.code for found in error.findings} == {"no-session"}
 
 
 def _is_fit(result: PushResult) -> bool:
