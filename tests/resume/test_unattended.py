@@ -81,6 +81,21 @@ def test_the_block_gives_the_programs_handlers_back(run, store):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+def test_a_block_outside_the_main_thread_warns_that_sigterm_does_not_save(run, store, caplog):
+    def program():
+        with runsync.run(run, store, every=None):
+            pass
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        (thread := threading.Thread(target=program)).start()
+        thread.join()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert "outside the main thread" in caplog.text
+    assert state_of(store) == "finished"
+
+
 def test_the_log_says_how_a_job_ended(pushed, store):
     assert state_of(store) is None
     job = begin(pushed, store)

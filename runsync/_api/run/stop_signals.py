@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from runsync._api.run.notices import logger
+
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 # The interrupted code may hold a lock that the checkpoint needs, so the wait has a limit.
 _SECONDS_BEFORE_OWN_HANDLER = 10
@@ -17,7 +19,7 @@ _SECONDS_BEFORE_OWN_HANDLER = 10
 class StopSignals:
     """A signal starts a checkpoint. Then the program's own handler runs, or else the block is left.
 
-    Python lets only the main thread handle signals, so in any other this does nothing.
+    Python lets only the main thread handle signals, so in any other this can only warn.
     """
 
     def __init__(self, checkpoint: Callable[[], object]) -> None:
@@ -36,6 +38,11 @@ class StopSignals:
                 if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                     self._previous[number] = previous
                     signal.signal(number, self._handle)
+        elif signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            logger.warning(
+                "SIGTERM will end this program without a last checkpoint, because runsync.run() "
+                "is outside the main thread. Call job.checkpoint() from a handler of your own."
+            )
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
