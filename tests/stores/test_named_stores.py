@@ -11,6 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import runsync
 from runsync._api.arguments import open_remote
+from runsync._process import isolation
 from syncer.stores.store import Store
 from tests.support import cli, servers
 from tests.support.proxy import proxy_to
@@ -105,6 +106,13 @@ def test_a_failed_command_is_named_but_not_shown(configure, run, store):
     output = cli.runsync("push", run, "t:a", code=2).output
     assert "password_command of the store t failed with exit 1" in output
     assert "hunter2" not in output
+
+
+def test_a_job_in_a_program_runs_the_password_command_once(team, run, monkeypatch):
+    monkeypatch.setattr(isolation, "_is_own_process", False)
+    with runsync.run(run, "team:job", every=None, keep_last=1) as job:
+        assert job.checkpoint().saved
+    assert len(team.read_text().splitlines()) == 1
 
 
 def test_flags_beat_the_environment_which_beats_the_file(team, run, tmp_path, monkeypatch):

@@ -106,7 +106,7 @@ class Job:
         self._retry_for = duration(retry_for, "retry_for")
         within = None if keep_within is None else duration(keep_within, "keep_within")
         rules = keep_last, within, keep_hourly, keep_daily, keep_weekly, keep_monthly
-        policy = Policy(*rules) if any(rule is not None for rule in rules) else None
+        self._policy = Policy(*rules) if any(rule is not None for rule in rules) else None
         options = run_options(locals())
         opened = open_remote(url, store).store
         self.url = opened.url
@@ -118,7 +118,7 @@ class Job:
         self._target = Target(self.url, options, opened.options, encrypt)
         self._request = StartRequest(fallback, or_fresh, encrypt, attach, dry_run)
         self._cleanup, self._progress, self._notices = cleanup, progress, Notices()
-        self._thinner = Thinner(self._target, policy, self._notices)
+        self._thinner = Thinner(self._target, self._policy, self._notices)
         self._signals = StopSignals(self._save_on_signal)
         self._running: Checkpointer | None = None
         self._claim = ExitStack()
@@ -162,11 +162,12 @@ class Job:
             refuse_if_claimed(self._place)
         lock = ExitStack() if request.dry_run else claim(self._place, self.url, for_agent=for_agent)
         with lock as held:
-            started = prepare(self._place, self._target, request, progress=self._progress)
+            started, target = prepare(self._place, self._target, request, progress=self._progress)
             self._claim = held.pop_all()
         self.start = start = started.result
         place = Path(start.directory) if start.directory else self._place
-        target = self._target._replace(encrypt=start.encrypted)
+        self._target = target = target._replace(encrypt=start.encrypted)
+        self._thinner = Thinner(target, self._policy, self._notices)
         self._running = Checkpointer(place, target, started, self._thinner, self._notices)
         if self._every is not None and not request.dry_run:
             self._running.start(self._every)

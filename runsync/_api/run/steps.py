@@ -43,10 +43,11 @@ class Attempt(NamedTuple):
 @isolated
 def prepare(
     place: Path, target: Target, request: StartRequest, *, progress: OnProgress | None = None
-) -> Started:
+) -> tuple[Started, Target]:
+    """The target comes back with its password command's output, so that checkpoints reuse it."""
     remote = target.open()
     request = request._replace(encrypt=request.encrypt or neighbours_are_encrypted(remote))
-    return start(place, remote, target.options, request, Meter(progress))
+    return start(place, remote, target.options, request, Meter(progress)), target
 
 
 @isolated
