@@ -17,7 +17,7 @@ def run_state(head: Head, max_age: timedelta | None, dates: Dates) -> RunState:
     """A killed job cannot say so, and plain pushes have no job, so both are judged by age."""
     job = job_state(head)
     is_recent = _is_recent(head, STALE_AFTER if max_age is None else max_age, dates)
-    if job and job.state == "failed":
+    if job and job.state == "failed" and not _job_finished_the_work(head):
         return "failed"
     if job and job.state == "running" and is_recent:
         return "running"
@@ -37,6 +37,15 @@ def _is_finished(head: Head) -> bool:
         return True
     # A finished run may have been resumed since, so the newest snapshot must be finished too.
     return resumable.finished and (head.newest or resumable).finished
+
+
+def _job_finished_the_work(head: Head) -> bool:
+    """Strix exits 2 after a complete scan with findings, so the files outweigh the exit code."""
+    job, newest = head.job, head.newest
+    if job is None or newest is None or newest.job != job.rank:
+        return False
+    is_final_state = newest.number == head.last_snapshot  # nothing was stored aside after it
+    return is_final_state and newest.finished and newest == head.resumable
 
 
 def _is_recent(head: Head, max_age: timedelta, dates: Dates) -> bool:

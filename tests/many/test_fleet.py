@@ -102,6 +102,20 @@ def test_a_job_with_no_snapshot_is_listed_and_fails_no_other_command(
     job.finish(succeeded=False)
 
 
+def test_a_complete_scan_is_finished_though_strix_exits_2_for_its_findings(tmp_path, store):
+    scans = {which: strix_run(tmp_path / which, which) for which in ("completed", "interrupted")}
+
+    def states_after_exit_2():
+        for which, scan in scans.items():
+            job = runsync.run(scan, store / which, every=None)
+            job.begin()
+            assert job.finish(succeeded=False, agent_exit_code=2).exit_code == 2
+        return [run.result.state for run in runsync.ls(store).runs]
+
+    assert states_after_exit_2() == ["finished", "failed"]
+    assert states_after_exit_2() == ["failed", "failed"]  # these jobs did no work
+
+
 def test_a_run_costs_four_requests(run, s3_url, proxy):
     for name in "abc":
         runsync.push(run, f"{s3_url}/{name}")
