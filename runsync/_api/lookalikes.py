@@ -211,7 +211,8 @@ def _as_server(text: str, is_store: bool) -> UsageError | None:
         return None
     remote = f"Give {command(url)} instead." if is_store else "Only the store can be remote."
     if is_store and not _MISTYPED_URL.fullmatch(text) and (name := _SHORTHAND.fullmatch(text)):
-        remote += f" For a named store, add [stores.{name[1]}] to runsync's config.toml."
+        key = f'"{name[1]}"' if "." in name[1] else name[1]  # in TOML, a bare dot nests a table
+        remote += f" For a named store, add [stores.{key}] to runsync's config.toml."
     return UsageError(
         f"{text} would be a local path",
         f"{remote} For a folder on this machine, write {command(f'./{text}')}",

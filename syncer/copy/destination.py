@@ -8,7 +8,7 @@ from manifests.base.text import command
 from manifests.base.workers import Pool
 from syncer.format.cipher import Cipher, WrappedKey
 from syncer.format.records import MAX_ENVELOPE_SIZE
-from syncer.repository.keys import WrongPasswordError
+from syncer.repository.keys import PasswordRequiredError, WrongPasswordError
 from syncer.repository.log import NEW_KEY
 from syncer.repository.nesting import foreign_name, refuse_run_above
 from syncer.repository.remote import Remote
@@ -34,7 +34,12 @@ def refuse_overlap(source: Store, dest: Store) -> None:
 
 def open_destination(remote: Remote, source: Repository) -> Repository:
     """A copy that has the source's key opens without a password of its own."""
-    dest = open_repository(remote, source.cipher)
+    try:
+        dest = open_repository(remote, source.cipher)
+    except (PasswordRequiredError, WrongPasswordError) as error:
+        if not remote.store.options.named:  # else the remedy names the store's own setting
+            error.remedy = "DEST has a key of its own: give its password with --new-password-file."
+        raise
     if dest.head.unreadable:
         raise ConflictError(
             f"Not copied to {dest.url}: its record {dest.head.number} is damaged, and may be "

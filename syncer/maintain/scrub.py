@@ -25,6 +25,7 @@ from syncer.repository.repository import Repository, open_repository
 
 _HEAL = "Push from a good copy to heal the run; or pull with --fallback or --salvage."
 _UNTIL_PRUNED = "It stays unusable until a prune drops it."
+_UNTIL_REPAIRED = "Repair it from a copy with --repair-from URL, or let a prune drop it."
 
 
 class ScrubResult(Result):
@@ -217,7 +218,7 @@ def _findings(
     for snapshot in damaged:
         if snapshot not in head.rivals:
             message = f"snapshot {snapshot.number} is damaged"
-            lost = finding("stored-bytes-damaged", message, remedy=_UNTIL_PRUNED)
+            lost = finding("stored-bytes-damaged", message, remedy=_UNTIL_REPAIRED)
             findings.append(lost.as_warning() if head.is_damaged(snapshot) else lost)
             continue
         try:

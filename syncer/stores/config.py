@@ -97,7 +97,9 @@ def read_config() -> Config:
         if os.path.lexists(folder / STATE_FOLDER):
             refuse_config_inside(folder, file)
     try:
-        tables = _File.model_validate(tomllib.loads(_text_of(file))).stores
+        document = tomllib.loads(_text_of(file))
+        _refuse_misplaced_store(document, file)
+        tables = _File.model_validate(document).stores
     except ValidationError as error:
         raise _mistake(file, first_mistake(error, _File)) from None
     except (ValueError, RecursionError) as error:
@@ -110,6 +112,13 @@ def with_own_secrets(sent: NamedStore) -> NamedStore:
     config = read_config()
     own = config.store(sent.name) if sent.name in config.tables else None
     return own if own and own.address == sent.address else sent._replace(is_sent=False)
+
+
+def _refuse_misplaced_store(document: dict[str, Any], file: Path) -> None:
+    """rclone's and the AWS files begin a store with its name alone."""
+    for name, table in document.items():
+        if name != "stores" and isinstance(table, dict) and "url" in table:
+            raise _mistake(file, f"[{name}] is not a known table (did you mean [stores.{name}]?)")
 
 
 def _text_of(file: Path) -> str:

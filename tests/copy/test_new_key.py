@@ -56,6 +56,9 @@ def test_a_new_key_takes_the_whole_history_and_follows_it(
     assert not any(secret[:64] in file.read_bytes() for file in dest.glob("*/*"))
     with pytest.raises(runsync.WrongPasswordError):
         runsync.log(dest, store=OLD)
+    with pytest.raises(runsync.WrongPasswordError) as refused:
+        runsync.copy(store, dest, store=OLD)
+    assert "--new-password-file" in refused.value.remedy
 
     runsync.prune(dest, keep_last=1, grace=0, store=NEW)
     add_history(run)

@@ -176,6 +176,7 @@ def test_two_stores_keep_their_own_settings(configure, s3_server, run, scratch_h
     [
         ('[stores.team]\nurl = "/x"\nprofil = "p"', "stores.team.profil is not a known key (did"),
         ('[store.team]\nurl = "/x"', "store is not a known key (did you mean stores?)"),
+        ('[team]\nurl = "/x"', "(did you mean [stores.team]?)"),
         ('[stores.taem]\nurl = "/x"', "Did you mean taem:a?"),
         ('[stores.other]\nurl = "/x"', "sftp://team/~/a' instead. For a named store, add"),
         ("[stores.team]", "stores.team.url is missing"),
