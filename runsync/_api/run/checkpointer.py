@@ -23,6 +23,7 @@ from manifests.system.watch import Watch
 from runsync._api.run.notices import Notices, described, logger
 from runsync._api.run.steps import Attempt, Target, push_checkpoint
 from runsync._api.run.thinning import Thinner
+from syncer.maintain.retention import Policy
 from syncer.push.push import PushResult
 from syncer.resume.start import Started, is_pattern, matches
 from syncer.tracking.takeover import Claim
@@ -60,10 +61,11 @@ class Checkpointer:
     """Returns errors instead of raising them, and leaves the run's files to a worker process."""
 
     def __init__(
-        self, place: Path, target: Target, started: Started, thinner: Thinner, notices: Notices
+        self, place: Path, target: Target, started: Started, policy: Policy | None
     ) -> None:
         self._place, self._target = place, target
-        self._thinner, self._notices = thinner, notices
+        self._notices = Notices()
+        self.thinner = Thinner(target, policy, self._notices)
         self.claim, self._follows = started.claim, started.result.follows
         self.directory = None if is_pattern(place) else place
         self._already_there = set() if self.directory else matches(place)
@@ -191,9 +193,9 @@ class Checkpointer:
         if not _is_fit(result):
             return self._record_error("skipped", _unfit_error(result), final, result.snapshot)
         self.error = None
-        self._thinner.is_newest_checked = result.is_fully_checked
+        self.thinner.is_newest_checked = result.is_fully_checked
         if is_new:
-            self._thinner.note_checkpoint(result.bytes_sent, is_last=final)
+            self.thinner.note_checkpoint(result.bytes_sent, is_last=final)
         outcome: Outcome = "pushed" if is_new else "unchanged"
         return Checkpoint(outcome=outcome, snapshot=result.snapshot, stored_as=result.snapshot)
 

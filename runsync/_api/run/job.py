@@ -20,10 +20,9 @@ from runsync._api.arguments import (
 )
 from runsync._api.durations import Seconds, duration
 from runsync._api.run.checkpointer import Checkpoint, Checkpointer
-from runsync._api.run.notices import Notices, described, logger
+from runsync._api.run.notices import described, logger
 from runsync._api.run.steps import Target, prepare, record_end
 from runsync._api.run.stop_signals import StopSignals
-from runsync._api.run.thinning import Thinner
 from syncer.format.records import JobStatus
 from syncer.maintain.retention import Policy
 from syncer.resume.start import StartRequest, StartResult, is_pattern
@@ -117,8 +116,7 @@ class Job:
             )
         self._target = Target(self.url, options, opened.options, encrypt)
         self._request = StartRequest(fallback, or_fresh, encrypt, attach, dry_run)
-        self._cleanup, self._progress, self._notices = cleanup, progress, Notices()
-        self._thinner = Thinner(self._target, self._policy, self._notices)
+        self._cleanup, self._progress = cleanup, progress
         self._signals = StopSignals(self._save_on_signal)
         self._running: Checkpointer | None = None
         self._claim = ExitStack()
@@ -166,9 +164,8 @@ class Job:
             self._claim = held.pop_all()
         self.start = start = started.result
         place = Path(start.directory) if start.directory else self._place
-        self._target = target = target._replace(encrypt=start.encrypted)
-        self._thinner = Thinner(target, self._policy, self._notices)
-        self._running = Checkpointer(place, target, started, self._thinner, self._notices)
+        self._target = target._replace(encrypt=start.encrypted)
+        self._running = Checkpointer(place, self._target, started, self._policy)
         if self._every is not None and not request.dry_run:
             self._running.start(self._every)
         return start
@@ -197,7 +194,7 @@ class Job:
             **running.counts,
             bytes_sent=running.bytes_sent,
             agent_exit_code=agent_exit_code,
-            cleanup_error=self._thinner.error,
+            cleanup_error=running.thinner.error,
             overtaken=self.overtaken,
             dry_run=self._request.dry_run,
         )
@@ -261,7 +258,7 @@ class Job:
             logger.info("%s", notice)
             tell(notice)
         clean_up = self._cleanup and state == "finished"
-        self._thinner.finish(clean_up=clean_up, is_pressed=not succeeded)
+        running.thinner.finish(clean_up=clean_up, is_pressed=not succeeded)
 
     def _save_on_signal(self) -> None:
         if not self._request.dry_run:
