@@ -331,7 +331,7 @@ CODES = {
     ),
     "not-encrypted": Code(
         "warns",
-        "A password was given, but the stored run is not encrypted.",
+        "The stored run is not encrypted, although a password was given or its neighbours are.",
         "If it should be, do not trust this store; push to a new URL with --encrypt.",
     ),
     "work-set-aside": Code(

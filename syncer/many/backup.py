@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,22 +21,16 @@ from manifests.model.paths import is_plain_relative, parents_of
 from manifests.system.claims import refuse_if_claimed
 from syncer.many.fleet import RunsResult, for_each, require_runs
 from syncer.many.local_runs import local_runs, store_refusal
+from syncer.many.neighbours import holds_encrypted_run
 from syncer.pull.pull import PullRequest, PullResult, pull
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
-from syncer.repository.keys import WrongPasswordError
-from syncer.repository.log import OWN_NAMES, is_run
+from syncer.repository.log import is_run
 from syncer.repository.nesting import DEEPEST_NAME, refuse_overlap
 from syncer.repository.pack_writer import Budget
 from syncer.repository.remote import Remote
-from syncer.repository.repository import open_repository
-from syncer.stores.address import Address
-from syncer.stores.store import Store
 
 _AT_ONCE = 4
-_RUNS_TRIED_FOR_A_KEY = 8
-# Jobs that start together have folders and no run yet, and must not hide the runs beside them.
-_FOLDERS_SEARCHED_FOR_A_KEY = 256
 
 
 def backup(
@@ -82,7 +75,7 @@ def push_all(
     request = request._replace(encrypt=request.encrypt or prefix.store.options.must_encrypt)
     if request.encrypt:
         prefix.keyring.require_password(prefix.url)
-        _try_password(prefix)
+        holds_encrypted_run(prefix)
 
     at_once = min(options.jobs or _AT_ONCE, _AT_ONCE)
     request = request._replace(budget=Budget(options.threads, min(at_once, len(folders))))
@@ -100,46 +93,10 @@ def push_all(
         run.remember_first_store(remote.store.settings())
         # Beside encrypted runs, a new run is encrypted even if --encrypt was forgotten.
         if prefix.keyring.is_given and not request.encrypt and not is_run(remote.store):
-            return push(run, remote, request._replace(encrypt=_try_password(prefix)))
+            return push(run, remote, request._replace(encrypt=holds_encrypted_run(prefix)))
         return push(run, remote, request)
 
     return for_each(push_one, prefix, sorted(folders), meter, at_once)
-
-
-def neighbours_are_encrypted(remote: Remote) -> bool:
-    """Whether a new run at this URL is to be encrypted because the runs beside it are."""
-    address = remote.store.address
-    parent = address.path.rpartition("/")[0]
-    if not (parent and remote.keyring.is_given) or is_run(remote.store):
-        return False
-    with suppress(UnavailableError, OSError):  # the credentials may cover only the run itself
-        prefix = Store(Address(address.service, parent), remote.store.options)
-        return _try_password(Remote(prefix, remote.keyring))
-    return False
-
-
-def _try_password(prefix: Remote) -> bool:
-    """Whether the password opens a stored run. Raises if it is wrong for all that were tried."""
-    wrong, level, runs_tried = None, [""], 0
-    for _ in range(_FOLDERS_SEARCHED_FOR_A_KEY):
-        if not level or runs_tried == _RUNS_TRIED_FOR_A_KEY:
-            break
-        with suppress(UsageError):
-            remote = prefix.below(name := level.pop())
-            try:
-                repository = open_repository(remote)
-            except WrongPasswordError as error:
-                wrong, runs_tried = error, runs_tried + 1
-                continue
-            if repository.is_encrypted:
-                return True
-            if repository.head.number:
-                runs_tried += 1
-            elif not (children := set(remote.store.children())) <= OWN_NAMES:
-                level += [f"{name}/{c}".strip("/") for c in sorted(children) if c[-1] == "/"]
-    if wrong is not None:
-        raise wrong
-    return False
 
 
 def restore_all(

@@ -143,6 +143,20 @@ def test_a_new_run_follows_its_neighbours_encryption(run, tmp_path, monkeypatch)
         begin(tmp_path / "fourth", tmp_path / "runs/fourth")
 
 
+def test_a_job_that_will_be_stored_in_clear_says_so(run, tmp_path, monkeypatch):
+    def warnings(url):
+        job = begin(tmp_path / url.replace("/", "-"), tmp_path / url)
+        return [found.message for found in job.start.findings if found.code == "not-encrypted"]
+
+    password = runsync.StoreOptions(password="a password for tests")
+    runsync.push(run, tmp_path / "runs/first", encrypt=True, store=password)
+    assert warnings("runs/second") == ["the run is not encrypted, although the runs beside it are"]
+    assert warnings("others/third") == []
+    monkeypatch.setenv("RUNSYNC_PASSWORD", password.password)
+    assert warnings("others/fourth") == ["the run is not encrypted, although a password is set"]
+    assert warnings("runs/fifth") == []
+
+
 def test_jobs_that_start_together_do_not_hide_an_encrypted_neighbour(run, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNSYNC_PASSWORD", "a password for tests")
     runsync.push(run, tmp_path / "runs/first", encrypt=True)

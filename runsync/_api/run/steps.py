@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from manifests.base.findings import finding
 from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position
@@ -12,7 +13,7 @@ from runsync._process.isolation import isolated
 from syncer.format.records import Job, JobStatus
 from syncer.maintain.prune import CONDEMNED_WORTH_CARRYING, DEFAULT_GRACE, prune
 from syncer.maintain.retention import Policy
-from syncer.many.backup import neighbours_are_encrypted
+from syncer.many.neighbours import neighbours_are_encrypted
 from syncer.push.plan import PushRequest
 from syncer.push.push import PushResult, push
 from syncer.repository.remote import Remote
@@ -46,8 +47,16 @@ def prepare(
 ) -> tuple[Started, Target]:
     """The target comes back with its password command's output, so that checkpoints reuse it."""
     remote = target.open()
-    request = request._replace(encrypt=request.encrypt or neighbours_are_encrypted(remote))
-    return start(place, remote, target.options, request, Meter(progress)), target
+    has_password = remote.keyring.is_given
+    is_beside_encrypted = not request.encrypt and neighbours_are_encrypted(remote)
+    request = request._replace(encrypt=request.encrypt or (is_beside_encrypted and has_password))
+    result, claim = start(place, remote, target.options, request, Meter(progress))
+    is_warned = any(found.code == "not-encrypted" for found in result.findings)
+    if (has_password or is_beside_encrypted) and not (result.encrypted or is_warned):
+        why = "a password is set" if has_password else "the runs beside it are"
+        warning = finding("not-encrypted", f"the run is not encrypted, although {why}")
+        result = result.model_copy(update={"findings": [*result.findings, warning]})
+    return Started(result, claim), target
 
 
 @isolated
