@@ -364,7 +364,7 @@ def _alternatives(run: Run, repository: Repository, wanted: Snapshot, *, tried: 
     if tried or (earlier := next(_fallbacks(repository, wanted), None)) is None:
         return f"No earlier snapshot is resumable. {again} --salvage takes whatever is intact."
     return (
-        f"The last resumable snapshot is {earlier.number}, from "
-        f"{earlier.created:%Y-%m-%d %H:%M:%S} UTC: {again} --fallback takes it. "
+        f"Snapshot {earlier.number} was resumable at {earlier.created:%Y-%m-%d %H:%M:%S} UTC. "
+        f"{again} --fallback takes the newest that still is; "
         "--salvage takes whatever is intact of this one."
     )

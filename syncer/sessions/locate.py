@@ -78,7 +78,7 @@ def _in_homes(wanted: str, homes: Sequence[AgentHome]) -> Located:
             "Name the one to take it from with --from DIR.",
         )
     if len(found) > 1:
-        _refuse_ambiguous(wanted, [f"{session} ({h.agent}, {h.path})" for session, h in found])
+        _refuse_ambiguous(wanted, [(session, str(each.path)) for session, each in found])
     session, holder = found[0]
     if not table.moves_sessions(holder.agent):
         _refuse_whole(session, holder.agent, command("runsync", "push", holder.path, "URL"))
@@ -104,9 +104,7 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
             wanted, stored.errors, command("runsync", "sessions", prefix.store.as_typed)
         )
     if len({(each.session.id, each.origin.agent) for each in found}) > 1:
-        _refuse_ambiguous(
-            wanted, [f"{e.session.id} ({e.origin.agent}, {e.repository.url})" for e in found]
-        )
+        _refuse_ambiguous(wanted, [(each.session.id, each.repository.url) for each in found])
     # A session that was moved is in the backups of several machines.
     chosen = max(found, key=lambda each: each.row.time)
     session, url, snapshot = chosen.session.id, chosen.repository.store.as_typed, chosen.snapshot
@@ -139,11 +137,14 @@ def _refuse_missing(wanted: str, errors: list[tuple[str, RunsyncError]], listing
     )
 
 
-def _refuse_ambiguous(wanted: str, candidates: list[str]) -> NoReturn:
-    more = ", and more" if candidates[_MOST_CANDIDATES:] else ""
+def _refuse_ambiguous(wanted: str, candidates: list[tuple[str, str]]) -> NoReturn:
+    by_place: dict[str, list[str]] = {}
+    for session, place in candidates[:_MOST_CANDIDATES]:
+        by_place.setdefault(place, []).append(session)
+    listed = "; ".join(f"{', '.join(ids)} in {place}" for place, ids in by_place.items())
+    more = "; and more" if candidates[_MOST_CANDIDATES:] else ""
     raise UsageError(
-        f"{wanted} fits {len(candidates):,} sessions: "
-        f"{', '.join(candidates[:_MOST_CANDIDATES])}{more}",
+        f"{wanted} fits {len(candidates):,} sessions: {listed}{more}",
         "Give more of the id, or name the home or the run with --from.",
     )
 

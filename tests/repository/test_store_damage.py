@@ -142,7 +142,7 @@ def test_a_run_that_fails_its_rules_is_stored_but_not_marked(pushed, store):
     assert [s.verdict for s in runsync.log(store).snapshots] == ["not-resumable", "resumable"]
     with pytest.raises(runsync.NotResumableError) as refusal:
         runsync.pull(store, pushed.parent / "copy")
-    assert "last resumable snapshot is 1" in refusal.value.remedy
+    assert "Snapshot 1 was resumable" in refusal.value.remedy
 
     assert runsync.pull(store, pushed.parent / "copy", fallback=True).snapshot == 1
     add_history(pushed.parent / "copy")
