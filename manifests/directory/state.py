@@ -49,7 +49,7 @@ class Position(Model):
     manifest: ManifestId
     skipped: str = ""  # the unusable record that --fallback passed over; a push may follow it
     # This machine's settings that `manifest` lists, but of which the snapshot has no copy.
-    kept: list[Text] = []
+    kept: StoredList[Text] = []
     aside: bool = False  # the snapshot is stored aside, so no newer one carries its work on
 
 

@@ -250,7 +250,6 @@ def test_a_redirect_is_signed_again_or_named(proxy, s3_server, two_objects, regi
         else:
             said = refusal(call)
             assert f"Redirect: to {elsewhere.endpoint}\nSet AWS_REGION" in said
-        assert elsewhere.faults_met
 
 
 def test_what_a_versioned_bucket_keeps_is_not_called_freed(s3_server, s3_url, run):

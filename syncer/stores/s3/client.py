@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from aiobotocore.session import AioSession
 from botocore.exceptions import BotoCoreError
@@ -124,21 +124,24 @@ def _forbid_redirect(context: dict[str, Any], **_: object) -> None:
 
 
 def _report_redirect(response: Any, **_: object) -> None:
-    """Replace a denial with the redirect that caused it.
+    """Make an error say where a redirect led.
 
-    aiohttp follows a redirect to another host without the signature. Once botocore sees the
-    redirect itself, it signs the request again for the bucket's region.
+    Under older aiobotocore, aiohttp follows a redirect without the signature, and is denied.
+    Once botocore sees the redirect itself, it signs the request again for the bucket's region.
     """
     if response is None:
         return
     http, parsed = response
-    if http.status_code in (401, 403) and http.raw.history:
-        redirect, target = http.raw.history[0], urlsplit(http.url)
-        http.status_code = redirect.status
+    if http.status_code not in (307, 401, 403):
+        return
+    first = (*http.raw.history, http.raw)[0]
+    if location := first.headers.get("Location"):
+        target = urlsplit(urljoin(str(first.url), location))
+        http.status_code = first.status
         parsed["Error"] = {"Code": "Redirect", "Message": f"to {target.scheme}://{target.netloc}"}
         parsed["ResponseMetadata"].update(
-            HTTPStatusCode=redirect.status,
-            HTTPHeaders={name.lower(): value for name, value in redirect.headers.items()},
+            HTTPStatusCode=first.status,
+            HTTPHeaders={name.lower(): value for name, value in first.headers.items()},
         )
 
 
