@@ -6,7 +6,7 @@ from unicodedata import combining, east_asian_width
 
 _OWN = (
     "sessions|export|import|push|pull|check|manifest|verify|status|log|diff|ls|cat|"
-    "backup|restore|scrub|prune|rm|run"
+    "backup|restore|copy|scrub|prune|rm|run"
 )
 _PROGRAMS = rf"runsync (?:{_OWN})|cd|ln|touch|git|ssh|ssh-\w+|aws|sqlite3|npm|pipx|uv|\S+ -m|--map"
 # Text that may be a command. It is taken to reach the end of the line.

@@ -9,7 +9,9 @@ import pytest
 import runsync
 from manifests.capture.reading import Reader
 from manifests.contract.agent import Agent
+from manifests.system.scan import stat_of
 from syncer.pull import install, patch, stages
+from tests.support.cli import wait_until
 from tests.support.runs import add_history, execute, flip_bit, items, query, small_run, tree
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -82,6 +84,7 @@ def test_what_a_pull_wrote_is_not_hashed_again_unless_it_changed(copies, monkeyp
 def test_rot_that_stat_does_not_show_is_repaired(copies, monkeypatch):
     copies.move_on()
     flip_bit(copies.database, keep_times=True)
+    wait_until(lambda: not stat_of(copies.database).is_fresh())  # a fresh file is always hashed
     monkeypatch.setattr(
         "manifests.directory.stat_cache.StatCache.lookup",
         lambda cache, path, _: cache.entries[path] if path in cache.keys else None,

@@ -139,14 +139,14 @@ def test_a_change_that_hides_from_size_and_mtime_is_pushed(pushed, store):
 
 
 def test_many_small_pushes_leave_few_packs_to_pull(pushed, store):
-    for number in range(40):
+    for number in range(70):
         (pushed / f"note-{number}").write_bytes(random.randbytes(500))
         runsync.push(pushed)
-    for pack in sorted(packs(store), key=os.path.getmtime)[:-10]:
+    for pack in sorted(packs(store), key=os.path.getmtime)[:-26]:
         pack.unlink()
     runsync.pull(store, pushed.parent / "copy")
     assert tree(pushed.parent / "copy") == tree(pushed)
-    assert [s.number for s in runsync.log(store).snapshots] == list(range(41, 0, -1))
+    assert [s.number for s in runsync.log(store).snapshots] == list(range(71, 0, -1))
 
 
 def test_excludes_are_remembered_and_left_alone_by_a_pull(run, store):
