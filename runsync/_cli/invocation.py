@@ -13,6 +13,7 @@ import click
 from manifests.base.errors import UsageError
 from manifests.capture.exclusions import parse_patterns
 from manifests.model.report import Result
+from runsync._api.two_stores import OtherStoreFlags
 from runsync._cli.console import Console
 from runsync._cli.progress_bar import ProgressBar
 from runsync._process.isolation import declare_own_process
@@ -63,12 +64,7 @@ def take_other_store(flags: dict[str, Any], prefix: str) -> StoreOptions | None:
     """The options of a command's second store, if any flag that begins with `prefix` was given."""
     names = [field.name for field in fields(StoreOptions)]
     given = {name: value for name in names if (value := flags.pop(f"{prefix}_{name}", None))}
-    if not given:
-        return None
-    shared = {name: flags[name] for name in names if name in flags}
-    if given.keys() & {"profile", "endpoint_url"}:  # the first store's endpoint is not this one's
-        shared |= {"profile": None, "endpoint_url": None}
-    return StoreOptions(**shared | given)
+    return OtherStoreFlags(**given) if given else None
 
 
 def _patterns_in(file: str) -> list[str]:

@@ -64,6 +64,23 @@ def test_s3_options_go_to_the_side_that_is_on_s3(pushed, store, dest, s3_server)
     assert listed(dest) == listed(store)
 
 
+def test_a_flag_for_the_second_store_changes_only_its_own_setting(
+    pushed, store, dest, s3_server, tmp_path, monkeypatch
+):
+    url, new, old = s3_server.new_url(), new_password(tmp_path), tmp_path / "old"
+    old.write_text(OLD.password)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
+    runsync.copy(store, url, new_password_file=old)
+    runsync.copy(store, dest, new_password_file=new)
+    first = ["--endpoint-url", s3_server.endpoint, "--password-file", old]
+    cli.runsync("scrub", url, *first, "--repair-from", dest, "--repair-password-file", new)
+
+    monkeypatch.setenv("RUNSYNC_CONFIG", str(config := tmp_path / "config.toml"))
+    config.write_text(f'[stores.offsite]\nurl = "{url}-2"\npassword_file = "{new}"')
+    cli.runsync("copy", url, "offsite:", *first, "--dest-endpoint-url", s3_server.endpoint)
+    assert listed(f"{url}-2", NEW) == listed(store)
+
+
 def test_a_cluster_copies_under_a_new_key(tmp_path, store, dest):
     from distributed import LocalCluster
 
