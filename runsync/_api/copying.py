@@ -37,12 +37,10 @@ def copy(
     options, dest_options = options_for_both(source, dest, store, dest_store)
     if new_password_file is not None:
         new_password_file = os.path.abspath(os.path.expanduser(new_password_file))
-        if scheduler is None and not read_password(new_password_file, "--new-password-file"):
-            raise UsageError(
-                f"The first line of {new_password_file} is empty", "Write the new password there."
-            )
-        dest_options = replace(dest_options, password=None, password_file=new_password_file)
+        password = _new_password(new_password_file) if scheduler is None else None
+        dest_options = replace(dest_options, password=password, password_file=new_password_file)
     prefix, target = open_remote(source, options), open_remote(dest, dest_options)
+    target.keyring.share_file_with(prefix.keyring)
     refuse_overlap(prefix.store, target.store)
     counterpart = Counterpart.of(target, for_workers=scheduler is not None)
     if new_password_file is not None:  # workers read the file themselves
@@ -55,6 +53,12 @@ def copy(
         own_meter = meter if names == [""] and scheduler is None else None
         job = partial(_copy_one, counterpart, request, own_meter)
         return for_each(job, prefix, names, meter, _COPIES_AT_ONCE, scheduler)
+
+
+def _new_password(file: str) -> str:
+    if not (password := read_password(file, "--new-password-file")):
+        raise UsageError(f"The first line of {file} is empty", "Write the new password there.")
+    return os.fsdecode(password)
 
 
 def _copy_one(

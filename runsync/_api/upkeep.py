@@ -173,6 +173,7 @@ def scrub(
         copy = None
         if repair_from is not None:
             require_runs(other := open_remote(repair_from, repair_store))
+            other.keyring.share_file_with(prefix.keyring)
             copy = Counterpart.of(other, for_workers=scheduler is not None)
         names = require_runs(prefix)
         own_meter = meter if names == [""] and scheduler is None else None

@@ -30,6 +30,7 @@ class _Source(NamedTuple):
     read: Callable[[], bytes]
     is_for_this_store: bool
     is_given: bool = True
+    file: str | None = None
 
 
 _derived: dict[tuple[bytes, Derivation], AesGcm] = {}
@@ -68,6 +69,12 @@ class Keyring:
     def is_for_this_store(self) -> bool:
         """A password in the environment may be meant for other stores."""
         return self._source is not None and self._source.is_for_this_store
+
+    def share_file_with(self, other: "Keyring") -> None:
+        """A file that both use may be a pipe, which can be read only once."""
+        own, theirs = self._source, other._source
+        if own and theirs and own.file and own.file == theirs.file:
+            self._source = own._replace(read=lambda: other.password or b"")
 
     def require_password(self, url: str, *, for_new_key: bool = False) -> bytes:
         if self.password is None:
@@ -123,7 +130,7 @@ def _first_source(options: StoreOptions) -> _Source | None:
     """Flags beat the environment, which beats config.toml."""
 
     def in_file(file: str, name: str, is_for_this_store: bool) -> _Source:
-        return _Source(name, partial(read_password, file, name), is_for_this_store)
+        return _Source(name, partial(read_password, file, name), is_for_this_store, file=file)
 
     if (password := options.password) is not None:
         is_given = bool(password)

@@ -7,6 +7,7 @@ import pytest
 
 import runsync
 from syncer.format.cipher import NONCE_SIZE, AesGcm
+from tests.support import cli
 from tests.support.copies import (
     NEW,
     OLD,
@@ -152,3 +153,18 @@ def test_the_source_heals_a_rekeyed_copy(run, store, dest, tmp_path):
     packs(dest)[0].unlink()
     assert len(only(runsync.scrub(dest, repair_from=store, store=NEW)).repaired_packs) == 1
     assert_holds(dest, versions, NEW)
+
+
+def test_a_password_may_come_through_a_pipe(pushed, store, dest, tmp_path):
+    def with_pipe(*arguments):
+        reader, writer = os.pipe()
+        os.write(writer, NEW.password.encode())
+        os.close(writer)
+        with open(reader):
+            cli.runsync(*arguments, f"/dev/fd/{reader}", pass_fds=[reader])
+
+    with_pipe("copy", store, dest, "--new-password-file")
+    with_pipe("copy", dest, tmp_path / "third", "--password-file")
+    assert listed(tmp_path / "third", NEW) == listed(store)
+    runsync.copy(store, tmp_path / "other-key", new_password_file=new_password(tmp_path))
+    with_pipe("scrub", dest, "--repair-from", tmp_path / "other-key", "--password-file")
