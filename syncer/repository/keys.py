@@ -67,7 +67,7 @@ class Keyring:
 
     @property
     def is_for_this_store(self) -> bool:
-        """A password in the environment may be meant for other stores."""
+        """A password in the environment may be meant for other stores, unless this expects one."""
         return self._source is not None and self._source.is_for_this_store
 
     def share_file_with(self, other: "Keyring") -> None:
@@ -137,13 +137,15 @@ def _first_source(options: StoreOptions) -> _Source | None:
         return _Source("the password", partial(os.fsencode, password), is_given, is_given)
     if options.password_file is not None:
         return in_file(options.password_file, "--password-file", True)
+    named = options.named
+    is_meant = bool(named and named.expects_encryption)
     if file := os.environ.get("RUNSYNC_PASSWORD_FILE"):
-        return in_file(os.path.expanduser(file), "RUNSYNC_PASSWORD_FILE", False)
+        return in_file(os.path.expanduser(file), "RUNSYNC_PASSWORD_FILE", is_meant)
     if password := os.environ.get("RUNSYNC_PASSWORD"):
-        return _Source("RUNSYNC_PASSWORD", partial(os.fsencode, password), False)
-    if (named := options.named) is None:
+        return _Source("RUNSYNC_PASSWORD", partial(os.fsencode, password), is_meant)
+    if named is None:
         return None
-    where, is_meant = f"of the store {named.name} in {named.file}", named.encrypt is not False
+    where = f"of the store {named.name} in {named.file}"
     if named.password_file:
         return in_file(named.password_file, f"password_file {where}", is_meant)
     if command := named.password_command:

@@ -62,6 +62,12 @@ class NamedStore(NamedTuple):
     storage_options: StorageOptions = StorageOptions()
     is_sent: bool = False  # it came from another machine, without its secrets
 
+    @property
+    def expects_encryption(self) -> bool:
+        """A password says so too, wherever the password that is used comes from."""
+        has_password = bool(self.password_file or self.password_command)
+        return has_password if self.encrypt is None else self.encrypt
+
     def below(self, path: str) -> Address:
         if {".", ".."} & set(path.split("/")):
             raise UsageError(
@@ -76,7 +82,8 @@ class NamedStore(NamedTuple):
         return f"{self.name}:{text[len(root) : -1]}" if text.startswith(root) else None
 
     def without_secrets(self) -> "NamedStore":
-        return NamedStore(self.name, self.address, self.file, encrypt=self.encrypt, is_sent=True)
+        encrypt = self.expects_encryption or self.encrypt
+        return NamedStore(self.name, self.address, self.file, encrypt=encrypt, is_sent=True)
 
 
 def refuse_config_inside(directory: Path, file: Path) -> None:

@@ -224,6 +224,19 @@ def test_a_password_without_encrypt_starts_no_plain_run(configure, run, store, i
     assert not runsync.push(run, "t:a").encrypted
 
 
+def test_a_password_from_elsewhere_does_not_make_such_a_store_plain(
+    configure, run, store, tmp_path, monkeypatch, in_process
+):
+    file = configure(f'[stores.t]\nurl = "{store}"\npassword_command = "echo words"')
+    monkeypatch.setenv("RUNSYNC_PASSWORD", "other words")
+    assert "set encrypt = true or false" in refusal(runsync.push, run, "t:a")
+    runsync.push(run, tmp_path / "plain")
+    assert runsync.copy(tmp_path / "plain", "t:a").runs[0].result.encrypted
+    here = open_remote("t:b", None).store
+    file.unlink()  # as on a Dask worker without the file
+    assert Store(here.address, here.options.for_workers()).options.must_encrypt
+
+
 def test_the_file_is_never_taken_from_a_run(team, run, store, scratch_home, monkeypatch):
     shutil.move(scratch_home / ".config/runsync", run / "runsync")
     monkeypatch.setenv("RUNSYNC_CONFIG", str(run / "runsync/config.toml"))
