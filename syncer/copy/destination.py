@@ -74,10 +74,18 @@ def refuse_weaker_key(source: Repository, dest: Repository, *, new_key: bool) ->
             f"{dest.url} is stored unencrypted, and this copy must be encrypted",
             "Encryption is fixed by the first copy: copy to a new URL.",
         )
-    if new_key and dest.cipher.key == source.cipher.key:
+    if not dest.is_encrypted or dest.cipher.key != source.cipher.key:
+        return
+    if new_key:
         raise UsageError(
             f"{dest.url} has the same key as {source.url}, so the old password opens it",
             "A key is fixed by the first copy: copy to a new URL.",
+        )
+    if has_own_password(dest.remote, source):
+        raise UsageError(
+            f"{dest.url} has the same key as {source.url}, so its own password does not open it",
+            "A key is fixed by the first copy: give DEST the password of SOURCE, "
+            "or copy to a new URL.",
         )
 
 

@@ -168,3 +168,11 @@ def test_a_password_may_come_through_a_pipe(pushed, store, dest, tmp_path):
     assert listed(tmp_path / "third", NEW) == listed(store)
     runsync.copy(store, tmp_path / "other-key", new_password_file=new_password(tmp_path))
     with_pipe("scrub", dest, "--repair-from", tmp_path / "other-key", "--password-file")
+
+
+def test_a_copy_that_its_own_password_cannot_open_is_refused(run, store, dest):
+    push_versions(run, store, 1, encrypt=True, store=OLD)
+    runsync.copy(store, dest, store=OLD)
+    with pytest.raises(runsync.UsageError, match="its own password does not open it"):
+        runsync.copy(store, dest, store=OLD, dest_store=NEW)
+    assert only(runsync.copy(store, dest, store=OLD, dest_store=OLD)).outcome == "unchanged"
