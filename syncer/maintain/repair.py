@@ -9,6 +9,7 @@ from manifests.base.findings import Finding, finding
 from manifests.base.workers import in_order
 from syncer.format.frames import MAX_PACK_SIZE, Chunk, pack_key
 from syncer.format.twins import Home, reseal, twin_names
+from syncer.repository.keys import PasswordRequiredError, WrongPasswordError
 from syncer.repository.log import list_packs
 from syncer.repository.pack_reader import READS_BEFORE_DAMAGE
 from syncer.repository.pack_writer import holds
@@ -27,7 +28,12 @@ class Repairer:
 
     def __init__(self, repository: Repository, copy: Remote, *, dry_run: bool) -> None:
         self._repository, self.dry_run = repository, dry_run
-        self._copy = open_repository(copy, repository.cipher)
+        try:
+            self._copy = open_repository(copy, repository.cipher)
+        except (PasswordRequiredError, WrongPasswordError) as error:
+            if not copy.store.options.named:  # else the remedy names the store's own setting
+                error.remedy = "Give that copy's password with --repair-password-file."
+            raise
         self._writes: Counter[str] = Counter()
         self.healed: set[str] = set()
         self.failed: dict[str, str] = {}  # why each pack could not be healed
@@ -58,6 +64,11 @@ class Repairer:
 
     def findings(self, still_damaged: list[str]) -> list[Finding]:
         remedy = "Repair from another copy, or push from a good one."
+        if not self._copy.head.number:
+            remedy = (
+                f"There is no run at {self._copy.url}. "
+                "URL and --repair-from must both name a run, or both a prefix."
+            )
         return [
             finding("stored-bytes-damaged", f"pack {pack} was not repaired: {why}", remedy=remedy)
             for pack in still_damaged

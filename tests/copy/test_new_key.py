@@ -176,3 +176,11 @@ def test_a_copy_that_its_own_password_cannot_open_is_refused(run, store, dest):
     with pytest.raises(runsync.UsageError, match="its own password does not open it"):
         runsync.copy(store, dest, store=OLD, dest_store=NEW)
     assert only(runsync.copy(store, dest, store=OLD, dest_store=OLD)).outcome == "unchanged"
+
+
+def test_a_repair_names_a_mistake_in_its_arguments(run, store, dest, tmp_path):
+    runsync.push(run, store / "a")
+    runsync.copy(store, dest, new_password_file=new_password(tmp_path))
+    packs(store / "a")[0].unlink()
+    assert "both a prefix" in only(runsync.scrub(store / "a", repair_from=dest)).findings[-1].remedy
+    assert "--repair-password-file" in runsync.scrub(store, repair_from=dest).runs[0].error.remedy
