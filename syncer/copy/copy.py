@@ -258,7 +258,9 @@ class _Copy:
 
     def _result(self, *, is_ahead: bool) -> CopyResult:
         source, dest = self._source, self._dest
-        found = (*self._findings, *self._destination_damage(), *dest.unencrypted_warning())
+        remedy = "To encrypt it, copy to a new URL with --new-password-file FILE."
+        plain = (each.model_copy(update={"remedy": remedy}) for each in dest.unencrypted_warning())
+        found = (*self._findings, *self._destination_damage(), *plain)
         findings = {each.message: each for each in found}
         return CopyResult(
             source=source.url,

@@ -184,3 +184,8 @@ def test_a_repair_names_a_mistake_in_its_arguments(run, store, dest, tmp_path):
     packs(store / "a")[0].unlink()
     assert "both a prefix" in only(runsync.scrub(store / "a", repair_from=dest)).findings[-1].remedy
     assert "--repair-password-file" in runsync.scrub(store, repair_from=dest).runs[0].error.remedy
+
+
+def test_a_password_that_encrypts_nothing_points_to_the_flag_that_does(pushed, store, dest):
+    (found,) = only(runsync.copy(store, dest, store=NEW)).findings
+    assert (found.code, "--new-password-file" in found.remedy) == ("not-encrypted", True)
