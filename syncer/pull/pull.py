@@ -337,7 +337,7 @@ def _record(
     findings = report_fields(manifest, session=job.run.options.session)["findings"]
     state.update(salvaged=_salvage_note(snapshot.number, findings) if job.salvage else "")
     cache = StoreCache(state, url)
-    cache.save_index(snapshot, source.index_pieces)
+    cache.save_index(snapshot, source.repository.cipher.key, source.index_pieces)
     cache.save_derivation(source.repository.cipher.key)
 
 

@@ -17,10 +17,13 @@ class Assumed(NamedTuple):
     key: WrappedKey | None  # only the uploaded packs that have this key are of use
     encrypted: bool
     from_cache: bool  # the store has not been asked yet, so all of this may be out of date
+    parent_key: WrappedKey | None = None
 
     def fits(self, cipher: Cipher) -> bool:
         has_right_key = not self.uploaded or cipher.key == self.key
-        return has_right_key and (cipher.key is not None) == self.encrypted
+        # Packs can outlive their log, and a new log has a new key.
+        can_read_parent = self.parent is None or cipher.key == self.parent_key
+        return has_right_key and can_read_parent and (cipher.key is not None) == self.encrypted
 
     def chunk_map(self) -> ChunkMap:
         """A new map of the chunks that need not be sent, for the push to add to."""
@@ -36,14 +39,22 @@ class Assumed(NamedTuple):
 def assume(cache: StoreCache, ledger: Ledger, *, encrypt: bool) -> Assumed:
     uploaded = cache.uploaded()
     key = uploaded[-1].key if uploaded else None
-    return Assumed(cache.index(), uploaded, key, encrypt or ledger.encrypted, from_cache=True)
+    encrypted, parent_key = encrypt or ledger.encrypted, cache.index_key()
+    return Assumed(cache.index(), uploaded, key, encrypted, from_cache=True, parent_key=parent_key)
 
 
 def corrected(assumed: Assumed, repository: Repository, jobs: int) -> Assumed:
     """With the store's own key and newest snapshot in place of the cached ones."""
     parent, newest, key = assumed.parent, repository.head.newest, repository.cipher.key
-    if parent is None or newest is None or parent.snapshot.id != newest.id:
+    if (
+        parent is None
+        or newest is None
+        or parent.snapshot.id != newest.id
+        or assumed.parent_key != key
+    ):
         parent = None
         with suppress(DamagedSnapshotError):
             parent = read_index(newest, repository.pack_reader(jobs).read) if newest else None
-    return Assumed(parent, assumed.uploaded, key, encrypted=key is not None, from_cache=False)
+    return Assumed(
+        parent, assumed.uploaded, key, encrypted=key is not None, from_cache=False, parent_key=key
+    )

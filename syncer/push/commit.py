@@ -82,7 +82,7 @@ def commit(found: Preflight, upload: Upload, captured: Captured) -> Position | R
         return position
 
     record_position(run, repository, captured, position, position.manifest)
-    upload.cache.save_index(snapshot, pieces)
+    upload.cache.save_index(snapshot, cipher.key, pieces)
     upload.save_part_hashes(captured.manifest)
     upload.cache.save_derivation(cipher.key)
     upload.cache.clear_uploaded()

@@ -37,6 +37,11 @@ class UploadedPack(Model):
     chunks: list[Chunk]
 
 
+class _Indexed(Model):
+    snapshot: Snapshot
+    key: WrappedKey | None  # that of its packs
+
+
 class StoreCache:
     def __init__(self, state: State, url: str) -> None:
         self._state = state
@@ -47,9 +52,10 @@ class StoreCache:
 
     def index(self) -> Index | None:
         """The index of the snapshot last pushed or pulled, checked against its hashes."""
-        lines = _checked_lines(b"".join(self._opened_index().items[-1:]))
-        with suppress(ValueError, StopIteration, DamagedSnapshotError):
-            snapshot, pieces = Snapshot.model_validate_json(next(lines)), self.pieces()
+        if (indexed := self._indexed()) is None:
+            return None
+        with suppress(ValueError, DamagedSnapshotError):
+            snapshot, pieces = indexed.snapshot, self.pieces()
             is_small = sum(map(len, pieces.values())) <= _MOST_BYTES_KEPT_PARSED
             parse = _parsed_line if is_small else parse_chunk_line
             return read_index(
@@ -57,12 +63,19 @@ class StoreCache:
             )
         return None
 
+    def index_key(self) -> WrappedKey | None:
+        """The key that encrypts that snapshot's packs."""
+        return indexed.key if (indexed := self._indexed()) else None
+
     def pieces(self) -> dict[str, bytes]:
         """The cached pieces of that snapshot's manifest, and of some before it, by hash."""
         return {blake3(piece).hexdigest(): piece for piece in self._opened_index().items}
 
-    def save_index(self, snapshot: Snapshot, pieces: Iterable[bytes]) -> None:
-        self._opened_index().save([*pieces, _checked_line(snapshot)])
+    def save_index(
+        self, snapshot: Snapshot, key: WrappedKey | None, pieces: Iterable[bytes]
+    ) -> None:
+        indexed = _Indexed.model_construct(snapshot=snapshot, key=key)
+        self._opened_index().save([*pieces, _checked_line(indexed)])
 
     def part_hashes(self) -> PartHashes:
         return PartHashes(AppendFile(self._state, self._parts_name))
@@ -97,6 +110,12 @@ class StoreCache:
 
     def clear_uploaded(self) -> None:
         self._state.local_file(self._uploaded_file).unlink(missing_ok=True)
+
+    def _indexed(self) -> _Indexed | None:
+        lines = _checked_lines(b"".join(self._opened_index().items[-1:]))
+        with suppress(ValueError, StopIteration):
+            return _Indexed.model_validate_json(next(lines))
+        return None
 
     def _opened_index(self) -> AppendFile:
         self._index_file = self._index_file or AppendFile(self._state, self._index_name)

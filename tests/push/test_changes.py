@@ -144,6 +144,25 @@ def test_a_push_heals_the_lost_pack_of_a_spliced_file(spliced, store, rank, edit
     assert rows_of(pulled(store)) == rows_of(spliced.run)
 
 
+@pytest.mark.parametrize("was_encrypted", [False, True])
+@pytest.mark.parametrize("as_job", [False, True])
+def test_packs_that_outlived_their_log_are_not_reused_under_a_new_key(
+    chat, store, monkeypatch, was_encrypted, as_job
+):
+    monkeypatch.setenv("RUNSYNC_PASSWORD", "a long password")
+    runsync.push(chat.run, store, encrypt=was_encrypted)
+    shutil.rmtree(store / "log")  # as an interrupted `rm` leaves it
+    chat.edit()
+    if as_job:
+        with runsync.run(chat.run, store, every=None, attach=True, encrypt=True):
+            pass
+    else:
+        runsync.push(chat.run, encrypt=True)
+    assert rows_of(pulled(store)) == rows_of(chat.run)
+    chat.edit()
+    assert runsync.push(chat.run).bytes_sent < LITTLE
+
+
 def test_scrub_finds_damage_in_a_range_of_an_older_frame(spliced, store):
     runsync.prune(store, keep_last=1, grace=0)
     for offset in range(0, 2**20, 20_000):
