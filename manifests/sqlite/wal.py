@@ -3,10 +3,12 @@
 import os
 import struct
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from manifests.sqlite.header import read_head
+from manifests.sqlite.locks import write_lock_holder
 from manifests.system.files import read_fully
 
 WAL_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
@@ -121,6 +123,18 @@ def survey(wal: Path) -> WalSurvey:
         frames = (os.pread(file.fileno(), 16, offset) for offset in offsets)
         commits = [n for n, f in enumerate(frames, 1) if f[8:] == salt and f[4:8] != bytes(4)]
     return WalSurvey(salt, False, commits)
+
+
+def is_committing(database: Path) -> bool:
+    """Whether a writer has put a commit in the WAL, and has yet to show it to readers.
+
+    It shows it after its fsync, by a write to the mapped `-shm` file alone.
+    """
+    with suppress(OSError):
+        if write_lock_holder(database) is not None and (index := read_index(database)):
+            found = survey(Path(f"{database}-wal"))
+            return max(found.commits, default=0) > (index.frames if index.salt == found.salt else 0)
+    return False
 
 
 def _is_valid_header(head: bytes) -> bool:

@@ -12,6 +12,11 @@ from manifests.system.scan import scan
 _CLOCK_SKEW_NS = 60 * 10**9
 
 
+class Fingerprint(NamedTuple):
+    stats: int
+    wal_databases: tuple[Path, ...]  # a commit to one of these can end without changing a stat
+
+
 class Watch(NamedTuple):
     """The paths to watch: the directory and its attached files, less the excluded ones."""
 
@@ -29,7 +34,7 @@ class Watch(NamedTuple):
         attached = tuple((root, place, tuple(tops[root])) for root, place in roots.items())
         return cls(tuple(manifest.header.excludes), attached)
 
-    def fingerprint(self, directory: Path) -> int | None:
+    def fingerprint(self, directory: Path) -> Fingerprint | None:
         """A hash of all stats. None if a write is so recent that another might not change them."""
         listing = scan(directory, self.excludes)
         for root, location, paths in self.attached:
@@ -49,4 +54,7 @@ class Watch(NamedTuple):
             listing.started_ns < file_stat.settled_at_ns < listing.started_ns + _CLOCK_SKEW_NS
             for file_stat in watched.values()
         )
-        return None if is_fresh else hash(stats)
+        places = {"": directory} | {root: Path(location) for root, location, _ in self.attached}
+        with_wal = (split_root(p.removesuffix("-wal")) for p in watched if p.endswith("-wal"))
+        databases = tuple(places[root] / below for root, below in with_wal)
+        return None if is_fresh else Fingerprint(hash(stats), databases)

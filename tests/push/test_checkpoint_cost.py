@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 import time
 from bisect import bisect_left
 from itertools import islice
@@ -134,3 +136,38 @@ def test_an_idle_writer_costs_no_read_no_write_and_no_request(chat, store, calls
             assert job.checkpoint().outcome == "unchanged"
         assert (calls, own_files()) == ([], before)
     assert rows_of(pulled(store)) == rows_of(chat.run)
+
+
+# It holds the write lock, and keeps the last commit from readers, as SQLite does during its fsync.
+SLOW_COMMIT = """
+import mmap, sqlite3, sys
+database = sqlite3.connect(sys.argv[1], isolation_level=None)
+database.execute("SELECT * FROM messages LIMIT 1").fetchall()
+file = open(sys.argv[1] + "-shm", "r+b")
+index = mmap.mmap(file.fileno(), 96)
+before = index[:]
+database.execute("INSERT INTO messages VALUES (NULL, 'the last turn')")
+database.execute("BEGIN IMMEDIATE")
+after, index[:] = index[:], before
+input("written\\n")
+index[:] = after
+input("shown\\n")
+"""
+
+
+def test_a_commit_that_ends_after_a_checkpoint_is_not_taken_for_idleness(chat, store, calls):
+    words = [sys.executable, "-c", SLOW_COMMIT, chat.run / "chat.db"]
+    with (
+        runsync.run(chat.run, store, every=None, attach=True) as job,
+        subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer,
+    ):
+        assert writer.stdout.readline() == "written\n"
+        time.sleep(0.05)
+        assert job.checkpoint().outcome == "pushed"
+        print(file=writer.stdin, flush=True)
+        assert writer.stdout.readline() == "shown\n"
+        assert job.checkpoint().outcome == "pushed"
+        assert rows_of(pulled(store)) == rows_of(chat.run)
+        calls.clear()  # a transaction that is merely open costs nothing
+        assert (job.checkpoint().outcome, calls) == ("unchanged", [])
+        writer.communicate("\n")

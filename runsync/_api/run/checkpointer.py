@@ -19,7 +19,7 @@ from manifests.base.errors import (
 )
 from manifests.base.text import command
 from manifests.model.report import ErrorInfo
-from manifests.system.watch import Watch
+from manifests.system.watch import Fingerprint, Watch
 from runsync._api.run.notices import Notices, described, logger
 from runsync._api.run.steps import Attempt, Target, push_checkpoint
 from runsync._api.run.thinning import Thinner
@@ -70,7 +70,7 @@ class Checkpointer:
         self.directory = None if is_pattern(place) else place
         self._already_there = set() if self.directory else matches(place)
         self._watch = Watch(tuple(target.options.exclude))
-        self._last_fingerprint: int | None = None  # of the files at the last completed attempt
+        self._last_fingerprint: Fingerprint | None = None  # at the last completed attempt
         self._lock, self._stop = threading.RLock(), threading.Event()
         self._timer: threading.Thread | None = None
         self.last = Checkpoint(outcome="waiting")
@@ -161,19 +161,20 @@ class Checkpointer:
             unchanged = self.last.model_copy(update={"outcome": "unchanged"})
             return unchanged if self.last.saved else self.last
         self._last_fingerprint = None
-        checkpoint = self._push(self.directory, final=final)
-        self._last_fingerprint = fingerprint
-        return checkpoint
+        return self._push(self.directory, fingerprint, final=final)
 
-    def _push(self, directory: Path, *, final: bool) -> Checkpoint:
+    def _push(self, directory: Path, fingerprint: Fingerprint | None, *, final: bool) -> Checkpoint:
         is_first, mid_run = self.snapshot_id is None, not final and self.is_stored
-        attempt = Attempt(self.claim, self._follows, is_first, final, mid_run)
+        databases = fingerprint.wal_databases if fingerprint else ()
+        attempt = Attempt(self.claim, self._follows, is_first, final, mid_run, databases)
         try:
-            result, watch = push_checkpoint(directory, self._target, attempt)
+            result, watch, may_lack_commit = push_checkpoint(directory, self._target, attempt)
         except NotResumableError as error:
             if [found.code for found in error.findings] != ["run-empty"]:
                 raise
+            self._last_fingerprint = fingerprint
             return self._record_error("waiting", error, final)
+        self._last_fingerprint = None if may_lack_commit else fingerprint
         self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
         self.known_agent = result.known_agent
         if result.snapshot is None:

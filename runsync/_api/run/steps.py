@@ -7,6 +7,7 @@ from manifests.base.findings import finding
 from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import Run, RunOptions
 from manifests.directory.state import Position
+from manifests.sqlite.wal import is_committing
 from manifests.system.watch import Watch
 from runsync._api.arguments import reopen_remote
 from runsync._process.isolation import isolated
@@ -39,6 +40,13 @@ class Attempt(NamedTuple):
     is_first: bool  # the job has no snapshot yet
     is_final: bool
     mid_run: bool
+    wal_databases: tuple[Path, ...]
+
+
+class Pushed(NamedTuple):
+    result: PushResult
+    watch: Watch | None
+    may_lack_commit: bool  # one that was written before the push, but could not be read yet
 
 
 @isolated
@@ -60,9 +68,8 @@ def prepare(
 
 
 @isolated
-def push_checkpoint(
-    directory: Path, target: Target, attempt: Attempt
-) -> tuple[PushResult, Watch | None]:
+def push_checkpoint(directory: Path, target: Target, attempt: Attempt) -> Pushed:
+    may_lack_commit = any(map(is_committing, attempt.wal_databases))
     run, remote = Run.existing(directory, target.options, Meter()), target.open()
     run.remembered.update(remote.store.settings())
     claim, has_files = attempt.claim, not run.is_empty()
@@ -84,7 +91,7 @@ def push_checkpoint(
     if attempt.is_first and result.snapshot is not None:
         job_log.discard_tickets(remote, claim.job)
     manifest = run.state.intact_manifest()
-    return result, Watch.of(manifest) if manifest else None
+    return Pushed(result, Watch.of(manifest) if manifest else None, may_lack_commit)
 
 
 @isolated
