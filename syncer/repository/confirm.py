@@ -1,6 +1,5 @@
 """Confirm that the packs which a push would reuse have not changed since their read-back."""
 
-import os
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -38,7 +37,9 @@ def _look_up(store: Store, names: list[str]) -> list[Stored]:
     """List the start of the names' common prefix, and look for any that lie beyond it likewise."""
     if len(names) == 1:
         return [stored] if (stored := store.stat(pack_key(names[0]))) else []
-    prefix = os.path.commonprefix(names)  # noqa: RUF071 - these are not paths
+    prefix = names[0]
+    while not names[-1].startswith(prefix):  # they are sorted, so all between share it too
+        prefix = prefix[:-1]
     if is_brief(names[-1]):  # the history's follow them, so the listing will reach any limit
         limit = len(names) * 5 // 4 + _LINES_PER_REQUEST
     else:

@@ -239,7 +239,8 @@ class RowMerge(ABC):
 
     def _update(self, file: Path, scratch: Scratch, users: list[Writer]) -> Plan:
         address, wait = uri(file, "mode=rw"), _LOCK_WAIT_SECONDS
-        with closing(sqlite3.connect(address, wait, uri=True, isolation_level=None)) as database:
+        database = sqlite3.connect(address, timeout=wait, uri=True, isolation_level=None)
+        with closing(database):
             # With foreign keys on, replacing a session's row would delete all that refers to it.
             database.executescript(
                 "PRAGMA foreign_keys=OFF; PRAGMA synchronous=FULL; PRAGMA fullfsync=ON;"

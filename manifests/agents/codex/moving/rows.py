@@ -147,7 +147,7 @@ def _transaction(file: Path) -> Iterator[sqlite3.Connection]:
     address = uri(file.resolve(), "mode=rw")
     with (
         explained(file),
-        closing(sqlite3.connect(address, _LOCK_WAIT_SECONDS, uri=True)) as database,
+        closing(sqlite3.connect(address, timeout=_LOCK_WAIT_SECONDS, uri=True)) as database,
     ):
         database.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; BEGIN IMMEDIATE")
         yield database
