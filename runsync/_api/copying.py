@@ -47,9 +47,11 @@ def copy(
         counterpart = counterpart._replace(
             options=replace(counterpart.options, password_file=new_password_file)
         )
-    meter, request = Meter(progress), CopyRequest(new_password_file is not None, dry_run)
+    meter = Meter(progress)
     with disk_errors_explained():
         names = require_runs(prefix)
+        at_once = min(len(names), _COPIES_AT_ONCE)
+        request = CopyRequest(new_password_file is not None, dry_run, at_once)
         own_meter = meter if names == [""] and scheduler is None else None
         job = partial(_copy_one, counterpart, request, own_meter)
         return for_each(job, prefix, names, meter, _COPIES_AT_ONCE, scheduler)

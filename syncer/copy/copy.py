@@ -53,6 +53,7 @@ class CopyResult(Result):
 class CopyRequest(NamedTuple):
     new_key: bool = False  # encrypt under a new key, with the destination's password
     dry_run: bool = False
+    runs_at_once: int = 1  # in this process, which share its memory
 
 
 def copy(source: Remote, dest: Remote, request: CopyRequest, meter: Meter | None) -> CopyResult:
@@ -172,7 +173,7 @@ class _Copy:
         snapshots = [s for r in records if (s := r.snapshot) and not source.head.is_damaged(s)]
         if not snapshots:
             return []
-        survey = Survey(source, snapshots)
+        survey = Survey(source, snapshots, self._request.runs_at_once)
         snapshots = [snapshot for snapshot in snapshots if snapshot.id in survey.needs]
         twins = Twins(source, dest, survey, self._twins)
         packs = list(dict.fromkeys(p for s in snapshots for p in survey.needs[s.id].packs))

@@ -8,7 +8,7 @@ from syncer.repository.repository import Repository
 from syncer.stores.base import MissingKeyError
 
 _SMALL_PACK = 2**18
-_REMEMBERED_BYTES = 12 * 2**20
+_ROOM, _LEAST_ROOM = 48 * 2**20, 12 * 2**20  # for what is remembered; runs at once share it
 
 
 class Pieces:
@@ -17,10 +17,10 @@ class Pieces:
     None stands for a piece that is missing or damaged.
     """
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, runs_at_once: int) -> None:
         self._repository, self._reader = repository, repository.pack_reader(1)
         self._pieces: dict[Chunk, bytes] = {}
-        self._room = _REMEMBERED_BYTES
+        self._room = max(_ROOM // runs_at_once, _LEAST_ROOM)
         self.small_packs: dict[str, bytes] = {}  # as they arrived, unchecked
 
     def fetch(self, packs: Mapping[str, PackInfo], chunks: Sequence[Chunk]) -> list[bytes | None]:

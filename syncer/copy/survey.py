@@ -43,8 +43,10 @@ class Survey:
     A snapshot whose manifest cannot be read is missing from `needs`.
     """
 
-    def __init__(self, repository: Repository, snapshots: Sequence[Snapshot]) -> None:
-        self.pieces = Pieces(repository)
+    def __init__(
+        self, repository: Repository, snapshots: Sequence[Snapshot], runs_at_once: int = 1
+    ) -> None:
+        self.pieces = Pieces(repository, runs_at_once)
         self._contents: defaultdict[str, set[bytes]] = defaultdict(set)
         self._index: defaultdict[str, set[bytes]] = defaultdict(set)
         self._packs_in: dict[Lines, frozenset[str]] = {}
