@@ -59,10 +59,13 @@ def as_text(value: object) -> str:
 def as_path(value: object) -> str:
     """An absolute path that the system calls will take, or ""."""
     text = as_text(value)
-    with suppress(UnicodeError):
-        if os.fsencode(text).startswith(b"/") and "\0" not in text:
-            return text
-    return ""
+    if not text.startswith("/") or "\0" in text:
+        return ""
+    try:
+        os.fsencode(text)
+    except UnicodeError:
+        return ""
+    return text
 
 
 def as_project(value: object) -> str:
