@@ -14,6 +14,7 @@ from syncer.copy import destination
 from syncer.copy.commit import Entry, commit
 from syncer.copy.manifests import Rewriter, with_own_tags
 from syncer.copy.packs import Twin, Twins
+from syncer.copy.pieces import room_for_source
 from syncer.copy.plan import Batch, Common, job_after, next_batch
 from syncer.copy.relation import common_history, different_history, is_ahead
 from syncer.copy.survey import REQUESTS_AT_ONCE, Survey
@@ -173,7 +174,7 @@ class _Copy:
         snapshots = [s for r in records if (s := r.snapshot) and not source.head.is_damaged(s)]
         if not snapshots:
             return []
-        survey = Survey(source, snapshots, self._request.runs_at_once)
+        survey = Survey(source, snapshots, room_for_source(self._request.runs_at_once))
         snapshots = [snapshot for snapshot in snapshots if snapshot.id in survey.needs]
         twins = Twins(source, dest, survey, self._twins)
         packs = list(dict.fromkeys(p for s in snapshots for p in survey.needs[s.id].packs))

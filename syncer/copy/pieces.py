@@ -8,7 +8,13 @@ from syncer.repository.repository import Repository
 from syncer.stores.base import MissingKeyError
 
 _SMALL_PACK = 2**18
-_ROOM, _LEAST_ROOM = 48 * 2**20, 12 * 2**20  # for what is remembered; runs at once share it
+LEAST_ROOM = 12 * 2**20
+_SHARED_ROOM = 48 * 2**20
+
+
+def room_for_source(runs_at_once: int) -> int:
+    """The bytes that one run may remember of its source, whose small packs it goes on to send."""
+    return max(_SHARED_ROOM // runs_at_once, LEAST_ROOM)
 
 
 class Pieces:
@@ -17,10 +23,10 @@ class Pieces:
     None stands for a piece that is missing or damaged.
     """
 
-    def __init__(self, repository: Repository, runs_at_once: int) -> None:
+    def __init__(self, repository: Repository, room: int) -> None:
         self._repository, self._reader = repository, repository.pack_reader(1)
         self._pieces: dict[Chunk, bytes] = {}
-        self._room = max(_ROOM // runs_at_once, _LEAST_ROOM)
+        self._room = room
         self.small_packs: dict[str, bytes] = {}  # as they arrived, unchecked
 
     def fetch(self, packs: Mapping[str, PackInfo], chunks: Sequence[Chunk]) -> list[bytes | None]:

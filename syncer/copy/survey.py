@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from manifests.base.workers import in_order
 from manifests.model.manifest import CHUNK_SIZE
-from syncer.copy.pieces import Pieces
+from syncer.copy.pieces import LEAST_ROOM, Pieces
 from syncer.format.frames import Chunk, PackInfo
 from syncer.format.records import Snapshot
 from syncer.format.stored_manifest import (
@@ -44,9 +44,9 @@ class Survey:
     """
 
     def __init__(
-        self, repository: Repository, snapshots: Sequence[Snapshot], runs_at_once: int = 1
+        self, repository: Repository, snapshots: Sequence[Snapshot], room: int = LEAST_ROOM
     ) -> None:
-        self.pieces = Pieces(repository, runs_at_once)
+        self.pieces = Pieces(repository, room)
         self._contents: defaultdict[str, set[bytes]] = defaultdict(set)
         self._index: defaultdict[str, set[bytes]] = defaultdict(set)
         self._packs_in: dict[Lines, frozenset[str]] = {}
