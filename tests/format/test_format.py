@@ -1,7 +1,7 @@
 """docs/format.md and its schema say what runsync really writes."""
 
 import json
-import os
+import random
 import re
 import runpy
 import sqlite3
@@ -40,7 +40,7 @@ def test_the_schema_refuses_a_wrong_document():
 
 
 def test_real_documents_fit_the_schema(strix, store):
-    (strix / "big").write_bytes(os.urandom(CHUNK + 1))
+    (strix / "big").write_bytes(random.randbytes(CHUNK + 1))
     (strix / "link").symlink_to("big")
     runsync.push(strix, store)
     (strix / "more").touch()

@@ -1,7 +1,7 @@
 """A store whose hashes all hold can still lie. It gets a clear refusal and writes nothing."""
 
 import json
-import os
+import random
 import shutil
 import sys
 
@@ -53,7 +53,7 @@ def a_finding(code, **changes):
 
 @pytest.mark.parametrize(("chunk_size", "level"), [(2**20, 1), (10_000, 19), (100_001, -5)])
 def test_any_chunk_size_and_level_is_read(machine, chunk_size, level):
-    data = os.urandom(10_000) * 110
+    data = random.randbytes(10_000) * 110
     Forge(machine.store, chunk_size, level).folder("a").file("a/big", data).file("e", b"").commit()
     machine.pull(code=0)
     assert (machine.target / "a/big").read_bytes() == data

@@ -1,6 +1,5 @@
 """What a checkpoint asks of the store does not grow with the history, and it misses no damage."""
 
-import os
 import random
 import subprocess
 import sys
@@ -39,7 +38,7 @@ def calls(monkeypatch):
 
 def note_turns(job, turns):
     for _ in range(turns):
-        (job.directory / "notes/plan.md").write_text(os.urandom(8).hex())
+        (job.directory / "notes/plan.md").write_text(random.randbytes(8).hex())
         outcome = job.checkpoint().outcome
     return outcome
 

@@ -1,6 +1,7 @@
 """AWS settings, refusals and unusual buckets."""
 
 import os
+import random
 import subprocess
 import sys
 
@@ -97,7 +98,7 @@ def test_a_server_that_echoes_the_token_does_not_get_it_printed(proxy, s3_url, m
 
 
 def test_expiry_midway_is_one_message_and_what_was_sent_is_reused(proxy, s3_url, run):
-    (run / "large").write_bytes(os.urandom(4 * 2**20))
+    (run / "large").write_bytes(random.randbytes(4 * 2**20))
     first = []
 
     def expire_after_the_first_pack(method, path):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import random
 import shutil
 import stat
 import subprocess
@@ -75,7 +76,7 @@ def test_a_run_comes_back_and_the_store_is_private(server, run, tmp_path):
 
 
 def test_a_ranged_read_fetches_only_its_range(server):
-    store, data = open_store(server.url("~/new/folder")), os.urandom(300_000)
+    store, data = open_store(server.url("~/new/folder")), random.randbytes(300_000)
     store.write("packs/a", data, bulk=True)
     assert store.read("packs/a", 100_001, 70_000) == data[100_001:170_001]
     assert server.bytes_read == 70_000

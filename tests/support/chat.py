@@ -11,8 +11,9 @@ import runsync
 
 ROWS = 600
 WRITER = """
-import sqlite3, sys
+import random, sqlite3, sys
 database = sqlite3.connect(sys.argv[1], isolation_level=None)
+database.create_function("randomblob", 1, random.Random(2).randbytes)
 for script in sys.stdin:
     database.executescript(script)
     print("ok", flush=True)

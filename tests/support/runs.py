@@ -58,6 +58,8 @@ def add_history(run, rows=5, size=200):
 
 def execute(database, script):
     with closing(sqlite3.connect(database)) as connection:
+        # SQLite's own cannot be seeded, and the bytes decide how a snapshot lies in its packs.
+        connection.create_function("randomblob", 1, random.randbytes)
         connection.executescript(script)
 
 

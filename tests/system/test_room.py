@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def test_a_copy_that_would_fill_every_disk_is_refused(pushed, scratch_home, limi
 
 
 def test_a_store_and_a_pull_leave_room_too(run, store, tmp_path, limit):
-    (run / "output").write_bytes(os.urandom(MB))
+    (run / "output").write_bytes(random.randbytes(MB))
     limit(store, 3 * MB // 2)
     with pytest.raises(runsync.UnavailableError, match="The next pack needs"):
         runsync.push(run, store)
@@ -82,7 +83,7 @@ def test_a_store_and_a_pull_leave_room_too(run, store, tmp_path, limit):
 def test_prune_frees_a_full_disk_and_can_do_so_again(run, store, container, in_process):
     enter, disk, from_outside = container
     for _ in range(7):
-        (run / "output").write_bytes(os.urandom(MB // 4))
+        (run / "output").write_bytes(random.randbytes(MB // 4))
         runsync.push(run, store)
     shutil.copytree(store, from_outside / "store")
     for keep in (2, 1):
@@ -90,7 +91,9 @@ def test_prune_frees_a_full_disk_and_can_do_so_again(run, store, container, in_p
             (from_outside / f"filler{keep}").write_bytes(bytes(3 * MB))
         prune = command_line("prune", disk / "store", f"--keep-last={keep}")
         subprocess.run([*enter, *prune], check=True)
-        assert sum(pack.stat().st_size for pack in from_outside.glob("store/packs/*")) < MB
+        (with_room,) = runsync.prune(store, keep_last=keep).runs
+        assert with_room.result.packs_deleted
+        assert set(os.listdir(from_outside / "store/packs")) == set(os.listdir(store / "packs"))
     shutil.copytree(from_outside / "store", pruned := store.with_name("pruned"))
     assert runsync.verify(pruned).resumable
 
