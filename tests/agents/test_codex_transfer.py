@@ -252,14 +252,8 @@ def test_an_open_thread_is_refused_but_others_may_be_open(laptop, server):
     assert server.files() == before
 
 
-@pytest.mark.parametrize("step", range(8))
-def test_an_interrupted_import_is_whole_or_absent_and_a_repeat_ends_it(
-    laptop, server, monkeypatch, step
-):
-    first = laptop.fork(laptop.thread("one"), "two")
-    laptop.subagent(laptop.revert(first, "three"), "help")
-    session, steps = id_of(first), itertools.count()
-    sent = laptop.export(session)
+def interrupt_import(user, sent, session, step):
+    steps = itertools.count()
 
     def stopping(act):
         def stop_or_act(*arguments, **options):
@@ -269,17 +263,45 @@ def test_an_interrupted_import_is_whole_or_absent_and_a_repeat_ends_it(
 
         return stop_or_act
 
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "replace", stopping(os.replace))
         patch.setattr(Path, "rename", stopping(Path.rename))
         patch.setattr(rows.Writer, "put_thread", stopping(rows.Writer.put_thread))
         with pytest.raises(KeyboardInterrupt):
-            server.take(sent, session)
+            user.take(sent, session)
+
+
+@pytest.mark.parametrize("step", range(8))
+def test_an_interrupted_import_is_whole_or_absent_and_a_repeat_ends_it(laptop, server, step):
+    first = laptop.fork(laptop.thread("one"), "two")
+    laptop.subagent(laptop.revert(first, "three"), "help")
+    session = id_of(first)
+    interrupt_import(server, sent := laptop.export(session), session, step)
     if session in server.sessions():
         assert b"three" in everything_in(server.export(session))
     assert server.take(sent, session).session == session
     assert server.prompts(session) == ["one", "two", "three"]
     assert sorted(path.suffix for path in server.files()) == [".jsonl"] * 5
+    assert server.faults() == []
+
+
+@pytest.mark.parametrize("step", range(6))
+def test_an_interrupted_extension_leaves_no_rollout_ahead_of_what_it_needs(laptop, server, step):
+    session = id_of(first := laptop.thread("one"))
+    laptop.send(session, server)
+    laptop.say(first, "two")
+    helper = laptop.subagent(first, "help")
+    laptop.revert(laptop.revert(first, "three"), "four")
+    interrupt_import(server, sent := laptop.export(session), session, step)
+    assert set(server.faults()) <= {"index-stale", "session-inconsistent"}
+    if b'"two"' in server.head(session).read_bytes():
+        assert any(path.name == helper.name for path in server.files())
+    # Without an index, Codex opens the newest segment.
+    aside = server.index.rename(server.index.with_name("aside"))
+    assert server.faults() == []
+    aside.rename(server.index)
+    assert server.take(sent, session).session == session
+    assert server.prompts(session) == ["one", "two", "three", "four"]
     assert server.faults() == []
 
 

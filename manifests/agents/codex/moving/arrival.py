@@ -99,7 +99,8 @@ class Arriving:
         files: list[tuple[Path, Iterable[bytes]]] = list(self._attachments())
         files += ((p.path_in(self._home, on_shelf=True), p.lines()) for p in self.plan.bases)
         places = []
-        for piece in sorted(self.plan.own, key=lambda piece: piece is last):
+        # Sub-agents come before their parents, and each segment after the one that it continues.
+        for piece in sorted(reversed(self.plan.own), key=lambda piece: piece is last):
             waits = is_new and piece is not last and piece.name.thread == self.plan.session
             place = piece.path_in(self._home, on_shelf=waits)
             place = Path(piece.here.path) if piece.here else place
