@@ -1,4 +1,4 @@
-"""A sound run of each agent, for test_contract.py.
+"""A sound run of each agent, for the tests of the contract.
 
 Each agent has a module here, named like its folder, with `make(user) -> Sample`. `user` is an
 empty home directory, and $HOME already points to it.

@@ -1,4 +1,4 @@
-"""What holds for every agent in the table. Each needs a module in samples/."""
+"""What holds for every agent in the table. Each needs a module in agents/samples/."""
 
 import random
 import shutil
