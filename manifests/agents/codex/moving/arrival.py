@@ -100,7 +100,7 @@ class Arriving:
         files += ((p.path_in(self._home, on_shelf=True), p.lines()) for p in self.plan.bases)
         places = []
         # Sub-agents come before their parents, and each segment after the one that it continues.
-        for piece in sorted(reversed(self.plan.own), key=lambda piece: piece is last):
+        for piece in [*(piece for piece in reversed(self.plan.own) if piece is not last), last]:
             waits = is_new and piece is not last and piece.name.thread == self.plan.session
             place = piece.path_in(self._home, on_shelf=waits)
             place = Path(piece.here.path) if piece.here else place
