@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import signal
 import tempfile
 from dataclasses import replace
 
@@ -28,6 +29,13 @@ _USER_VARIABLES = (
     "NO_COLOR",
     "PYTHONDONTWRITEBYTECODE",
 )
+
+
+def pytest_configure():
+    # Under nohup or `&`, the commands that tests signal would inherit SIG_IGN. A handler is reset.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_terminal_summary(terminalreporter):

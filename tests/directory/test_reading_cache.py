@@ -62,12 +62,20 @@ def next_version(rng, data, original):
     return grown if rng.random() < 0.5 else rng.choice([data, *damaged])
 
 
+def versions(rng, original):
+    """The sample holds paths and times, so a seed does not fix which verdicts chance meets."""
+    data = original.splitlines(keepends=True)[0]
+    for _ in range(30):
+        yield (data := next_version(rng, data, original))
+    yield original
+    yield b"".join(b"x" + line[1:] for line in original.splitlines(keepends=True))
+
+
 def test_the_verdict_is_the_same_with_and_without_the_cache(sample, monkeypatch):
     monkeypatch.setattr(reading_cache, "_LARGEST_SAVED_WHILE_GROWING", 600)
     rng, original, seen = random.Random(sample.run.name), sample.history.read_bytes(), set()
-    data = original.splitlines(keepends=True)[0]
-    for _ in range(30):
-        sample.history.write_bytes(data := next_version(rng, data, original))
+    for data in versions(random.Random(1), original):
+        sample.history.write_bytes(data)
         if rng.random() < 0.15 and (files := cache_files(sample.run)):
             saved = (file := rng.choice(sorted(files))).read_bytes()
             place = rng.randrange(len(saved) + 1)
