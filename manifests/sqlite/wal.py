@@ -2,7 +2,8 @@
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ WAL_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 _WAL_HEADER, _FRAME_HEADER, _INDEX_HEADER = 32, 24, 48
 _INDEX_VERSION = _WAL_VERSION = 3007000
 _INDEX_SIZE = 2 * _INDEX_HEADER + 4
+_BYTES_SUMMED_AT_ONCE = 2**21
 
 
 class MismatchError(Exception):
@@ -89,12 +91,17 @@ def one_commit(pages: Mapping[int, bytes], page_size: int, page_count: int) -> I
     """A WAL that writes `pages`, numbered from 0, and leaves the database with `page_count`."""
     salt = os.urandom(8)
     head = WAL_MAGIC[0] + struct.pack(">3I", _WAL_VERSION, page_size, 0) + salt
-    checksum, last = _checksum(head, head, (0, 0)), max(pages)
+    checksum, numbers = _checksum(head, head, (0, 0)), sorted(pages)
     yield head + struct.pack(">2I", *checksum)
-    for number in sorted(pages):
-        start = struct.pack(">2I", number + 1, page_count if number == last else 0)
-        checksum = _checksum(head, start + pages[number], checksum)
-        yield start + salt + struct.pack(">2I", *checksum) + pages[number]
+    at_once = _BYTES_SUMMED_AT_ONCE // page_size
+    for first in range(0, len(numbers), at_once):
+        frames = [
+            struct.pack(">2I", n + 1, page_count if n == numbers[-1] else 0) + pages[n]
+            for n in numbers[first : first + at_once]
+        ]
+        checksums = _running_checksums(frames, checksum)
+        for frame, checksum in zip(frames, checksums, strict=True):
+            yield frame[:8] + salt + struct.pack(">2I", *checksum) + frame[8:]
 
 
 class WalExtent(NamedTuple):
@@ -149,6 +156,33 @@ def _checksum(wal_header: bytes, data: bytes, before: tuple[int, int]) -> tuple[
         first = (first + even + second) & 0xFFFFFFFF
         second = (second + odd + first) & 0xFFFFFFFF
     return first, second
+
+
+def _running_checksums(frames: Sequence[bytes], before: tuple[int, int]) -> list[tuple[int, int]]:
+    """The little-endian `_checksum` after each frame, without a Python loop over every word.
+
+    The checksum is linear. So all frames are summed side by side from zero, each in 64 bits of one
+    long integer, and the share of the preceding checksum is added afterwards.
+    """
+    pairs, pairs_per_frame = array("Q", b"".join(frames)), len(frames[0]) // 8
+    low_halves = int.from_bytes(struct.pack("<Q", 0xFFFFFFFF) * len(frames), "little")
+    first = second = 0
+    for column in range(pairs_per_frame):
+        words = int.from_bytes(pairs[column::pairs_per_frame], "little")
+        first = (first + second + (words & low_halves)) & low_halves
+        second = (second + first + (words >> 32 & low_halves)) & low_halves
+    from_zero = (first | second << 32).to_bytes(8 * len(frames), "little")
+    of_first, of_second = (
+        _checksum(WAL_MAGIC[0], bytes(len(frames[0])), unit) for unit in ((1, 0), (0, 1))
+    )
+    checksums, (first, second) = [], before
+    for own in struct.iter_unpack("<2I", from_zero):
+        first, second = (
+            (own[0] + first * of_first[0] + second * of_second[0]) & 0xFFFFFFFF,
+            (own[1] + first * of_first[1] + second * of_second[1]) & 0xFFFFFFFF,
+        )
+        checksums.append((first, second))
+    return checksums
 
 
 def loss(wal: WalSurvey, index: WalIndex | None, recovered_frames: int) -> str | None:
