@@ -113,7 +113,7 @@ class _SnapshotSource(Assembly):
         super().__init__(self.index.contents, self.reader, run.meter)
 
     def earlier_contents(self) -> ChunkMap:
-        return index.contents if (index := self._cache.index()) else ChunkMap()
+        return cached.snapshot_index.contents if (cached := self._cache.index()) else ChunkMap()
 
     def size_without_holes(self, entries: Sequence[Entry]) -> int:
         hole = blake3(bytes(CHUNK_SIZE)).hexdigest()

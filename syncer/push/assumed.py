@@ -39,8 +39,9 @@ class Assumed(NamedTuple):
 def assume(cache: StoreCache, ledger: Ledger, *, encrypt: bool) -> Assumed:
     uploaded = cache.uploaded()
     key = uploaded[-1].key if uploaded else None
-    encrypted, parent_key = encrypt or ledger.encrypted, cache.index_key()
-    return Assumed(cache.index(), uploaded, key, encrypted, from_cache=True, parent_key=parent_key)
+    encrypted = encrypt or ledger.encrypted
+    parent, parent_key = cache.index() or (None, None)
+    return Assumed(parent, uploaded, key, encrypted, from_cache=True, parent_key=parent_key)
 
 
 def corrected(assumed: Assumed, repository: Repository, jobs: int) -> Assumed:

@@ -35,15 +35,16 @@ class _Range(NamedTuple):
 class _SharedRead:
     """One request for the small ranges that several batches need, made by the first of them."""
 
-    def __init__(self, whole: _Range) -> None:
-        self._whole, self._lock = whole, threading.Lock()
+    def __init__(self, whole: _Range, parts: int) -> None:
+        self._whole, self._parts_left, self._lock = whole, parts, threading.Lock()
         self._stored: bytes | None = None
 
     def part(self, wanted: _Range, fetch: Callable[[_Range], bytes]) -> bytes:
         with self._lock:
-            if self._stored is None:
-                self._stored = fetch(self._whole)
-        return self._stored[wanted.start - self._whole.start : wanted.end - self._whole.start]
+            stored = fetch(self._whole) if self._stored is None else self._stored
+            self._parts_left -= 1
+            self._stored = stored if self._parts_left > 0 else None
+        return stored[wanted.start - self._whole.start : wanted.end - self._whole.start]
 
 
 class PackReader:
@@ -150,7 +151,7 @@ def _shared_reads(batches: list[list[Chunk]], most_stored: int) -> dict[_Range, 
     room = _SHARED_BYTES
     for whole, parts in sorted(groups, key=lambda group: -len(group[1])):
         if len(parts) > 1 and (room := room - (whole.end - whole.start)) >= 0:
-            shared |= dict.fromkeys(parts, _SharedRead(whole))
+            shared |= dict.fromkeys(parts, _SharedRead(whole, len(parts)))
     return shared
 
 

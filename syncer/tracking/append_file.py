@@ -16,33 +16,42 @@ class AppendFile:
 
     def __init__(self, state: State, name: str) -> None:
         self._state, self._name = state, name
-        self.items: list[bytes] = []
-        data, start = state.read_local(name), 0
+        # Hashes stand for the items, which are tens of MB for a run of many files.
+        self._hashes: list[int] = []
+        self._size: int | None = None
+
+    def read(self) -> list[bytes]:
+        data, items, start = self._state.read_local(self._name), [], 0
         while (size := int.from_bytes(data[start : start + _LENGTH])) > 0:
-            self.items.append(data[start + _LENGTH : start + _LENGTH + size])
+            items.append(data[start + _LENGTH : start + _LENGTH + size])
             start += _LENGTH + size
-        self._size = start
+        self._hashes, self._size = list(map(hash, items)), start
+        return items
 
     def save(self, wanted: Sequence[bytes]) -> None:
-        """Afterwards the file holds all of `wanted`, and ends with the last of them."""
-        present = set(self.items)
-        new = [item for item in dict.fromkeys(wanted[:-1]) if item not in present]
-        if new or self.items[-1:] != wanted[-1:]:
+        """Afterwards the file holds all of `wanted`, and ends with the last of them.
+
+        A file that was not read is written anew.
+        """
+        present = set(self._hashes)
+        new = [item for item in dict.fromkeys(wanted[:-1]) if hash(item) not in present]
+        if new or self._hashes[-1:] != list(map(hash, wanted[-1:])):
             new += wanted[-1:]
         if not new:
             return
-        file, size_now = self._state.local_file(self._name), None
+        file, size_now = self._state.local_file(self._name), -1
         with suppress(OSError):
             size_now = file.stat().st_size
         # Another size means that a write was torn, so that nothing after it could be found.
-        if size_now == self._size <= 2 * sum(map(len, wanted)) + _WASTE_ALLOWED:
+        if self._size == size_now <= 2 * sum(map(len, wanted)) + _WASTE_ALLOWED:
             with open(disk.open_private(file, os.O_WRONLY | os.O_APPEND), "wb") as opened:
-                self._size += opened.write(_framed(new))
-            self.items += new
+                opened.writelines(_framed(new))
+            self._hashes += map(hash, new)
+            self._size = size_now + sum(map(len, _framed(new)))
         else:
-            disk.replace_file(file, [data := _framed(wanted)], durable=False)
-            self.items, self._size = list(wanted), len(data)
+            disk.replace_file(file, _framed(wanted), durable=False)
+            self._hashes, self._size = list(map(hash, wanted)), sum(map(len, _framed(wanted)))
 
 
-def _framed(items: Sequence[bytes]) -> bytes:
-    return b"".join(part for item in items for part in (len(item).to_bytes(_LENGTH), item))
+def _framed(items: Sequence[bytes]) -> list[bytes]:
+    return [part for item in items for part in (len(item).to_bytes(_LENGTH), item)]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -42,40 +43,41 @@ class _Indexed(Model):
     key: WrappedKey | None  # that of its packs
 
 
+class CachedIndex(NamedTuple):
+    snapshot_index: Index
+    key: WrappedKey | None  # that of its packs
+
+
 class StoreCache:
     def __init__(self, state: State, url: str) -> None:
         self._state = state
         name = blake3(os.fsencode(url)).hexdigest(8)
-        self._index_name, self._uploaded_file = f"index-{name}", f"sent-{name}"
+        self._index_file, self._uploaded_file = AppendFile(state, f"index-{name}"), f"sent-{name}"
         self._parts_name, self._derivation_name = f"parts-{name}", f"derivation-{name}"
-        self._index_file: AppendFile | None = None
 
-    def index(self) -> Index | None:
+    def index(self) -> CachedIndex | None:
         """The index of the snapshot last pushed or pulled, checked against its hashes."""
-        if (indexed := self._indexed()) is None:
-            return None
-        with suppress(ValueError, DamagedSnapshotError):
-            snapshot, pieces = indexed.snapshot, self.pieces()
-            is_small = sum(map(len, pieces.values())) <= _MOST_BYTES_KEPT_PARSED
+        items = self._index_file.read()
+        with suppress(ValueError, StopIteration, DamagedSnapshotError):
+            indexed = _Indexed.model_validate_json(next(_checked_lines(b"".join(items[-1:]))))
+            pieces = _by_hash(items)
+            is_small = sum(map(len, items)) <= _MOST_BYTES_KEPT_PARSED
             parse = _parsed_line if is_small else parse_chunk_line
-            return read_index(
-                snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks], None, parse
+            index = read_index(
+                indexed.snapshot, lambda chunks: [pieces.get(c.blake3) for c in chunks], None, parse
             )
+            return CachedIndex(index, indexed.key)
         return None
-
-    def index_key(self) -> WrappedKey | None:
-        """The key that encrypts that snapshot's packs."""
-        return indexed.key if (indexed := self._indexed()) else None
 
     def pieces(self) -> dict[str, bytes]:
         """The cached pieces of that snapshot's manifest, and of some before it, by hash."""
-        return {blake3(piece).hexdigest(): piece for piece in self._opened_index().items}
+        return _by_hash(self._index_file.read())
 
     def save_index(
         self, snapshot: Snapshot, key: WrappedKey | None, pieces: Iterable[bytes]
     ) -> None:
         indexed = _Indexed.model_construct(snapshot=snapshot, key=key)
-        self._opened_index().save([*pieces, _checked_line(indexed)])
+        self._index_file.save([*pieces, _checked_line(indexed)])
 
     def part_hashes(self) -> PartHashes:
         return PartHashes(AppendFile(self._state, self._parts_name))
@@ -111,16 +113,6 @@ class StoreCache:
     def clear_uploaded(self) -> None:
         self._state.local_file(self._uploaded_file).unlink(missing_ok=True)
 
-    def _indexed(self) -> _Indexed | None:
-        lines = _checked_lines(b"".join(self._opened_index().items[-1:]))
-        with suppress(ValueError, StopIteration):
-            return _Indexed.model_validate_json(next(lines))
-        return None
-
-    def _opened_index(self) -> AppendFile:
-        self._index_file = self._index_file or AppendFile(self._state, self._index_name)
-        return self._index_file
-
 
 def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
     """Wrap `fetch` so that it fetches only what `pieces` lacks, and adds that to `pieces`."""
@@ -134,6 +126,10 @@ def recording(fetch: Fetch, pieces: dict[str, bytes]) -> Fetch:
             yield piece
 
     return fetch_and_keep
+
+
+def _by_hash(pieces: Iterable[bytes]) -> dict[str, bytes]:
+    return {blake3(piece).hexdigest(): piece for piece in pieces}
 
 
 def _checked_line(document: Model) -> bytes:

@@ -18,7 +18,7 @@ class PartHashes:
 
     def __init__(self, file: AppendFile) -> None:
         self._file = file
-        self._items = {item[:HASH_SIZE].hex(): item for item in file.items}
+        self._items = {item[:HASH_SIZE].hex(): item for item in file.read()}
 
     def __contains__(self, whole: str) -> bool:
         return whole in self._items
