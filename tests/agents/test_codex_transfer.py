@@ -1,4 +1,5 @@
 import fcntl
+import functools
 import itertools
 import json
 import os
@@ -271,27 +272,30 @@ def interrupt_import(user, sent, session, step):
             user.take(sent, session)
 
 
-@pytest.mark.parametrize("step", range(8))
+@pytest.mark.parametrize("step", range(12))
 def test_an_interrupted_import_is_whole_or_absent_and_a_repeat_ends_it(laptop, server, step):
     first = laptop.fork(laptop.thread("one"), "two")
-    laptop.subagent(laptop.revert(first, "three"), "help")
+    laptop.subagent(laptop.subagent(laptop.revert(first, "three"), "help"), "more help")
     session = id_of(first)
     interrupt_import(server, sent := laptop.export(session), session, step)
     if session in server.sessions():
         assert b"three" in everything_in(server.export(session))
     assert server.take(sent, session).session == session
     assert server.prompts(session) == ["one", "two", "three"]
-    assert sorted(path.suffix for path in server.files()) == [".jsonl"] * 5
+    assert sorted(path.suffix for path in server.files()) == [".jsonl"] * 6
     assert server.faults() == []
 
 
-@pytest.mark.parametrize("step", range(6))
-def test_an_interrupted_extension_leaves_no_rollout_ahead_of_what_it_needs(laptop, server, step):
+@pytest.mark.parametrize("reverts", [(), ("three", "four")])
+@pytest.mark.parametrize("step", range(3, 9))  # the first three only try out the rows
+def test_an_interrupted_extension_leaves_no_rollout_ahead_of_what_it_needs(
+    laptop, server, reverts, step
+):
     session = id_of(first := laptop.thread("one"))
     laptop.send(session, server)
     laptop.say(first, "two")
-    helper = laptop.subagent(first, "help")
-    laptop.revert(laptop.revert(first, "three"), "four")
+    laptop.subagent(helper := laptop.subagent(first, "help"), "more help")
+    functools.reduce(laptop.revert, reverts, first)
     interrupt_import(server, sent := laptop.export(session), session, step)
     assert set(server.faults()) <= {"index-stale", "session-inconsistent"}
     if b'"two"' in server.head(session).read_bytes():
@@ -301,7 +305,7 @@ def test_an_interrupted_extension_leaves_no_rollout_ahead_of_what_it_needs(lapto
     assert server.faults() == []
     aside.rename(server.index)
     assert server.take(sent, session).session == session
-    assert server.prompts(session) == ["one", "two", "three", "four"]
+    assert server.prompts(session) == ["one", "two", *reverts]
     assert server.faults() == []
 
 

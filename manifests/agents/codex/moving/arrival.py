@@ -71,7 +71,8 @@ class Arriving:
         ):
             return True
         row, carried = self._here.rows.get(self.plan.session), self._rows.get(self.plan.session, {})
-        if row is None:
+        threads = {thread for thread, each in self.heads.items() if each.ending.header}
+        if row is None or not threads <= self._here.rows.keys():
             return self._here.index is not None
         recorded = _plain(Path(as_text(row.rollout_path) or "/none")).resolve()
         if head and recorded != _plain(Path(head.path)).resolve():
@@ -99,8 +100,7 @@ class Arriving:
         files: list[tuple[Path, Iterable[bytes]]] = list(self._attachments())
         files += ((p.path_in(self._home, on_shelf=True), p.lines()) for p in self.plan.bases)
         places = []
-        # Sub-agents come before their parents, and each segment after the one that it continues.
-        for piece in [*(piece for piece in reversed(self.plan.own) if piece is not last), last]:
+        for piece in _in_writing_order(self.plan, last):
             waits = is_new and piece is not last and piece.name.thread == self.plan.session
             place = piece.path_in(self._home, on_shelf=waits)
             place = Path(piece.here.path) if piece.here else place
@@ -221,6 +221,20 @@ class Arriving:
             ms = ms if 0 < ms < _LATEST_TIME * 1000 else _milliseconds(as_text(time))
             row |= {name: ms // 1000, f"{name}_ms": ms}
         return row
+
+
+def _in_writing_order(plan: Plan, last: Piece) -> list[Piece]:
+    """The sub-agents and then the session, each from its oldest segment on.
+
+    A sub-agent precedes its own sub-agents, or a repeated import would take those for strangers.
+    """
+    family = list(dict.fromkeys(piece.name.thread for piece in plan.own))
+
+    def place(piece: Piece) -> tuple[bool, bool, int, str]:
+        thread = piece.name.thread
+        return piece is last, thread == plan.session, family.index(thread), piece.name.segment
+
+    return sorted(plan.own, key=place)
 
 
 def _milliseconds(time: str) -> int:
