@@ -11,6 +11,7 @@ import zstandard
 
 import runsync
 from manifests.agents.codex.moving import rows
+from manifests.agents.codex.moving.arrival import Arriving
 from manifests.agents.codex.transfer import TRANSFER
 from manifests.base.errors import ConflictError, NotResumableError
 from manifests.contract.transfer import Arrival, Home
@@ -284,6 +285,19 @@ def test_an_interrupted_import_is_whole_or_absent_and_a_repeat_ends_it(laptop, s
     assert server.prompts(session) == ["one", "two", "three"]
     assert sorted(path.suffix for path in server.files()) == [".jsonl"] * 6
     assert server.faults() == []
+
+
+def test_a_repeat_ends_the_revert_of_a_sub_agent(laptop, server):
+    session = id_of(first := laptop.thread("one"))
+    helper = laptop.subagent(first, "help")
+    laptop.send(session, server)
+    laptop.revert(helper, "better")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Arriving, "_write_name", lambda _: 1 / 0)  # after the files, before the rows
+        with pytest.raises(ZeroDivisionError):
+            laptop.send(session, server)
+    laptop.send(session, server)
+    assert (server.prompts(id_of(helper)), server.faults()) == (["help", "better"], [])
 
 
 @pytest.mark.parametrize("reverts", [(), ("three", "four")])

@@ -41,7 +41,8 @@ class CodexHome:
     def revert(self, base, *words):
         kept = lines(base)
         self.say(base, "undone")
-        return self._start(id_of(base), words, base=base, kept=kept, segment=f"_{self._new_id()}")
+        segment, source = f"_{self._new_id()}", json.loads(kept[0])["payload"]["source"]
+        return self._start(id_of(base), words, base=base, kept=kept, segment=segment, source=source)
 
     def archive(self, rollout):
         (self.path / "archived_sessions").mkdir(exist_ok=True)

@@ -70,15 +70,20 @@ class Arriving:
             and any(p.here and p.here.is_archived for p in self.plan.own)
         ):
             return True
-        row, carried = self._here.rows.get(self.plan.session), self._rows.get(self.plan.session, {})
         threads = {thread for thread, each in self.heads.items() if each.ending.header}
-        if row is None or not threads <= self._here.rows.keys():
+        threads.add(self.plan.session)
+        if not threads <= self._here.rows.keys():
             return self._here.index is not None
+        return any(map(self._has_stale_row, threads))
+
+    def _has_stale_row(self, thread: str) -> bool:
+        row, head = self._here.rows[thread], self._here.head(thread)
         recorded = _plain(Path(as_text(row.rollout_path) or "/none")).resolve()
         if head and recorded != _plain(Path(head.path)).resolve():
             return True
-        is_behind = as_count(row.updated_at) < as_count(carried.get("updated_at")) < _LATEST_TIME
-        return is_behind or head != self.heads[self.plan.session].piece.here
+        carried = as_count(self._rows.get(thread, {}).get("updated_at"))
+        is_behind = as_count(row.updated_at) < carried < _LATEST_TIME
+        return is_behind or head != self.heads[thread].piece.here
 
     def write(self) -> None:
         here, pieces = self._here, [*self.plan.bases, *self.plan.own]
