@@ -30,6 +30,7 @@ _SETTINGS = {
     "protocol.allow": "never",  # a partial clone would otherwise fetch the objects that it lacks
     "pack.threads": "1",
 }
+_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 # These would point git at another repository, as they do inside one of its hooks.
 _LOCATIONS = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|\w*OBJECT_DIRECTOR\w+)")
 _LOGIN = re.compile(r"(?<=://)[^/]*@|^[^/@:]*:[^/@]*@(?=[^/]*:)")
@@ -126,14 +127,19 @@ class Git(NamedTuple):
     def has_remote(self, url: str) -> bool:
         return repository_of(url) in map(repository_of, self.remotes())
 
-    def changed_paths(self, homes: Sequence[Path]) -> list[str]:
+    def changed_paths(self, homes: Sequence[Path]) -> dict[str, bool]:
         """Edited files, and untracked ones that git does not ignore.
 
+        The value is true of one that `git rm` took out, although an ignored file may have its name.
         Exports and the agent's `homes` are not the project's work, and hold other sessions.
         """
         lines = self.items("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
-        paths = [line[3:] for line in lines if not re.fullmatch(r"(?s)\?\? .*\.runsync", line)]
-        return [path for path in dict.fromkeys(paths) if not self.is_below(path, homes)]
+        work = (line for line in lines if not re.fullmatch(r"(?s)\?\? .*\.runsync", line))
+        paths = {line[3:]: line[:2] == "D " for line in work}  # untracked files are listed last
+        return {path: is_gone for path, is_gone in paths.items() if not self.is_below(path, homes)}
+
+    def is_mid_merge(self) -> bool:
+        return any(self.own_path(name).exists() for name in _UNFINISHED)
 
     def is_below(self, path: str, folders: Sequence[Path]) -> bool:
         """Ignores case, as the usual filesystem of macOS does."""

@@ -6,7 +6,7 @@ a scratch folder.
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -24,7 +24,6 @@ MAX_SIZE = 4 * 2**30
 
 _SUBMODULE, _ABSENT = "160000", "000000"
 _FILTER_FILES = (".gitattributes", ".lfsconfig")
-_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 _AUTHOR = {
     f"GIT_{role}_{field}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -68,7 +67,7 @@ class Plan(NamedTuple):
         )
 
 
-def collect(git: Git, paths: Sequence[str], pack: Path, folder: Path) -> Changes:
+def collect(git: Git, paths: Mapping[str, bool], pack: Path, folder: Path) -> Changes:
     """Write `pack`. `paths` are the uncommitted files, and `folder` is new and temporary."""
     scratch, head = _in_scratch(git, folder), git.commit()
     tree = _working_tree(scratch, paths)
@@ -117,7 +116,22 @@ def plan(
     _require_clean(git, uncommitted, differences, stood)
     if any(path.rpartition("/")[2].casefold() in _FILTER_FILES for path in paths):
         scratch = _without_filters(scratch)  # or the pack could choose which of them run
+    # Otherwise git would skip a changed file that lies outside a sparse checkout.
+    scratch = scratch._replace(settings={**scratch.settings, "core.sparseCheckout": "false"})
+    try:
+        _try_out(scratch, before, after)
+    except GitError as error:
+        raise ConflictError(
+            f"Not imported: the changes would overwrite a file here: {error.message}",
+            "Move it away, or import without --with-changes.",
+        ) from None
     return Plan(git, scratch, pack, before, after, stood.commit, _branch(scratch, stood), paths)
+
+
+def _try_out(scratch: Git, before: str, after: str) -> None:
+    """Raises if an edit is in the way, even one that --assume-unchanged hides from `git status`."""
+    scratch.ask("update-index", "-q", "--refresh")
+    scratch.run("read-tree", "-n", "-m", "-u", before, after)
 
 
 def apply(planned: Plan) -> None:
@@ -126,8 +140,7 @@ def apply(planned: Plan) -> None:
     if planned.is_done:
         return
     _take_pack(git, pack)
-    scratch.ask("update-index", "-q", "--refresh")
-    scratch.run("read-tree", "-n", "-m", "-u", before, after)
+    _try_out(scratch, before, after)  # again, or putting the files back could undo a new edit
     head = git.commit()
     try:
         scratch.run("read-tree", "-m", "-u", before, after)
@@ -159,12 +172,12 @@ def _without_filters(git: Git) -> Git:
     return git._replace(settings={k: "false" if k.endswith(".required") else "" for k in keys[:-1]})
 
 
-def _working_tree(scratch: Git, paths: Sequence[str]) -> str:
+def _working_tree(scratch: Git, paths: Mapping[str, bool]) -> str:
     """Unfiltered, because a filter such as Git LFS would keep the content on this machine."""
     scratch.run("read-tree", *_index_of(scratch.commit()))
     # Removals come first, since a file may have taken the place of a folder.
-    files = [p for p in paths if _is_file(scratch.top, p)]
-    removed = [p for p in paths if not _is_file(scratch.top, p) and not is_repository(scratch, p)]
+    files = [p for p, is_gone in paths.items() if not is_gone and _is_file(scratch.top, p)]
+    removed = [p for p in sorted(paths.keys() - files) if not is_repository(scratch, p)]
     for flags, listed in ((["--force-remove"], removed), (["--add", "--replace"], files)):
         names = b"".join(os.fsencode(path) + b"\0" for path in listed)
         _without_filters(scratch).run("update-index", *flags, "-z", "--stdin", stdin=names)
@@ -233,7 +246,7 @@ def _check_content(git: Git, differences: Sequence[Difference], barred: Sequence
 
 
 def _require_clean(
-    git: Git, uncommitted: Sequence[str], differences: Sequence[Difference], stood: Checkout
+    git: Git, uncommitted: Collection[str], differences: Sequence[Difference], stood: Checkout
 ) -> None:
     """Files that are already as the changes would leave them are those of a killed import."""
     changing = {each.path for each in differences}
@@ -247,7 +260,7 @@ def _require_clean(
             f"{count(len(set(dirty)), 'file')}, such as {dirty[0]}",
             "--with-changes needs a clean tree. Commit or stash them, or import without it.",
         )
-    if any(git.own_path(name).exists() for name in _UNFINISHED):
+    if git.is_mid_merge():
         raise ConflictError(
             f"Not imported: {git.top} is in the middle of a merge or a rebase",
             "Finish or abort it, or import without --with-changes.",

@@ -119,6 +119,26 @@ def test_an_import_that_was_killed_among_the_files_is_finished(pair):
     assert (pair.bob / "edited").read_text() == "new\n"
 
 
+def test_a_file_that_was_untracked_and_ignored_stays_behind(pair):
+    shell(pair.ann, "git rm -qf --cached edited; echo edited >>.gitignore; echo s3cret >edited")
+    pair.export(with_changes=True)
+    assert pair.import_(with_changes=True).changes == "applied"
+    assert not (pair.bob / "edited").exists()
+
+
+def test_an_edit_outside_a_sparse_checkout_arrives(pair):
+    shell(pair.ann, "git reset -q --hard; git clean -qfd; echo new >d/inner")
+    shell(pair.bob, "git sparse-checkout set elsewhere; test ! -e d")
+    pair.export(with_changes=True)
+    pair.import_(with_changes=True)
+    assert (pair.bob / "d/inner").read_text() == "new\n"
+
+
+def test_an_unfinished_merge_is_named(pair):
+    shell(pair.ann, "git rev-parse main >.git/MERGE_HEAD")
+    assert "unfinished merge" in pair.export(with_changes=True).notes[0]
+
+
 def test_a_failure_puts_the_files_back(pair):
     pair.export(with_changes=True)
     before, lock = files(pair.bob), pair.bob / ".git/refs/heads/fix.lock"
@@ -138,6 +158,8 @@ def test_a_failure_puts_the_files_back(pair):
         ("echo mine >edited; git add .; echo old >edited", "uncommitted changes"),
         ("mkdir .git/info; echo link >.git/info/exclude; echo mine >link", "would overwrite"),
         ("echo mine >d/.env", "would overwrite"),
+        ("git update-index --assume-unchanged edited; echo mine >edited", "would overwrite"),
+        ("git update-index --skip-worktree edited; echo mine >edited", "would overwrite"),
         ("git checkout -qb fix; git commit -q --allow-empty -m Mine", "has commits"),
         ("git checkout -q --detach; git commit -q --allow-empty -m Mine", "leave behind"),
         ("rm -rf .git; git init -q --template=; git add .; git commit -qm Other", "lacks commit"),
