@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import UTC, datetime
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
@@ -105,3 +106,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def timestamp() -> str:
+    """Now, for the name of a folder."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"

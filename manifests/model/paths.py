@@ -8,6 +8,7 @@ from typing import TypeVar
 from manifests.model.manifest import Entry
 
 STATE_FOLDER = ".runsync"
+REPLACED = "replaced"  # the folder in it for files that were set aside
 SIDECARS = ("-wal", "-shm", "-journal")
 DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".db3")
 MAX_PATH_LENGTH = 4096

@@ -19,6 +19,7 @@ from manifests.contract.adaptation import Adapted
 from manifests.directory.run import Run
 from manifests.directory.state import Position
 from manifests.model.manifest import CHUNK_SIZE, Entry, Manifest, Time
+from manifests.model.paths import REPLACED
 from manifests.model.report import Report, report_fields
 from manifests.system.machine import host_name
 from syncer.format.chunk_map import ChunkMap
@@ -30,7 +31,7 @@ from syncer.pull.clearance import Clearance, Direction, Storage, clear
 from syncer.pull.placement import destination, place
 from syncer.pull.plan import PullPlan
 from syncer.pull.stages import Job
-from syncer.pull.target import REPLACED, replaced_folder, target_for
+from syncer.pull.target import replaced_folder, target_for
 from syncer.repository.assembly import Assembly
 from syncer.repository.confirm import is_intact
 from syncer.repository.history import At, history, with_snapshot

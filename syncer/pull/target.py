@@ -3,21 +3,19 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
 
 from manifests.base.errors import ConflictError, UnavailableError, UsageError
+from manifests.base.text import timestamp
 from manifests.directory.run import Run
 from manifests.directory.state import STAGING, State
-from manifests.model.paths import STATE_FOLDER, split_root
+from manifests.model.paths import REPLACED, STATE_FOLDER, split_root
 from manifests.system import disk
 from manifests.system.scratch import Scratch
 from syncer.pull.staging import Staging, owner_for
-
-REPLACED = "replaced"
 
 
 class PullTarget(NamedTuple):
@@ -59,10 +57,6 @@ def replaced_folder(state: State, paths: Iterable[str]) -> Path:
 def kept_name(path: str) -> str:
     root, below = split_root(path)
     return f"attached-{root}/{below}" if root else below
-
-
-def timestamp() -> str:
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
 
 
 def publish(target: PullTarget, directory: Path) -> None:

@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from manifests.base.text import timestamp
 from manifests.contract.agent import Agent
-from manifests.model.paths import STATE_FOLDER, parent_of, parents_of
+from manifests.model.paths import REPLACED, STATE_FOLDER, parent_of, parents_of
 from manifests.system import disk
 from manifests.system.scan import scan
-from syncer.pull.target import REPLACED, timestamp
 
 
 def set_aside(directory: Path, agent: Agent) -> Path:

@@ -127,6 +127,22 @@ def test_both_sides_are_kept_and_a_later_copy_extends_the_fork(laptop, server):
     assert verdicts == dict.fromkeys((laptop.id, fork.session), "resumable")
 
 
+@only("claude-code", "gemini")
+def test_an_extension_keeps_a_file_that_was_edited_here(laptop, server):
+    def plan_of(user):
+        return user.transfer.own_folders(user.transfer.find(user.path, user.id))[-1] / "plan.md"
+
+    plan_of(laptop).parent.mkdir(parents=True, exist_ok=True)
+    plan_of(laptop).write_text("draft")
+    server.receive(laptop.take())
+    plan_of(laptop).write_text("edited")
+    server.say("more")
+    merged = laptop.receive(server.take())
+    (kept,) = laptop.path.glob(".runsync/replaced/*/**/plan.md")
+    assert (plan_of(laptop).read_text(), kept.read_text()) == ("draft", "edited")
+    assert "plan.md" in merged.notes[0]
+
+
 def test_half_a_line_stays_behind(laptop, server):
     with laptop.file().open("a") as file:
         file.write('{"half of a')
@@ -299,7 +315,9 @@ def test_gemini_keeps_the_import_and_its_other_project_of_that_name(laptop, serv
     assert server.file().parent == server.path / "tmp/project-1/chats"
     assert (server.path / f"tmp/project-1/tool-outputs/session-{child}/a.txt").exists()
     assert f"{server.path}/tmp/project-1/tool-outputs/" in server.file().read_text()
-    assert (datetime.now().astimezone() - server.sessions()[laptop.id].updated).days == 0
+    renewed = datetime.fromisoformat(read_lines(server.file())[-1]["$set"]["lastUpdated"])
+    assert (datetime.now().astimezone() - renewed).days == 0
+    assert server.sessions()[laptop.id].updated == laptop.sessions()[laptop.id].updated
     assert laptop.receive(server.take()).outcome == "unchanged"
 
 

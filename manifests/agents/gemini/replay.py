@@ -43,6 +43,7 @@ class Replay:
     id: str = ""  # "" without a header
     is_sub_agent: bool = False
     updated: str = ""
+    used: str = ""  # `updated`, but for the date that an import or a pull gave it
     model: str = ""
     title: str = ""  # its summary, or else its first prompt
     records: int = 0  # the lines that hold or edit history, whose number never falls
@@ -136,6 +137,8 @@ class _Reader:
     def _set(self, fields: dict[str, Any]) -> None:
         time = as_text(fields.get("lastUpdated"))
         self.found.updated = time or self.found.updated
+        if fields.keys() != {"sessionId", "lastUpdated"}:  # see `retention.renewal`
+            self.found.used = time or self.found.used
         self.found.title = as_title(as_text(fields.get("summary"))) or self.found.title
         if fields.keys() == {"lastUpdated"}:
             if not self._awaits_stamp and time >= self._stamp:
@@ -168,7 +171,7 @@ class _Reader:
         self.found.model = as_text(record.get("model")) or self.found.model
         if message.role:
             self._last = message
-        if message.role == USER and not self.found.title:
+        if message.role == USER and not self.found.title and not text.startswith(_SUMMARY):
             self.found.title = as_title(text)
 
     def _pair_tool_calls(self, record: dict[str, Any], parts: list[dict[str, Any]]) -> None:

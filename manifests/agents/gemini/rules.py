@@ -16,6 +16,7 @@ from manifests.agents.gemini.sessions import (
     Found,
     find_sessions,
     folder_of,
+    seconds,
     short_id_in,
 )
 from manifests.agents.kit.detection import GIT_FILES, matches, matches_any
@@ -187,7 +188,7 @@ def _add(inspection: Inspection, session: Found, owners: list[str]) -> None:
             title=read.title if read else "",
             items=read.turns if read else None,
             project=as_fact(owners[0] if owners else "", MAX_PATH_LENGTH),
-            updated=as_time(session.time),
+            updated=as_time(seconds(read.used if read else "") or session.time),
             size=session.size,
         )
     )

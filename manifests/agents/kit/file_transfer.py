@@ -18,7 +18,9 @@ from manifests.agents.kit import session_files as files
 from manifests.agents.kit.json_values import as_dict
 from manifests.agents.kit.transcripts import parse_entry
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError
+from manifests.base.text import timestamp
 from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome, SessionTransfer
+from manifests.model.paths import REPLACED, STATE_FOLDER
 from manifests.system.processes import Writer, writers_under
 
 Entry = dict[str, Any]
@@ -53,6 +55,7 @@ class _Plan:
     target: Copy
     writes: list[tuple[Path, Iterable[bytes]]] = field(default_factory=list)
     version: str = ""  # of the transcript that was here when the plan was made
+    replaced: list[Path] = field(default_factory=list)  # files here that may hold edits
 
 
 class FileTransfer(SessionTransfer):
@@ -165,11 +168,16 @@ class FileTransfer(SessionTransfer):
         with nullcontext() if to.dry_run else files.importing_into(to.home):
             plan, notes = self._choose(source, recorded, to)
             self._refuse_if_open(plan)
+            aside = to.home / STATE_FOLDER / REPLACED / timestamp()
+            kept = [(aside / f.relative_to(to.home), files.blocks_of(f)) for f in plan.replaced]
             if plan.writes and not to.dry_run:
                 self.register(plan.target)
-                files.add_files(plan.writes, partial(self._refuse_if_open, plan))
+                files.add_files([*kept, *plan.writes], partial(self._refuse_if_open, plan))
                 for file in _files_in(*self.own_folders(plan.target)):
                     os.utime(file, follow_symlinks=False)  # a cleanup may go by the mtime
+        if plan.replaced:
+            name = plan.replaced[0].name
+            notes.append(f"the session's files that differ here, such as {name}, go to {aside}")
         merged = self.describe(plan.outcome, source, plan.target)
         stays_in = None if _is_in_project(plan.target, to) else plan.target.project
         return merged._replace(notes=(*notes, *merged.notes), stays_in=stays_in)
@@ -214,7 +222,7 @@ class FileTransfer(SessionTransfer):
         if outcome in ("older", "forked"):
             return _Plan(outcome, target)
         writes: list[tuple[Path, Iterable[bytes]]] = []
-        pairs = self.folder_pairs(move)
+        pairs, replaced = self.folder_pairs(move), []
         for file, theirs, ours in ((file, *pair) for pair in pairs for file in _files_in(pair[0])):
             place = ours / file.relative_to(theirs)
             _refuse_links(file, file)
@@ -225,15 +233,16 @@ class FileTransfer(SessionTransfer):
                 if part_outcome == "forked":
                     return _Plan("forked", target)
                 writes += [(place, part)] if part_outcome in ("added", "extended") else []
-            elif not place.exists() or (
-                outcome != "unchanged" and not filecmp.cmp(file, place, shallow=False)
-            ):
+            elif not place.exists():
                 writes.append((place, files.blocks_of(file)))
+            elif outcome != "unchanged" and not filecmp.cmp(file, place, shallow=False):
+                writes.append((place, files.blocks_of(file)))
+                replaced.append(place)
         if outcome != "unchanged":
             writes.append((target.transcript, chain(lines, self.last_lines(move))))
         elif writes:
             outcome = "extended"
-        return _Plan(outcome, target, writes, version)
+        return _Plan(outcome, target, writes, version, replaced)
 
     def _joined(
         self, incoming: Path, here: Path, edit: Callable[[Entry], Entry]
