@@ -15,6 +15,7 @@ from manifests.directory.state import State
 from manifests.model.manifest import Header
 from manifests.sessions.cache import Known, SessionCache
 from manifests.sessions.extracts import extract, judge
+from manifests.sessions.faults import has_damaged_database, may_lack_history
 from manifests.sessions.homes import AgentHome, sessions_in
 from manifests.system.scan import scan
 from manifests.system.scratch import Scratch
@@ -72,9 +73,10 @@ class _Reader:
     ) -> None:
         self._each, self._versions, self._cache, self._meter = each, versions, cache, meter
         self._state = State(each.path)
+        self._is_in_doubt = has_damaged_database(each.home)
         self._known: Known = {
             session: (token, described)
-            for session, (token, described) in cache.read().items()
+            for session, (token, described) in ({} if self._is_in_doubt else cache.read()).items()
             if session in versions and token == self._token(session, described)
         }
         self._should_save = False
@@ -97,7 +99,7 @@ class _Reader:
         if not ids:
             return
         are_few = len(ids) <= max(_ALWAYS_ALONE, len(self._versions) // _COST_OF_ONE_ALONE)
-        if not are_few or (found := self._judge_alone(ids)) is None:
+        if self._is_in_doubt or not are_few or (found := self._judge_alone(ids)) is None:
             self._meter.start(f"Reading {self._each.path}")
             header = judge(self._each.agent, self._each.home).header
             found, ids = _with_verdicts(header), list(self._versions)
@@ -114,7 +116,6 @@ class _Reader:
         """None if a session has a fault, or seems to have lost history: the whole home tells."""
         agent, found = self._each.agent, []
         baseline = self._state.baseline()
-        before = {s.id: s.items or 0 for s in baseline.header.sessions} if baseline else {}
         self._meter.start("Reading", len(ids), "sessions")
         for session in ids:
             with Scratch() as scratch:
@@ -123,10 +124,10 @@ class _Reader:
                 except (RunsyncError, OSError):
                     return None
                 header = judge(agent, alone).header
-            own = [each for each in _with_verdicts(header) if each.id == session]
-            if sum(each.items or 0 for each in own) < before.get(session, 0):
-                return None
-            if has_shared_fault(header):
+                own = [each for each in _with_verdicts(header) if each.id == session]
+                described = own[0] if own else Session(id=session)
+                is_in_doubt = may_lack_history(self._each.home, alone, described, baseline)
+            if is_in_doubt or has_shared_fault(header):
                 return None
             found += own
             self._meter.advance(1)

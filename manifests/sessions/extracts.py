@@ -3,12 +3,10 @@
 from pathlib import Path
 
 from manifests.agents import table
-from manifests.base.findings import Finding, Session
 from manifests.base.progress import Meter
 from manifests.capture.capture import CaptureRequest, capture
 from manifests.contract.transfer import Home
 from manifests.directory.run import Run, RunOptions
-from manifests.directory.state import State
 from manifests.model.manifest import Manifest
 from manifests.system.machine import PathMap
 
@@ -30,19 +28,3 @@ def judge(agent: str, home: Home) -> Manifest:
     """Hashes nothing and writes nothing. The sessions and findings are in the header."""
     with capture(as_run(agent, home), CaptureRequest(hashes=False)) as captured:
         return captured.manifest
-
-
-def losses(agent: str, home: Home, session: Session) -> list[Finding]:
-    """What a session that was judged alone has lost since its home's last resumable manifest.
-
-    Only the whole home can be compared with that, so it is read only if the session has shrunk.
-    """
-    baseline = State(home.path).baseline()
-    if not any(
-        was.id == session.id
-        and ((was.items or 0) > (session.items or 0) or (was.size or 0) > (session.size or 0))
-        for was in (baseline.header.sessions if baseline else ())
-    ):
-        return []
-    findings = judge(agent, home).header.findings
-    return [each for each in findings if each.session == session.id and each.severity == "blocks"]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from manifests.base.findings import finding
+from manifests.base.findings import Finding, finding
 from manifests.model.manifest import DatabaseState
 from manifests.sqlite.health import connect_immutable, examine
 from manifests.sqlite.recovery import missing_wal
@@ -67,8 +67,10 @@ class DatabaseImage:
     def examine(self, *, deep: bool, check: bool = True) -> DatabaseState:
         """Runs on another thread, while the image is hashed. `check`: run SQLite's own check."""
         state = examine(self._file, self.original.path, deep=deep, check=check)
-        problem = state.problem or missing_wal(self._file, self.original.path, self._index)
-        return state.model_copy(update={"problem": problem})
+        return state.model_copy(update={"problem": state.problem or self.lost_wal()})
+
+    def lost_wal(self) -> Finding | None:
+        return missing_wal(self._file, self.original.path, self._index)
 
     def as_file(self) -> Path:
         """For pull and diff, which work on whole local files."""
@@ -109,7 +111,7 @@ class InPlace(DatabaseImage):
     """The original itself, which nobody had open. It is read without a lock or a copy."""
 
     def is_cacheable(self) -> bool:
-        return missing_wal(self._file, self.original.path, self._index) is None
+        return self.lost_wal() is None
 
     def is_still_valid(self) -> bool:
         return stat_of(self._file) == self.original.file_stat

@@ -1,21 +1,22 @@
 """Export: take one session out of its home, judge it, and push it as a small run of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from manifests.base.documents import Text
 from manifests.base.errors import ConflictError, NotResumableError, UsageError
-from manifests.base.findings import Finding, Session, finding
+from manifests.base.findings import Finding, Session, finding, select_session
 from manifests.base.progress import Meter
 from manifests.base.text import command, count
 from manifests.contract.transfer import Home
 from manifests.directory.run import Run
 from manifests.local import write_manifest
 from manifests.model.report import Report, report_fields
-from manifests.sessions import git_changes
-from manifests.sessions.extracts import as_run, extract, judge, losses
+from manifests.sessions import faults, git_changes
+from manifests.sessions.extracts import as_run, extract, judge
 from manifests.sessions.git import Checkout, Git, GitError
 from manifests.sessions.projects import place_under_home
 from manifests.system.scratch import Scratch
@@ -98,9 +99,8 @@ def export(
     with Scratch() as scratch:
         meter.start("Reading")
         home = extract(found.agent, found.home, found.session, scratch.new_file().resolve())
-        report = judged(found.agent, home, found.session, request.accept)
-        if report["sessions"] and (lost := losses(found.agent, found.home, report["sessions"][0])):
-            report = judged(found.agent, home, found.session, request.accept, lost)
+        in_home = partial(faults.before_export, found.agent, found.home, home)
+        report = judged(found.agent, home, found.session, request.accept, found.losses, in_home)
         if report["verdict"] == "not-resumable":
             raise NotResumableError(
                 f"Not exported: session {found.session} is not resumable",
@@ -139,10 +139,18 @@ def export(
 
 
 def judged(
-    agent: str, home: Home, session: str, accept: Sequence[str], more: Sequence[Finding] = ()
+    agent: str,
+    home: Home,
+    session: str,
+    accept: Sequence[str],
+    more: Sequence[Finding] = (),
+    in_home: Callable[[Session], list[Finding]] | None = None,
 ) -> dict[str, Any]:
-    """A Report's fields for one session of an extracted home."""
-    fields = report_fields(judge(agent, home), more, accept=accept, session=session)
+    """A Report's fields for one session of an extracted home. `in_home` asks the whole home."""
+    manifest = judge(agent, home)
+    if in_home and (described := select_session(manifest.header.sessions, session)):
+        more = list({each.identity: each for each in (*more, *in_home(described))}.values())
+    fields = report_fields(manifest, more, accept=accept, session=session)
     own = [each for each in fields["sessions"] if each.id == session]
     if not own and fields["verdict"] != "not-resumable":
         raise NotResumableError(f"The files of session {session} do not hold that session")
@@ -223,4 +231,6 @@ def _work(
         f"project, such as {path}"
         for path in nested[:1]
     ]
+    if git.is_mid_merge():
+        notes.append("left out: the unfinished merge or rebase. Its files arrive as plain edits")
     return _Work(checkout, changes.commits, changes.files, changes, notes)

@@ -15,7 +15,7 @@ from manifests.base.progress import Meter
 from manifests.base.text import as_fact, command, count
 from manifests.contract.transfer import Arrival, Home, Merged, MergeOutcome
 from manifests.model.report import Report
-from manifests.sessions import git_changes
+from manifests.sessions import faults, git_changes
 from manifests.sessions.extracts import extract
 from manifests.sessions.git import Checkout, Git, GitError
 from manifests.sessions.homes import contents_of
@@ -91,13 +91,14 @@ def _import(
         if merged.outcome == "older":
             planned = None  # the work here has gone on from those changes
         changes = _apply(planned, label, to)
-        result, session = incoming, label.session
+        result, session, in_home = incoming, label.session, None
         if not to.dry_run:  # the verdict is on what the home now holds
-            session = merged.session
-            result = extract(label.agent, Home(to.home, to.home), session, _new(scratch))
+            home, session = Home(to.home, to.home), merged.session
+            result = extract(label.agent, home, session, _new(scratch))
+            in_home = partial(faults.after_import, label.agent, home, result)
         more = [*merged.findings, *unencrypted_warning(repository.unencrypted_warning())]
         more += _missing_project(merged, session, to)
-        report = judged(label.agent, result, session, request.accept, more)
+        report = judged(label.agent, result, session, request.accept, more, in_home)
 
     project = Path(merged.stays_in) if merged.stays_in and not planned else to.project
     git = Git.at(project)

@@ -13,10 +13,12 @@ from manifests.base.errors import (
     UsageError,
     explained,
 )
+from manifests.base.findings import Finding, Session
 from manifests.base.progress import Meter
 from manifests.base.text import command
 from manifests.contract.transfer import Home
 from manifests.sessions.extracts import judge
+from manifests.sessions.faults import losses
 from manifests.sessions.homes import AgentHome, sessions_in
 from manifests.sessions.ids import matching
 from manifests.system.machine import host_name
@@ -39,6 +41,7 @@ class Located(NamedTuple):
     host: str
     url: str | None = None  # of the stored run, if `home` is a scratch copy of its snapshot
     snapshot: int | None = None
+    losses: Sequence[Finding] = ()  # which only the snapshot's own verdict records
 
 
 @contextmanager
@@ -118,12 +121,21 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
     for place, error in stored.errors:
         meter.tell(f"{place} may hold a later copy, and was not searched whole: {error.message}")
     if len(found) > 1:
-        meter.tell(f"{len(found)} runs hold this session. The latest copy is in {url}")
+        meter.tell(f"{len(found)} runs hold this session. The copy that was used last is in {url}")
+    for other in (each for each in found if _progress(each.session) != _progress(chosen.session)):
+        take = command("--from", other.repository.store.as_typed)
+        meter.tell(f"Another copy differs, and may have gone on by itself. Take it with {take}")
     with Scratch() as scratch:
         home, origin = Unpacker(scratch, meter).unpack(chosen.repository, snapshot), chosen.origin
+        lost = losses(session, chosen.findings)
         yield Located(
-            origin.agent, home, session, origin.user_home, origin.host, url, snapshot.number
+            origin.agent, home, session, origin.user_home, origin.host, url, snapshot.number, lost
         )
+
+
+def _progress(session: Session) -> tuple[object, ...]:
+    """The same for two copies of one history, although an import changes their size."""
+    return session.items, session.updated
 
 
 def _refuse_missing(wanted: str, errors: list[tuple[str, RunsyncError]], listing: str) -> NoReturn:

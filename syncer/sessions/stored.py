@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from manifests.base.errors import NotFoundError, NotResumableError, RunsyncError, explained
-from manifests.base.findings import Session, with_verdicts
+from manifests.base.findings import Finding, Session, with_verdicts
 from manifests.base.progress import Meter
 from manifests.base.workers import in_order
 from manifests.model.manifest import Header
@@ -27,6 +27,7 @@ class StoredSession(NamedTuple):
     repository: Repository
     snapshot: Snapshot
     last_resumable: Snapshot | None
+    findings: list[Finding]  # of the whole snapshot
 
     @property
     def row(self) -> Row:
@@ -90,7 +91,7 @@ def _of_run(repository: Repository, at: At | None) -> StoredSessions:
         missing = {each.session for each in findings if each.code == "transcript-missing"}
         for session in with_verdicts(unsettled, findings):
             newest = found.get(session.id) or StoredSession(
-                _with_project(session, header), origin, repository, snapshot, None
+                _with_project(session, header), origin, repository, snapshot, None, findings
             )
             if session.id in missing and not session.items:
                 only_indexed.setdefault(session.id, newest)

@@ -1,5 +1,6 @@
 """`backup --agents`, and finding a session in what it stored."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,21 @@ import pytest
 import runsync
 from manifests.base.progress import Meter
 from manifests.sessions.homes import AgentHome
+from manifests.system.machine import host_name
 from runsync._api.session_sources import session_source
 from syncer.sessions.locate import locate
 from syncer.sessions.stored_homes import run_name
-from tests.support import cli
+from tests.support import cli, gemini
 from tests.support.runs import packs, strix_run
-from tests.support.transcripts import NEWER, OLDER, Home, claude_session, edit_lines, subagent_of
+from tests.support.transcripts import (
+    NEWER,
+    OLDER,
+    Home,
+    become,
+    claude_session,
+    edit_lines,
+    subagent_of,
+)
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -126,3 +136,22 @@ def test_wrong_arguments_are_named(store, tmp_path):
             runsync.backup(*places, agents=agents)
     with pytest.raises(runsync.NotFoundError, match="No agent"):
         runsync.backup(store, agents=True)
+
+
+def test_the_copy_that_was_used_last_is_taken_not_the_one_imported_last(
+    store, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    laptop = gemini.make_home(become(monkeypatch, tmp_path / "laptop"))
+    whole = (file := gemini.transcript(laptop)).read_bytes()
+    edit_lines(file, lambda lines: lines[:-4])
+    runsync.export(gemini.KILLED, "earlier.runsync")
+    file.write_bytes(whole)
+    runsync.backup(store, agents=True)
+    runsync.import_("earlier.runsync", project=become(monkeypatch, tmp_path / "server"))
+    runsync.backup(store, agents=True)
+    done = cli.runsync("export", gemini.KILLED, "one.runsync", "--from", store, "--json")
+    assert json.loads(done.stdout)["source"].endswith(
+        run_name(AgentHome("gemini", laptop), host_name(), laptop.parent)
+    )
+    assert "Another copy differs" in done.stderr

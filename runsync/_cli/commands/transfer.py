@@ -112,7 +112,7 @@ def _show_import(console: Console, result: "runsync.ImportResult") -> None:
         "extended": f"{extended} {name} in {home}",
         "unchanged": f"no change: {name} is already in {home}",
         "older": f"no change: {home} has a later copy of {name}",
-        "forked": f"{name} went on in both places, so both {are} kept: "
+        "forked": f"{name} has another history here, so both {are} kept: "
         f"the imported one {has} the new id {result.session} in {home}",
     }[result.outcome]
     if result.outcome != "forked" and result.session != result.exported_as:
