@@ -7,7 +7,13 @@ from contextlib import suppress
 from itertools import chain
 
 from manifests.base.documents import Text
-from manifests.base.errors import ExitCode, NotFoundError, NotResumableError, UnavailableError
+from manifests.base.errors import (
+    ExitCode,
+    NotFoundError,
+    NotResumableError,
+    RunsyncError,
+    UnavailableError,
+)
 from manifests.base.findings import Finding, finding
 from manifests.base.progress import Meter
 from manifests.base.text import command
@@ -73,7 +79,21 @@ def scrub(
             f"{command('runsync', 'rm', remote.store.as_typed)}",
         ) from None
     checked = _PackCheck(repository, percent, jobs or usable_cores(), meter or Meter())
-    repairer = repair_from and Repairer(repository, repair_from.matching(remote), dry_run=dry_run)
+    try:
+        copy = repair_from and repair_from.matching(remote)
+        repairer = Repairer(repository, copy, dry_run=dry_run) if copy else None
+    except RunsyncError as error:  # a copy that cannot be opened must not hide the damage here
+        if not (result := _scrub(repository, checked, None, dry_run)).exit_code:
+            raise
+        message = f"nothing was repaired: {error.message}"
+        unhealed = finding("stored-bytes-damaged", message, remedy=error.remedy)
+        return result.model_copy(update={"findings": [*result.findings, unhealed]})
+    return _scrub(repository, checked, repairer, dry_run)
+
+
+def _scrub(
+    repository: Repository, checked: "_PackCheck", repairer: Repairer | None, dry_run: bool
+) -> ScrubResult:
     for _ in range(COMMIT_ROUNDS):
         head, unreadable = repository.head, list[int]()
         snapshots = list(history(repository, unreadable))
@@ -121,7 +141,7 @@ def scrub(
             dry_run=dry_run,
             repaired_packs=sorted(repairer.healed) if repairer else [],
         )
-    raise remote.too_busy()
+    raise repository.remote.too_busy()
 
 
 class _PackCheck:

@@ -12,7 +12,7 @@ from manifests.base.progress import Meter
 from manifests.base.workers import Pool, in_order
 from manifests.model.report import ErrorInfo, Result
 from syncer.format.frames import PACKS
-from syncer.repository.keys import Keyring
+from syncer.repository.keys import Keyring, PasswordRequiredError
 from syncer.repository.log import LOG, OWN_NAMES, has_old_packs, is_record_name
 from syncer.repository.nesting import DEEPEST_NAME
 from syncer.repository.remote import Remote
@@ -111,6 +111,8 @@ def work_on(
     try:
         return job(Remote(Store(prefix, options), keyring).below(name))
     except Exception as error:
+        if keyring is None and isinstance(error, PasswordRequiredError):
+            error.remedy = "No password is sent to a worker. Set RUNSYNC_PASSWORD_FILE on each."
         return ErrorInfo.of(explained(error))
 
 

@@ -183,7 +183,12 @@ def test_a_repair_names_a_mistake_in_its_arguments(run, store, dest, tmp_path):
     runsync.copy(store, dest, new_password_file=new_password(tmp_path))
     packs(store / "a")[0].unlink()
     assert "both a prefix" in only(runsync.scrub(store / "a", repair_from=dest)).findings[-1].remedy
-    assert "--repair-password-file" in runsync.scrub(store, repair_from=dest).runs[0].error.remedy
+    runsync.push(run, store / "b")
+    runsync.copy(store / "b", dest / "b", new_password_file=new_password(tmp_path))
+    damaged, sound = runsync.scrub(store, repair_from=dest).runs
+    assert "--repair-password-file" in sound.error.remedy
+    assert "--repair-password-file" in damaged.result.findings[-1].remedy
+    assert (damaged.exit_code, damaged.result.recorded) == (1, True)
 
 
 def test_a_password_that_encrypts_nothing_points_to_the_flag_that_does(pushed, store, dest):
