@@ -25,6 +25,8 @@ _PASSWORD = re.compile(r"^([\w.-]+):[^/@]*@([\w.-]+):?")
 _FILE_WITH_HOST = re.compile(r"(?i)file://(\w[^/]*)(/.+)", re.DOTALL)
 # A shell drops the backslash of an unquoted `C:\runs`.
 _WINDOWS = re.compile(r"(?:([A-Za-z]):[\\/](?!/)|([A-Z]):(?!/)|(?=\.{0,2}\\))(.*)", re.DOTALL)
+# Kubernetes leaves $(NAME) as it is if NAME is not defined, and systemd and cron expand little.
+_VARIABLE = re.compile(r"\$(?:\([A-Z_][A-Z_\d]*\)|\{\w+\})|(?<![^/])\$[A-Z_][A-Z_\d]+(?![^/])")
 _BLANKS = " \t\r\n\xa0\u200b\ufeff"
 _QUOTES = "\"'`<>\u2018\u2019\u201c\u201d"
 _SESSION_FILE = re.compile(r"(?i)[^/]\.runsync\Z")
@@ -103,6 +105,7 @@ def _config() -> "Config":
 def refuse_lookalike(text: str, is_folder: Callable[[], bool], *, is_store: bool) -> None:
     """A folder that already has such a name is accepted, so that what was stored there opens."""
     error = _as_padded(text) or _as_stream(text) or _as_windows_path(text)
+    error = error or (_as_variable(text) if is_store else None)
     error = error or (_as_file_on_host(text) if is_url(text) else _as_server(text, is_store))
     if (error := error or _as_archive(text) or _as_session_file(text)) and not is_folder():
         raise error
@@ -135,6 +138,15 @@ def _as_padded(text: str) -> UsageError | None:
     return UsageError(
         f"{text.replace(bare, shown)!r} has a blank or a quote at one end",
         f"Give {command(shown)} instead." if bare else "Give a name.",
+    )
+
+
+def _as_variable(text: str) -> UsageError | None:
+    if not (match := _VARIABLE.search(shown := without_secrets(text))):
+        return None
+    return UsageError(
+        f"{shown} has a variable that nothing expanded, {match[0]}",
+        "Define that variable where the command is written, or give its value.",
     )
 
 
