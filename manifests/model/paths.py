@@ -22,11 +22,11 @@ _LITTER = re.compile(r"/(?:\._|(?:\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini)/)
 # What users, editors and file syncers add to the name of a copy, before or after its extension.
 _COPY_MARK = re.compile(
     r"(?:\.?~\d*| ?\([^()]*\)|[._ -](?:sync-)?conflict[^.]*(?![^.])|[._ -]\d+(?:T\d+)?"
-    r"|(?:[._ -]| - )(?:bak|backup|old|orig|copy|save)\d*)+(?=\.|\Z)",
+    r"|(?:[._ -]| - )(?:bak|backup|old|orig|copy|save|te?mp)\d*)+(?=\.|\Z)",
     re.IGNORECASE,
 )
 # A marked name matches one of these in lower case. Few do, and the search is many times quicker.
-_COPY_HINT = re.compile(r"~|\(|conflict|ba[ck]|old|orig|copy|save")
+_COPY_HINT = re.compile(r"~|\(|conflict|ba[ck]|old|orig|copy|save|te?mp")
 _NUMBER_HINT = re.compile(r"[._ -]\d+(?:t\d+)?(?![^.])")
 _FORBIDDEN_PARTS = ("\0", "//", "/./", "/../", f"/{STATE_FOLDER}/")
 

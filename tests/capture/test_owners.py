@@ -21,8 +21,9 @@ def left_out(result, reason="login"):
 def test_the_file_behind_a_linked_login_stays_here(tmp_path, store):
     WRITERS["codex"](home := tmp_path / "a/.codex", tmp_path, NEWER)
     write(home, "accounts/work.json", "accounts/notes.json", "auth.json.bak", "auth.json~")
+    write(home, "auth.json.4321.tmp")
     (home / "auth.json").symlink_to("accounts/work.json")
-    logins = {"accounts/work.json", "auth.json.bak", "auth.json~"}
+    logins = {"accounts/work.json", "auth.json.bak", "auth.json~", "auth.json.4321.tmp"}
     assert left_out(runsync.push(home, store)) == {"auth.json", *logins}
     runsync.pull(store, home, force=True)
     assert (home / "auth.json").read_text() == "{}"

@@ -1,11 +1,14 @@
 """Sessions travel. A machine's own settings and identity stay, unless the user names them."""
 
+import itertools
+import json
 from pathlib import Path
 
 import pytest
 
 import runsync
 from manifests.agents.codex.rules import Codex
+from tests.support import gemini
 from tests.support.runs import warning
 from tests.support.transcripts import HOMES, NEWER, OLDER, WRITERS
 
@@ -114,3 +117,13 @@ def test_a_stored_identity_is_installed_only_on_request(tmp_path, store, monkeyp
     assert runsync.status(home).state == "up-to-date"
     runsync.pull(store, home, take="installation_id")
     assert (home / "installation_id").read_text() == "the laptop's"
+
+
+def test_gemini_keeps_its_key_bindings_prompt_and_state(tmp_path, store):
+    names = ["keybindings.json", "state.json", "system.md", "user_id"]
+    laptop, home = (gemini.make_home(tmp_path / user) for user in ("laptop", "desktop"))
+    for each, name in itertools.product((laptop, home), names):
+        (each / name).write_text(json.dumps(str(each)))
+    runsync.push(laptop, store)
+    assert runsync.pull(store, home, force=True).kept == names
+    assert {json.loads((home / name).read_text()) for name in names} == {str(home)}

@@ -66,7 +66,7 @@ _is_marker_in_home = matches_any([r"(?:\.gemini/)?(?:tmp|history)/[^/]+/\.projec
 class Gemini(Agent):
     name = "gemini"
     settings = (
-        rf"(?:\.gemini/)?(?:{GIT_FILES}|settings\.json|GEMINI\.md)",
+        rf"(?:\.gemini/)?(?:{GIT_FILES}|(?:settings|keybindings|state)\.json|[^/]+\.md|user_id)",
         r"(?:\.gemini/)?(?:agents|commands|extensions|policies|skills)/[^/]+",
     )
     tested_version = "0.72.0"
