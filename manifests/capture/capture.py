@@ -92,6 +92,7 @@ class Captured(NamedTuple):
     listing: Listing
     nested: list[NestedRun]
     file_rules: Agent  # `agent`'s, with those of nested runs and the logins of other owners
+    has_mapped_file: bool  # so a change to the run may not show in any stat
 
 
 @contextmanager
@@ -194,7 +195,8 @@ def _attempt(
         view.recall.save()
     holds.finish_upload(view.images.values())
     manifest = Manifest(header, view.entries)
-    return Captured(manifest, view, agent, collector.next_cache, listing, inner, file_rules)
+    cache, has_mapped_file = collector.next_cache, collector.mapped.any_found
+    return Captured(manifest, view, agent, cache, listing, inner, file_rules, has_mapped_file)
 
 
 def _judge(

@@ -20,6 +20,7 @@ from manifests.agents import table
 from manifests.base.findings import Finding, finding
 from manifests.base.workers import Pool
 from manifests.capture.attempts import Attempts, IndexMovedError
+from manifests.capture.exclusions import is_database
 from manifests.capture.holds import Holds
 from manifests.capture.known_chunks import known_hashes, remember_hashes
 from manifests.capture.login_rows import LoginPolicy, LoginsStuckError, WithoutLogins
@@ -28,7 +29,7 @@ from manifests.contract.agent import Agent, is_named_like_database
 from manifests.contract.folds import Recall
 from manifests.contract.view import FileMovedError, RunView
 from manifests.directory.run import Run
-from manifests.directory.stat_cache import StatCache
+from manifests.directory.stat_cache import MappedFiles, StatCache
 from manifests.model.manifest import DatabaseState, Entry, LeftOut
 from manifests.model.paths import SIDECARS, is_near_top, sidecar_owner, split_root
 from manifests.sqlite.header import MAGIC, is_journal, read_head
@@ -70,7 +71,7 @@ class Collector:
         self._recall = Recall(run.directory) if self._budget.mid_run else None
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
-        self.next_cache = StatCache()
+        self.next_cache, self.mapped = StatCache(), MappedFiles(listing.started_ns)
         self.change_seen = False
         self._databases: dict[str, DatabaseState] = {}
         self._images: dict[str, DatabaseImage] = {}
@@ -133,14 +134,17 @@ class Collector:
                 self._record(cached, file_stat)
                 self._run.meter.advance(cached.size)
                 return True
+            # SQLite writes through no mapping, so a run of databases is spared the search for one.
+            is_sqlite = is_named_like_database(path) and is_database(self.location(path))
+            is_mapped = not is_sqlite and self.mapped.includes(file_stat)
             read = self._reader.read_file(path, self._full(path), file_stat, sniff=sniff)
         except OSError as error:
             self._leave_out(path, error)
             return True
         if read is None:
             return False
-        if read.changed:
-            self.change_seen = True
+        if read.changed or is_mapped:
+            self.change_seen |= read.changed
             self.entries[path] = read.entry
         else:
             self._record(read.entry, file_stat)

@@ -14,6 +14,7 @@ from manifests.model.paths import STATE_FOLDER
 from manifests.system.machine import relative_to
 
 _TOOL_SECONDS = 20
+_SHARED_WRITABLE = re.compile(rb" .w.s [0-9a-f]+ [0-9a-f:]+ (\d+)")  # in /proc/PID/maps
 _LSOF_ESCAPE = re.compile(rb"\\(?:x[0-9a-f]{2}|[bfnrt\\])")
 
 
@@ -42,6 +43,15 @@ def writers_under(folder: Path) -> list[Writer]:
         and STATE_FOLDER not in below.split("/")
         and not _is_own_output(path)
     ]
+
+
+def mapped_inodes() -> set[int]:
+    """Of the files that a process has mapped for writing, on any device. Empty except on Linux."""
+    inodes: set[int] = set()
+    for pid in _pids_in_proc() if sys.platform == "linux" else ():
+        with suppress(OSError), open(f"/proc/{pid}/maps", "rb", buffering=0) as maps:
+            inodes.update(map(int, _SHARED_WRITABLE.findall(maps.readall())))
+    return inodes
 
 
 def _is_own_output(path: str) -> bool:

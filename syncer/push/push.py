@@ -51,6 +51,7 @@ class PushResult(Report):
     stored_verdict: Verdict = Field(default="resumable", exclude=True, repr=False)
     is_overtaken: bool = Field(default=False, exclude=True, repr=False)
     is_fully_checked: bool = Field(default=True, exclude=True, repr=False)
+    has_mapped_file: bool = Field(default=False, exclude=True, repr=False)
 
 
 class _Ending(NamedTuple):
@@ -217,6 +218,7 @@ def _result(upload: Upload, captured: Captured, ending: _Ending, sent_before: in
         is_aside=position is not None and position.aside,
         is_overtaken=is_overtaken,
         is_fully_checked=not captured.view.budget.skipped,
+        has_mapped_file=captured.has_mapped_file,
         stored_verdict=stored_verdict(captured.manifest.header),
     )
 

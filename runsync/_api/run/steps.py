@@ -46,7 +46,8 @@ class Attempt(NamedTuple):
 class Pushed(NamedTuple):
     result: PushResult
     watch: Watch | None
-    may_lack_commit: bool  # one that was written before the push, but could not be read yet
+    # One that no later stat will show: a commit that could not be read yet, or one to a mapping.
+    may_lack_write: bool
 
 
 @isolated
@@ -91,7 +92,8 @@ def push_checkpoint(directory: Path, target: Target, attempt: Attempt) -> Pushed
     if attempt.is_first and result.snapshot is not None:
         job_log.discard_tickets(remote, claim.job)
     manifest = run.state.intact_manifest()
-    return Pushed(result, Watch.of(manifest) if manifest else None, may_lack_commit)
+    watch = Watch.of(manifest) if manifest else None
+    return Pushed(result, watch, may_lack_commit or result.has_mapped_file)
 
 
 @isolated
