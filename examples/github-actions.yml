@@ -58,6 +58,8 @@ jobs:
           wait $! || code=$?
           # 143 and 137 are an agent that SIGTERM or SIGKILL ended, after its work was stored.
           if ((SECONDS >= SECONDS_PER_ROUND && (code == 143 || code == 137))); then
+            # An agent that never wrote its folder has those codes too, and nothing to go on from.
+            runsync log "s3://bucket/runs/$NAME" --quiet
             echo "unfinished=true" >>"$GITHUB_OUTPUT"
             code=0
           fi

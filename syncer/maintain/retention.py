@@ -26,6 +26,7 @@ class Summary(NamedTuple):
     job: Rank | None
     lineage: Lineage | None
     is_checked: bool = True  # a checkpoint in mid-run may have skipped SQLite's check
+    busy: tuple[str | None, ...] = ()  # the databases that it left out, as they never paused
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ def to_keep(
     kept = [*snapshots[:last], *resumable[:last]]
     if not policy.ended_checked:  # all those after it may have the same unnoticed damage
         kept += [snapshot for snapshot in resumable if snapshot.is_checked][:1]
+    for database in resumable[0].busy if resumable else ():
+        kept += [snapshot for snapshot in resumable if database not in snapshot.busy][:1]
     if policy.within is not None:
         kept += [s for s in snapshots if now - saved(s) <= policy.within]
     for is_ahead in (False, True):

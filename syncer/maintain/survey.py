@@ -7,6 +7,7 @@ from typing import NamedTuple
 from manifests.base.errors import NotResumableError
 from manifests.base.text import command
 from manifests.base.workers import in_order
+from manifests.model.manifest import Header
 from syncer.format.records import Rank, Snapshot, within
 from syncer.format.stored_manifest import DamagedSnapshotError, packs_of, read_root
 from syncer.maintain.retention import Summary
@@ -40,21 +41,21 @@ def survey(repository: Repository, since: int = 1) -> Survey:
     if head.unreadable:
         raise stopped(repository, f"record {head.unreadable[0]} is damaged")
 
-    def with_packs(snapshot: Snapshot) -> tuple[Snapshot, set[str], bool]:
-        """Also whether SQLite checked all of its databases."""
+    def with_packs(snapshot: Snapshot) -> tuple[Snapshot, set[str], Header | None]:
         try:
             root = read_root(snapshot, reader.read)
-            return snapshot, set(packs_of(snapshot, root)), not root.header.checks_skipped
+            return snapshot, set(packs_of(snapshot, root)), root.header
         except DamagedSnapshotError:
             if head.is_damaged(snapshot) and snapshot.record != newest:
-                return snapshot, set(snapshot.packs), False
+                return snapshot, set(snapshot.packs), None
             raise stopped(repository, f"snapshot {snapshot.number} cannot be read") from None
 
     snapshots, spans, unreadable = list[Summary](), list[tuple[str, int, int]](), list[int]()
     last_use: dict[str, int] = {}  # of the packs that the snapshot before this one uses
     ranks: dict[Rank | None, Rank | None] = {}  # so that a job's snapshots share one tuple
     in_log = history(repository, unreadable, since)
-    for snapshot, packs, is_checked in in_order(with_packs, in_log, _READS_AT_ONCE):
+    for snapshot, packs, header in in_order(with_packs, in_log, _READS_AT_ONCE):
+        findings = header.findings if header else []
         spans += [(p, snapshots[-1].record, last_use.pop(p)) for p in last_use.keys() - packs]
         last_use.update(dict.fromkeys(packs - last_use.keys(), snapshot.record))
         snapshots.append(
@@ -67,7 +68,8 @@ def survey(repository: Repository, since: int = 1) -> Survey:
                 aside=snapshot.aside,
                 job=ranks.setdefault(snapshot.job, snapshot.job),
                 lineage=snapshot.lineage if snapshot.record == newest else None,
-                is_checked=is_checked,
+                is_checked=header is not None and not header.checks_skipped,
+                busy=tuple(each.path for each in findings if each.code == "database-busy"),
             )
         )
     spans += [(pack, snapshots[-1].record, last) for pack, last in last_use.items()]

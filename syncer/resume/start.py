@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -81,6 +81,7 @@ class StartRequest(NamedTuple):
     encrypt: bool = False
     attach: bool = False  # the agent is running already, so neither pull nor check its directory
     dry_run: bool = False
+    admit: Callable[[StartResult], None] | None = None  # may raise, to refuse the start
 
 
 class Started(NamedTuple):
@@ -111,6 +112,8 @@ def start(
     find_run = partial(_find_run, place, options, request, meter, is_pattern=is_pattern(place))
     # Check first and claim afterwards, so that a start which is refused overtakes nobody.
     result, claim = find_run(repository), Claim(job_log.new_job(), is_overtaken=True)
+    if request.admit and not request.dry_run:
+        request.admit(result)
     earlier = job_state(repository.head)
     may_claim = not request.attach or _may_attach(run, repository)
     if may_claim and not request.dry_run:

@@ -135,6 +135,20 @@ def test_a_pull_keeps_the_database_that_a_push_left_out_as_busy(run, store, at_e
     assert (copy / "browser/profile/cache.db").exists()
 
 
+def test_a_job_names_a_busy_database_and_keeps_its_last_copy(run, store, at_each_block, caplog):
+    job = runsync.run(run, store, every=None, attach=True, keep_last=1)
+    with writer(run / "browser/profile/cache.db", TABLE) as succeeds, job:
+        assert job.checkpoint().snapshot == 1
+        assert succeeds("PRAGMA locking_mode=EXCLUSIVE")
+        at_each_block(lambda: succeeds(STEP))
+        for step in "123":
+            assert succeeds(STEP)
+            (run / "progress").write_text(step)
+            assert job.checkpoint().saved
+    assert caplog.text.count("Checkpoint incomplete: browser/profile/cache.db") == 1
+    assert [snapshot.number for snapshot in runsync.log(store).snapshots] == [4, 1]
+
+
 def test_a_busy_database_whose_tables_hold_sessions_stops_the_push(run, store, at_each_block):
     with writer(run / "deep/down/graph.db", TABLE + CHECKPOINTS) as succeeds:
         succeeds("PRAGMA locking_mode=EXCLUSIVE")

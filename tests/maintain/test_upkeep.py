@@ -125,7 +125,7 @@ NOW = datetime(2026, 3, 4, 12, 30, tzinfo=UTC)
 )
 def test_retention_prefers_resumable_snapshots(policy, hours_kept):
     hourly = [
-        SimpleNamespace(is_checked=True, record=n, created=NOW - timedelta(hours=n))
+        SimpleNamespace(is_checked=True, busy=(), record=n, created=NOW - timedelta(hours=n))
         for n in range(900)
     ]
     assert (

@@ -118,6 +118,14 @@ def test_a_start_that_is_refused_overtakes_nobody(pushed, store, tmp_path):
     assert job.finish(succeeded=True).exit_code == 0
 
 
+def test_nor_does_one_whose_program_is_missing(pushed, store, tmp_path):
+    job = begin(pushed, store)
+    refused = cli.runsync("run", tmp_path / "new", store, "--", "./agent", code=2)
+    assert "./agent cannot be started: there is no such file" in refused.stderr
+    work(job, "goes on")
+    assert job.finish(succeeded=True).exit_code == 0
+
+
 def test_a_checkpoint_during_the_successors_pull_is_not_left_behind(pushed, store, tmp_path):
     old = begin(pushed, store)
 

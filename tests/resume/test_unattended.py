@@ -1,6 +1,7 @@
 """A job that nobody watches is never silently unsaved."""
 
 import json
+import mmap
 import signal
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import threading
 import pytest
 
 import runsync
+from manifests.system.scan import stat_of
 from runsync._api.arguments import open_remote
 from runsync._api.run import notices, thinning
 from syncer.format.jobs import job_state
 from syncer.repository.repository import open_repository
 from tests.resume.test_run import run_script, snapshots, started
 from tests.resume.test_takeover import begin, notes, work
+from tests.support.cli import wait_until
 from tests.support.faults import intercept
 from tests.support.runs import items, small_run, tree
 
@@ -131,6 +134,31 @@ def test_nor_does_that_of_a_program(run, store, caplog):
     assert "Not saved" in caplog.text
 
 
+@pytest.mark.parametrize(("own", "code"), [(1, 5), (5, 4)])
+def test_nor_that_the_directory_has_gone(tmp_path, own, code):
+    small_run(tmp_path / "job")
+    run_script(tmp_path, "store", f"echo more > job/more; mv job failed; exit {own}", code=code)
+
+
+def test_a_program_that_fails_before_it_writes_is_told_so(tmp_path, store, caplog):
+    with pytest.raises(SystemExit, match="7"), runsync.run(tmp_path / "typo", store, every=None):
+        sys.exit(7)
+    assert warned(caplog) == ["Not saved"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_writes_through_a_mapping_are_saved(run, store):
+    (run / "progress").write_text("step 0")
+    job = begin(run, store)
+    with (run / "progress").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        for step in ("step 1", "step 2"):
+            mapped[:] = step.encode()
+            wait_until(lambda: not stat_of(run / "progress").is_fresh())
+            assert (job.checkpoint().saved, notes(store)) == (True, step)
+        mapped[:] = b"step 3"
+    assert (job.finish(succeeded=True).exit_code, notes(store)) == (0, "step 3")
+
+
 def test_a_new_run_follows_its_neighbours_encryption(run, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNSYNC_PASSWORD", "a password for tests")
     runsync.push(run, tmp_path / "runs/first", encrypt=True)
@@ -152,6 +180,8 @@ def test_a_job_that_will_be_stored_in_clear_says_so(run, tmp_path, monkeypatch):
     runsync.push(run, tmp_path / "runs/first", encrypt=True, store=password)
     assert warnings("runs/second") == ["the run is not encrypted, although the runs beside it are"]
     assert warnings("others/third") == []
+    quiet = run_script(tmp_path, "runs/quiet", "mkdir job; echo work > job/notes", "-q")
+    assert "[not-encrypted]" in quiet.stderr
     monkeypatch.setenv("RUNSYNC_PASSWORD", password.password)
     assert warnings("others/fourth") == ["the run is not encrypted, although a password is set"]
     assert warnings("runs/fifth") == []

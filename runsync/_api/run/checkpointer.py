@@ -168,17 +168,18 @@ class Checkpointer:
         databases = fingerprint.wal_databases if fingerprint else ()
         attempt = Attempt(self.claim, self._follows, is_first, final, mid_run, databases)
         try:
-            result, watch, may_lack_commit = push_checkpoint(directory, self._target, attempt)
+            result, watch, may_lack_write = push_checkpoint(directory, self._target, attempt)
         except NotResumableError as error:
             if [found.code for found in error.findings] != ["run-empty"]:
                 raise
             self._last_fingerprint = fingerprint
             return self._record_error("waiting", error, final)
-        self._last_fingerprint = None if may_lack_commit else fingerprint
+        self._last_fingerprint = None if may_lack_write else fingerprint
         self._watch, self.bytes_sent = watch or self._watch, self.bytes_sent + result.bytes_sent
         self.known_agent = result.known_agent
         if result.snapshot is None:
             return self._record_error("skipped", _unfit_error(result), final)
+        self._notices.gaps(result.findings)
         self.claim = Claim(self.claim.job, self.claim.is_overtaken or result.is_overtaken)
         self.snapshot_id, is_new = result.snapshot_id, result.outcome != "unchanged"
         if is_new:

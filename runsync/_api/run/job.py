@@ -51,7 +51,7 @@ class RunResult(Result):
     dry_run: bool = False
 
     def _exit_code(self) -> int:
-        return _exit_code(self.final, self.agent_exit_code)
+        return _exit_code(self.final, self.agent_exit_code, self.start)
 
 
 class Job:
@@ -152,9 +152,9 @@ class Job:
 
         return await to_thread(self.checkpoint)
 
-    def begin(self) -> StartResult:
+    def begin(self, *, _admit: Callable[[StartResult], None] | None = None) -> StartResult:
         """Pull, check and start the checkpoints, as entering the `with` block does."""
-        request = self._request
+        request = self._request._replace(admit=_admit)
         for_agent = not (request.attach or is_pattern(self._place))
         if request.dry_run and for_agent:
             refuse_if_claimed(self._place)
@@ -233,13 +233,15 @@ class Job:
         error = None if running.last.saved else running.error
         if error and _is_quiet(raised) and self._signals.fatal is None:
             raise error
-        if error is None or running.last.outcome == "waiting":
+        if error is None:
             return self._signals.end_process(0)
         notice = described("Stored aside" if running.is_stored else "Not saved", error)
         logger.warning("%s", notice)
+        if _never_had_files(running.last, self.start):
+            return self._signals.end_process(0)
         self._signals.end_process(error.exit_code)
         if isinstance(raised, SystemExit) and isinstance(raised.code, int):
-            raise SystemExit(_exit_code(running.last, raised.code)) from error
+            raise SystemExit(_exit_code(running.last, raised.code, self.start)) from error
         return raised.add_note(notice) if raised else None
 
     def _wind_up(self, running: Checkpointer, succeeded: bool, tell: Callable[[str], None]) -> None:
@@ -274,11 +276,16 @@ def _is_quiet(raised: BaseException | None) -> bool:
     return raised is None or (isinstance(raised, SystemExit) and not raised.code)
 
 
-def _exit_code(final: Checkpoint, agents: int | None) -> int:
+def _never_had_files(final: Checkpoint, start: StartResult | None) -> bool:
+    return final.outcome == "waiting" and not (final.snapshot or (start and start.resumed))
+
+
+def _exit_code(final: Checkpoint, agents: int | None, start: StartResult | None) -> int:
     own = final.error.exit_code if final.error else 0
     if final.outcome == "stopped":
         return own
-    if final.outcome == "failed":  # a script that knows the agent's codes must see a difference
+    if final.outcome in ("failed", "waiting") and not _never_had_files(final, start):
+        # A script that knows the agent's codes must see a difference.
         return ExitCode.UNAVAILABLE if own == agents else own
     return agents or own
 

@@ -3,8 +3,10 @@
 import logging
 import re
 import time
+from collections.abc import Iterable
 
 from manifests.base.errors import RunsyncError
+from manifests.base.findings import Finding
 from manifests.base.text import printable
 
 logger = logging.getLogger("runsync")
@@ -13,6 +15,8 @@ logger = logging.getLogger("runsync")
 _VARYING = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 _CODES_SHOWN = 3
 _SILENT_SECONDS = 300
+# These only warn, but mean that a snapshot lacks something or may hold it torn.
+_GAPS = ("database-busy", "database-withheld", "repository-incomplete", "file-unstable")
 
 
 class Notices:
@@ -27,6 +31,13 @@ class Notices:
         self._causes.add(cause)
         logger.log(logging.WARNING if is_new else logging.INFO, "%s", described(what, error))
         self._owes_relief |= is_new and what in ("Checkpoint skipped", "Checkpoint failed")
+
+    def gaps(self, findings: Iterable[Finding]) -> None:
+        for found in findings:
+            if found.code in _GAPS and (cause := (found.code, found.path)) not in self._causes:
+                self._causes.add(cause)
+                gap = f"{found.path}: {found.message} [{found.code}]"
+                logger.warning("Checkpoint incomplete: %s", printable(gap))
 
     def still_unsaved(self, error: RunsyncError) -> None:
         """Warn of a long gap that no warning covers: a late DIR, or a cause that has come back."""

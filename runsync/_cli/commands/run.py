@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,11 +86,11 @@ def run(
 
     def begin(**arguments: Any) -> "runsync.StartResult":
         jobs.append(runsync.run(**arguments, attach=not words))
-        return jobs[-1].begin()
+        return jobs[-1].begin(_admit=partial(_require_program, words, resume_words))
 
     start = call(begin, console, api_arguments(flags))
     job, code = jobs[-1], None
-    chosen = _filled_in(resume_words, job.directory) if start.resumed and resume else words
+    chosen = _chosen(words, resume_words, start)
     if flags["dry_run"]:
         present(console, job.finish(succeeded=True), lambda out, _: _show_plan(out, start, chosen))
         return 0
@@ -146,9 +147,21 @@ def _resume_words(resume: str | None, words: Sequence[str], flags: dict[str, Any
     return resume_words
 
 
-def _filled_in(words: Sequence[str], directory: Path | None) -> list[str]:
-    values = {"{name}": directory.name if directory else "", "{dir}": str(directory)}
-    return [re.sub(r"\{(name|dir)\}", lambda found: values[found[0]], word) for word in words]
+def _chosen(words: Sequence[str], resume: Sequence[str], start: "runsync.StartResult") -> list[str]:
+    if not (start.resumed and start.directory and resume):
+        return list(words)
+    values = {"{name}": Path(start.directory).name, "{dir}": start.directory}
+    return [re.sub(r"\{(name|dir)\}", lambda found: values[found[0]], word) for word in resume]
+
+
+def _require_program(
+    words: Sequence[str], resume: Sequence[str], start: "runsync.StartResult"
+) -> None:
+    """After the pull, which may bring the program, and before this job overtakes another."""
+    for program in _chosen(words, resume, start)[:1]:
+        if not shutil.which(program):
+            cause = "it is not executable" if os.path.exists(program) else "there is no such file"
+            raise UsageError(f"{command(program)} cannot be started: {cause}", "Check the command.")
 
 
 def _agent_environment(job: "runsync.Job") -> dict[str, str]:
@@ -199,6 +212,8 @@ def _show_start(console: Console, start: "runsync.StartResult", *, attached: boo
         if start.overtakes:
             console.line(f"  Taking over from a job on {start.overtakes}, which has not ended")
         console.findings(start.findings)
+    elif not start.resumed:  # the first checkpoint decides this for good
+        console.findings([found for found in start.findings if found.code == "not-encrypted"])
     for loss in start.lost:
         console.line(Styled("  Going on without ", "yellow"), loss)
 
