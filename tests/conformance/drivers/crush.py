@@ -92,6 +92,10 @@ class Crush(Driver):
                 screen.type("n", until=r"ctrl\+p")
             _choose(screen, title)
             _submit(screen, PROBE)
+            # A session that comes back from a trip already shows an earlier "Resumed".
+            screen.wait(
+                lambda: any(each.tools for each in model.requests) or "ERROR" in screen.text
+            )
             screen.wait(lambda: model.rejected or re.search("Resumed|ERROR", screen.text))
             _refuse_error(screen)
         history = model.history(lambda request: request.tools)
