@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ class Summary(NamedTuple):
     job: Rank | None
     lineage: Lineage | None
     is_checked: bool = True  # a checkpoint in mid-run may have skipped SQLite's check
-    busy: tuple[str | None, ...] = ()  # the databases that it left out, as they never paused
+    # Sessions and databases of which it has no sound copy. Only those damaged in it, or later.
+    lacking: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,8 @@ def to_keep(
     kept = [*snapshots[:last], *resumable[:last]]
     if not policy.ended_checked:  # all those after it may have the same unnoticed damage
         kept += [snapshot for snapshot in resumable if snapshot.is_checked][:1]
-    for database in resumable[0].busy if resumable else ():
-        kept += [snapshot for snapshot in resumable if database not in snapshot.busy][:1]
+    for part in resumable[0].lacking if resumable else ():
+        kept += islice((snapshot for snapshot in resumable if part not in snapshot.lacking), 1)
     if policy.within is not None:
         kept += [s for s in snapshots if now - saved(s) <= policy.within]
     for is_ahead in (False, True):

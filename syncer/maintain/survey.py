@@ -53,9 +53,11 @@ def survey(repository: Repository, since: int = 1) -> Survey:
     snapshots, spans, unreadable = list[Summary](), list[tuple[str, int, int]](), list[int]()
     last_use: dict[str, int] = {}  # of the packs that the snapshot before this one uses
     ranks: dict[Rank | None, Rank | None] = {}  # so that a job's snapshots share one tuple
+    unsound, shared = set[str](), dict[frozenset[str], frozenset[str]]()
     in_log = history(repository, unreadable, since)
     for snapshot, packs, header in in_order(with_packs, in_log, _READS_AT_ONCE):
-        findings = header.findings if header else []
+        unsound |= _unsound_parts(header) if header else set()
+        lacking = frozenset(unsound - _sound_parts(header) if header and unsound else unsound)
         spans += [(p, snapshots[-1].record, last_use.pop(p)) for p in last_use.keys() - packs]
         last_use.update(dict.fromkeys(packs - last_use.keys(), snapshot.record))
         snapshots.append(
@@ -69,7 +71,7 @@ def survey(repository: Repository, since: int = 1) -> Survey:
                 job=ranks.setdefault(snapshot.job, snapshot.job),
                 lineage=snapshot.lineage if snapshot.record == newest else None,
                 is_checked=header is not None and not header.checks_skipped,
-                busy=tuple(each.path for each in findings if each.code == "database-busy"),
+                lacking=shared.setdefault(lacking, lacking),
             )
         )
     spans += [(pack, snapshots[-1].record, last) for pack, last in last_use.items()]
@@ -77,6 +79,16 @@ def survey(repository: Repository, since: int = 1) -> Survey:
     if unknown := [number for number in unreadable if not within(head.damaged, number)]:
         raise stopped(repository, f"record {unknown[0]} is damaged")
     return Survey(snapshots, spans, {pack for pack, _, _ in spans})
+
+
+def _unsound_parts(header: Header) -> set[str]:
+    """What a snapshot can lack and still be resumable: an older session, or a busy database."""
+    busy = {each.path or "" for each in header.findings if each.code == "database-busy"}
+    return busy | {each.id for each in header.sessions if each.verdict == "not-resumable"}
+
+
+def _sound_parts(header: Header) -> set[str]:
+    return {*header.databases, *(s.id for s in header.sessions if s.verdict == "resumable")}
 
 
 def stopped(repository: Repository, cause: str) -> NotResumableError:

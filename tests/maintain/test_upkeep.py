@@ -14,6 +14,7 @@ from syncer.maintain.retention import Policy, to_keep
 from tests.support import cli
 from tests.support.faults import intercept
 from tests.support.runs import add_history, copy_run, flip_bit, packs, small_run, tree
+from tests.support.transcripts import Home, edit_lines, pi_session
 
 
 def push_versions(run, url, versions, size=1_100_000):
@@ -125,7 +126,7 @@ NOW = datetime(2026, 3, 4, 12, 30, tzinfo=UTC)
 )
 def test_retention_prefers_resumable_snapshots(policy, hours_kept):
     hourly = [
-        SimpleNamespace(is_checked=True, busy=(), record=n, created=NOW - timedelta(hours=n))
+        SimpleNamespace(is_checked=True, lacking=(), record=n, created=NOW - timedelta(hours=n))
         for n in range(900)
     ]
     assert (
@@ -244,3 +245,19 @@ def test_dask_does_not_wait_for_ever_when_all_workers_are_gone(pushed, store, mo
     ) as cluster:
         (run,) = runsync.scrub(store, scheduler=cluster.scheduler_address).runs
     assert (run.exit_code, "all its workers" in run.error.message) == (4, True)
+
+
+def test_the_last_sound_copy_of_a_damaged_session_stays(scratch_home, store):
+    home = Home.make("pi", scratch_home)
+    for notes in "12":
+        (home.path / "notes").write_text(notes)
+        runsync.push(home.path, store)
+    edit_lines(home.older, lambda lines: [*lines[:2], b"garbled\n", *lines[3:]])
+    never_sound = pi_session(home.path, home.project, "00000000-0000-4000-8000-000000000000")
+    edit_lines(never_sound, lambda lines: lines[1:])
+    os.utime(never_sound, (0, 0))
+    for notes in "34":
+        (home.path / "notes").write_text(notes)
+        assert runsync.push(home.path).resumable
+    runsync.prune(store, keep_last=1)
+    assert [snapshot.number for snapshot in runsync.log(store).snapshots] == [4, 2]
