@@ -56,7 +56,7 @@ def rejudged(header: Header, agent: Agent, view: RunView, accept: Sequence[str])
         for found in header.findings
         if (found.code, found.path, found.session) not in again
         and (found.code, found.session) not in again_in_session
-        and not (found.code == "rules-unavailable" and agent.name != header.agent)
+        and found.code != "rules-unavailable"  # true only of the machine that pushed
     ]
     findings = waive([*now.findings, *carried], accepted)
     judged = {

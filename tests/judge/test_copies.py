@@ -7,6 +7,7 @@ import time
 import pytest
 
 import runsync
+from manifests.agents import table
 from tests.support import cli
 from tests.support.runs import (
     add_history,
@@ -17,6 +18,7 @@ from tests.support.runs import (
     flip_bit,
     strix_run,
     tree,
+    unpack,
     warning,
 )
 
@@ -235,3 +237,13 @@ def test_losing_the_state_does_not_clear_a_loss(rolled_back, store):
         runsync.push(rolled_back, store)
     assert blocking(runsync.push(rolled_back, store, force=True)) == {"history-rolled-back"}
     assert blocking(runsync.push(rolled_back)) == {"history-rolled-back"}
+
+
+def test_rules_that_the_pusher_lacked_are_run_by_the_puller(tmp_path, store, in_process):
+    agent = unpack("adk-crashed", tmp_path) / "agents/notes"
+    runsync.push(agent, store)
+    (agent / "more").write_text("work")
+    with pytest.MonkeyPatch.context() as older_release:
+        older_release.setattr(table, "AGENTS", tuple(set(table.AGENTS) - {"adk"}))
+        assert runsync.push(agent).verdict == "unchecked"
+    assert runsync.pull(store, tmp_path / "copy/notes").resumable
