@@ -13,7 +13,7 @@ from manifests.contract.agent import Agent, Inspection, is_named_like_database
 from manifests.contract.view import FileMovedError, RunView
 from manifests.judge.wal_marks import cut_wals, wal_marks, without_wal_marks
 from manifests.model.manifest import Header, Manifest
-from manifests.model.paths import sidecar_owner
+from manifests.model.paths import is_backup, sidecar_owner
 from manifests.sqlite.header import content_hash
 from manifests.sqlite.health import rollback_reason
 from manifests.sqlite.wal import WAL_MAGIC
@@ -157,6 +157,9 @@ def _check_databases(
         if state.problem:
             matters = path in expected or agent.is_session_database(path)
             yield state.problem if matters else state.problem.as_warning()
+        if "conflict" in path.lower() and is_backup(path, expected):
+            message = "is a file syncer's copy of the session database, and may hold other turns"
+            yield finding("transcript-ignored", message, path)
 
 
 def _check_headerless(view: RunView, path: str, expected: bool) -> Finding | None:

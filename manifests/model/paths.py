@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from manifests.model.manifest import Entry
@@ -73,6 +73,13 @@ def original_name(name: str) -> str:
     if name.isascii() and not (_COPY_HINT.search(lowered) or _NUMBER_HINT.search(lowered)):
         return name
     return _COPY_MARK.sub("", name)
+
+
+def is_backup(path: str, others: Container[str]) -> bool:
+    """Whether it is named as a copy of a file beside it. A number alone may mean another file."""
+    folder, slash, name = path.rpartition("/")
+    original = original_name(name) if _COPY_HINT.search(name.lower()) else name
+    return original != name and folder + slash + original in others
 
 
 def sidecar_owner(path: str) -> str | None:

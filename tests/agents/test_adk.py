@@ -224,3 +224,15 @@ def test_damaged_newer_and_older_schemas(app, script, verdict, code):
     result = runsync.check(app)
     assert (result.agent, result.verdict) == ("adk", verdict)
     assert code in codes(result)
+
+
+def test_a_backup_beside_the_database_is_not_judged_in_its_place(agent, store):
+    runsync.push(agent, store)
+    backup = shutil.copy(agent / ".adk/session.db", agent / ".adk/session.db.bak")
+    result = runsync.check(agent, session="beta1")
+    assert result.resume_command == f"adk run --session_id=beta1 {agent} Continue."
+    runsync.push(agent)
+    backup.rename(backup.with_suffix(".old"))
+    assert runsync.check(agent).resumable
+    change(agent, "UPDATE events SET event_data = '{x' WHERE session_id = 'beta1'")
+    assert blocking(runsync.check(agent))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import runsync
-from tests.support.opencode import DATA, home
+from tests.support.opencode import DATA, home, log_in
 from tests.support.runs import blocking, copy_run, execute, query, warning
 from tests.support.transcripts import become
 
@@ -228,3 +228,32 @@ def test_the_reply_that_a_kill_cut_off_is_missed(user):
     made = home(user, 2)
     script = "DELETE FROM session_message WHERE rowid = (SELECT max(rowid) FROM session_message)"
     assert blocking(check_after(made, script, made.killed)) == {"history-damaged"}
+
+
+def rename_database(made, file):
+    for old in list(made.data.glob("opencode.db*")):
+        old.rename(f"{file}{old.name.removeprefix('opencode.db')}")
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_database_that_the_variable_names(user, is_elsewhere, tmp_path, store, monkeypatch):
+    execute((made := home(user, 2)).database, log_in("s3cret"))
+    (folder := tmp_path / "elsewhere" if is_elsewhere else made.data).mkdir(exist_ok=True)
+    rename_database(made, folder / "work.db")
+    monkeypatch.setenv("OPENCODE_DB", str(folder / "work.db"))
+    (run,) = runsync.backup(store, agents=True).runs
+    assert (run.result.agent, run.result.verdict) == ("opencode", "resumable")
+    assert b"s3cret" not in runsync.cat(run.url, "work.db").content
+    monkeypatch.delenv("OPENCODE_DB")
+    resume = runsync.pull(run.url, tmp_path / "copy").resume_command
+    assert f"OPENCODE_DB={tmp_path}/copy/work.db opencode" in resume
+
+
+def test_a_channels_database_is_judged_if_the_usual_one_is_unused(made):
+    execute(made.database, "PRAGMA wal_checkpoint(TRUNCATE)")
+    shutil.copy(made.database, made.data / "opencode-backup.db")
+    assert "session-unchecked" not in warning(runsync.check(made.data))
+    shutil.copy(made.database, made.data / "opencode-beta.db")
+    assert "session-unchecked" in warning(runsync.check(made.data))
+    execute(made.database, f"DELETE FROM {made.sessions}")
+    assert f"OPENCODE_DB={made.data}/opencode-beta.db" in runsync.check(made.data).resume_command

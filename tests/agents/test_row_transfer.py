@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from manifests.agents import table
-from manifests.agents.opencode.projects import project_at
+from manifests.agents.opencode.moving.projects import project_at
 from manifests.agents.opencode.schema import ONE, TWO
 from manifests.base.errors import ConflictError, NotFoundError, NotResumableError
 from manifests.contract.transfer import Arrival, Home

@@ -1,5 +1,6 @@
 """What holds for every agent in the table. Each needs a module in agents/samples/."""
 
+import io
 import random
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 import runsync
 from manifests.agents import table
-from tests.support.runs import blocking, copy_run, execute, tree
+from tests.support.runs import blocking, copy_run, execute, tree, warning
 from tests.support.transcripts import become
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -250,3 +251,27 @@ def test_of_unrelated_agents_only_detection_is_imported(agent, sample):
 
 def test_a_generic_run_imports_no_rules(run, store):
     assert loaded_rules(f"push({str(run)!r}, {str(store)!r})") == set()
+
+
+@pytest.mark.parametrize("agent", ["claude-code", "codex", "gemini", "pi"])
+def test_a_transcript_that_ends_in_zeros_blocks(sample):
+    data = sample.history.read_bytes()
+    sample.history.write_bytes(data[: len(data) * 3 // 4].ljust(len(data), b"\0"))
+    result = runsync.check(sample.run)
+    assert "history-damaged" in blocking(result)
+    with pytest.raises(runsync.NotResumableError):
+        runsync.export(result.sessions[0].id, io.BytesIO(), source=sample.run)
+
+
+@pytest.mark.parametrize("agent", ["adk", "crush"])
+def test_a_projects_linked_state_folder_blocks(agent, sample, tmp_path, store):
+    folder = next(each for each in sample.history.parents if each.name == f".{agent}")
+    folder.symlink_to(folder.rename(tmp_path / "volume"))
+    assert "link-outside" in blocking(runsync.push(folder.parent, store))
+
+
+@pytest.mark.parametrize("agent", ["adk", "crush", "opencode"])
+def test_a_file_syncers_copy_of_the_database_is_named(sample):
+    database = sample.history
+    shutil.copy(database, database.with_suffix(".sync-conflict-20260101-101010-ABCDEFG.db"))
+    assert "transcript-ignored" in warning(runsync.check(sample.run))

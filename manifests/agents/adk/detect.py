@@ -1,5 +1,6 @@
 """Detect an ADK agent's folder, its `.adk`, a folder of agents, or ADK's tables under any name."""
 
+import os
 import sqlite3
 from collections.abc import Collection
 from contextlib import suppress
@@ -20,7 +21,13 @@ def is_adk(directory: Path, paths: Collection[str]) -> bool:
     # `~/.adk` holds only settings, so the folder's name is not enough.
     if directory.name == FOLDER:
         return any(matches(_OWN_FILES, path) for path in paths)
-    return any(matches(rf"(?:[^/]+/)?\.adk/{_OWN_FILES}", p) for p in paths if FOLDER in p)
+    return any(
+        matches(rf"(?:[^/]+/)?\.adk/{_OWN_FILES}", path)
+        # Nothing behind a link is listed.
+        or (matches(r"(?:[^/]+/)?\.adk", path) and os.path.exists(directory / path / DATABASE))
+        for path in paths
+        if FOLDER in path
+    )
 
 
 def is_app(folder: Path) -> bool:

@@ -24,6 +24,7 @@ from manifests.base.text import as_fact, count
 from manifests.contract.agent import Agent, Inspection
 from manifests.contract.view import RunView
 from manifests.model.manifest import Header, Manifest
+from manifests.model.paths import is_backup
 
 _UPDATED = "updated:"  # the mark with each session's key and time
 _SQLALCHEMY = "sqlalchemy:"  # the mark with each database, and 1 if it has that schema
@@ -52,7 +53,8 @@ class Adk(Agent):
         """By name. The agent's folder can also hold databases of the user's own."""
         folder, name = posixpath.split(path)
         is_named = "session" in name and path.count("/") < 2
-        return is_named or posixpath.basename(folder) == FOLDER
+        is_copy = is_backup(name, [DATABASE])
+        return (is_named or posixpath.basename(folder) == FOLDER) and not is_copy
 
     def needs(self, path: str) -> bool:
         return _is_state_folder(path) or is_in_version(path)
@@ -153,7 +155,9 @@ class Adk(Agent):
 
 
 def _stores(view: RunView) -> Iterator[tuple[str, Connection]]:
-    return (pair for pair in view.databases_with(has_adk_tables) if not is_in_version(pair[0]))
+    for path, database in view.databases_with(has_adk_tables):
+        if not (is_in_version(path) or is_backup(path, view.entries)):
+            yield path, database
 
 
 def _serves(store: str, home: str) -> bool:

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from manifests.agents.codex.detect import FILE_NAME
 from manifests.agents.kit.detection import compiled
 from manifests.agents.kit.json_values import as_dict, as_path, as_text
-from manifests.agents.kit.transcripts import TURNS, Transcript, as_title, first_text, parse_entry
+from manifests.agents.kit.transcripts import (
+    TURNS,
+    Transcript,
+    as_title,
+    first_text,
+    is_half_written,
+    parse_entry,
+)
 from manifests.contract.view import MAX_DOCUMENT_SIZE, RunView, TooLargeError
 
 ARCHIVE = "archived_sessions"
@@ -125,7 +132,7 @@ class _Reader:
             self._take(as_text(entry.get("type")), as_dict(entry.get("payload")))
         elif line.isspace():
             return
-        elif line.endswith(b"\n"):
+        elif not is_half_written(line):
             self._unreadable = self._unreadable or (self._number, self._offset)
         else:
             rollout.is_torn = True

@@ -19,7 +19,8 @@ _IMPORTED = "crush-imports"  # in runsync's cache: a file with the path of each 
 
 def is_crush(directory: Path, paths: Collection[str]) -> bool:
     in_project = (f"{FOLDER}/{sign}" in paths for sign in _FILES)
-    return is_crush_folder(directory, paths) or any(in_project)
+    is_behind_link = FOLDER in paths and os.path.exists(directory / FOLDER / DATABASE)
+    return is_crush_folder(directory, paths) or any(in_project) or is_behind_link
 
 
 def is_crush_folder(directory: Path, paths: Container[str]) -> bool:

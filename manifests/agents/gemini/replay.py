@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from manifests.agents.kit.json_values import as_dict, as_text, dicts_in
-from manifests.agents.kit.transcripts import as_title, parse_entry
+from manifests.agents.kit.transcripts import as_title, is_half_written, parse_entry
 from manifests.base.text import as_fact
 from manifests.contract.view import RunView
 
@@ -100,7 +100,7 @@ class _Reader:
             self._apply(record)
         elif line.isspace() and self.found.id:
             pass
-        elif not line.endswith(b"\n") or _RESUMED.search(line):
+        elif is_half_written(line) or _RESUMED.search(line):
             self.found.is_torn = True
         else:
             self._reject(f"has an unreadable entry in line {self._line}")

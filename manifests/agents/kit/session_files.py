@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal
 
 from blake3 import blake3
 
-from manifests.agents.kit.transcripts import parse_entry
+from manifests.agents.kit.transcripts import is_half_written, parse_entry
 from manifests.contract.view import MAX_DOCUMENT_SIZE, TooLargeError
 from manifests.system.disk import TEMPORARY_SUFFIX, flush_path, make_folders, opened, write_new
 from manifests.system.files import OPEN_FLAGS, read_fully
@@ -53,7 +53,8 @@ def whole_lines(file: Path) -> Iterator[bytes]:
                 raise TooLargeError(f"a line of {file} is over {MAX_DOCUMENT_SIZE:,} bytes")
             left -= len(line)
             if not line.endswith(b"\n"):
-                yield from [line + b"\n"] if parse_entry(line) is not None else []
+                if parse_entry(line) is not None or not is_half_written(line):
+                    yield line + b"\n"
                 return
             yield line
 

@@ -113,12 +113,17 @@ def count_line(
         pass
     elif number == 1 and not has_header and _is_metadata_after_bom(line):
         transcript.entries += 1
-    elif line.endswith(b"\n"):
-        is_torn = line.startswith(b'{"') and not line.rstrip().endswith(b"}")
+    elif not is_half_written(line):
+        is_torn = line.startswith(b'{"') and not line.rstrip().endswith((b"}", b"\0"))
         transcript.reject(number, is_torn=is_torn)
     else:
         transcript.is_torn = True
     return entry
+
+
+def is_half_written(line: bytes) -> bool:
+    """No agent writes zeros. They stand for any number of lines that a copy or a disk has lost."""
+    return not line.endswith((b"\n", b"\0"))
 
 
 def _is_metadata_after_bom(line: bytes) -> bool:

@@ -31,6 +31,9 @@ def is_opencode(directory: Path, paths: Collection[str]) -> bool:
         return True
     if directory.name == ".opencode":  # Crush's ancestor had the same name, and other tables
         return False
+    named = os.path.basename(os.environ.get("OPENCODE_DB", ""))
+    if named and named in paths and directory == home():
+        return True
     likely = (path for path in paths if path.startswith(_BEGINNINGS))
     return any(matches("|".join(_SIGNS), path) for path in likely) or directory == data_folder()
 

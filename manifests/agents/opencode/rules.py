@@ -10,7 +10,7 @@ from manifests.agents.kit.detection import matches, matches_any
 from manifests.agents.kit.home import needs_pull
 from manifests.agents.kit.installed import installed_version
 from manifests.agents.kit.sessions import gone_sessions, moment, top_sessions
-from manifests.agents.opencode import history_v1, history_v2, paths, progress, schema
+from manifests.agents.opencode import databases, history_v1, history_v2, paths, progress, schema
 from manifests.agents.opencode.detect import ANY_DATABASE, DATABASE, FOLDER, data_folder
 from manifests.agents.opencode.schema import ONE, TWO, release
 from manifests.agents.opencode.sessions import Conversation, read_conversations
@@ -26,6 +26,7 @@ from manifests.sqlite.health import table_names
 from manifests.system.machine import is_read_only
 
 _LOGIN_TABLES = ("credential", "account", "account_state", "control_account", "session_share")
+_JUDGED = "database:"  # the mark with its path, if its name alone does not tell
 _JSON_SESSIONS = r"storage/session/.*\.json"
 
 
@@ -48,24 +49,27 @@ class Opencode(Agent):
         """Logging in, or only starting opencode, makes a log and a database with no session."""
         if not self.is_session_database(path) or (database := view.database(path)) is None:
             return matches(r"log/[^/]*\.log", path)
-        tables = [line.sessions for line in schema.lines_in(table_names(database))]
-        is_used = any(database.execute(f"SELECT 1 FROM {name}").fetchone() for name in tables)
-        return bool(tables) and not is_used
+        return bool(schema.lines_in(table_names(database))) and not databases.has_sessions(database)
 
     def is_session_database(self, path: str) -> bool:
         return matches(ANY_DATABASE, path)
 
     def required_databases(self, view: RunView) -> list[str]:
-        path = _database_path(view.entries)
+        path = databases.database_path(view)
         is_unused = all(each.startswith("log/") or self.is_login(each) for each in view.files(".*"))
         is_lost = any(left.path == path for left in view.left_out)
         has_none = not is_lost and (is_unused or view.files(_JSON_SESSIONS))
         return [] if has_none and path not in view.entries else [path]
 
     def inspect(self, view: RunView) -> Inspection:
-        path = _database_path(view.entries)
+        path = databases.database_path(view)
         if (database := view.database(path)) is not None:
-            return _inspect_database(view, database, path)
+            inspection = _inspect_database(view, database, path)
+            inspection.findings += databases.unjudged(view, path)
+            inspection.marks |= (
+                {_JUDGED + path: 1} if path != databases.by_name(view.entries) else {}
+            )
+            return inspection
         if self.required_databases(view):
             return Inspection()
         if view.files(_JSON_SESSIONS):
@@ -74,7 +78,7 @@ class Opencode(Agent):
         return Inspection([finding("no-session", "opencode has no session here")])
 
     def compare(self, view: RunView, now: Inspection, before: Manifest) -> list[Finding]:
-        path, consequence = _database_path(view.entries), "opencode would fail or start it empty"
+        path, consequence = databases.database_path(view), "opencode would fail or start it empty"
         return [
             *progress.rolled_back(now, before.header, ONE, path),
             *progress.rolled_back(now, before.header, TWO, path),
@@ -82,7 +86,7 @@ class Opencode(Agent):
         ]
 
     def inspect_machine(self, view: RunView, header: Header) -> list[Finding]:
-        path = _database_path(view.entries)
+        path = databases.database_path(view)
         if (database := view.database(path)) is None:
             return []
         findings = [
@@ -110,9 +114,9 @@ class Opencode(Agent):
             return None
         is_two = progress.time_in(TWO, chosen.id, header.marks) is not None
         folder = header.workdirs.get(_workdir_key(chosen.id), "")
-        return command_for(
-            directory / _database_path(header.databases), chosen.id, folder, is_two=is_two
-        )
+        judged = (path for path in header.databases if _JUDGED + path in header.marks)
+        file = directory / next(judged, databases.by_name(header.databases))
+        return command_for(file, chosen.id, folder, is_two=is_two)
 
     def moved_workdir(self, cwd: str, header: Header, to: Destination) -> str:
         return paths.moved(cwd, header, to)
@@ -121,7 +125,7 @@ class Opencode(Agent):
         return paths.snapshot_renaming(header, to)
 
     def adapt(self, adaptation: Adaptation) -> None:
-        paths.repoint(adaptation, _database_path(adaptation.view.entries))
+        paths.repoint(adaptation, databases.database_path(adaptation.view))
 
 
 def command_for(file: Path, session: str, folder: str, *, is_two: bool) -> str:
@@ -134,11 +138,6 @@ def command_for(file: Path, session: str, folder: str, *, is_two: bool) -> str:
         words.append("--standalone")  # a running service would use its own database
     start = f"{command('cd', folder)} && " if folder else ""
     return start + setting + command(*words, f"--session={session}")
-
-
-def _database_path(known: Collection[str]) -> str:
-    others = (path for path in known if path.startswith(FOLDER) and matches(ANY_DATABASE, path))
-    return DATABASE if DATABASE in known else min(others, default=DATABASE)
 
 
 def _workdir_key(session: str) -> str:

@@ -16,10 +16,11 @@ from manifests.agents.kit.session_rows import (
     versions_of,
 )
 from manifests.agents.kit.sessions import top_sessions
-from manifests.agents.opencode import detect, layouts, schema
-from manifests.agents.opencode.layouts import LAYOUTS
-from manifests.agents.opencode.merge import Merge
-from manifests.agents.opencode.projects import project_at
+from manifests.agents.opencode import detect, schema
+from manifests.agents.opencode.moving import layouts
+from manifests.agents.opencode.moving.layouts import LAYOUTS
+from manifests.agents.opencode.moving.merge import Merge
+from manifests.agents.opencode.moving.projects import project_at
 from manifests.agents.opencode.rules import command_for
 from manifests.agents.opencode.schema import ONE, TWO, Line
 from manifests.base.errors import NotResumableError

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 from manifests.agents.kit.json_values import as_count, as_dict, as_path, as_text, dicts_in
 from manifests.agents.kit.session_files import blocks_of
 from manifests.agents.kit.session_rows import Plan, RowMerge, Step
-from manifests.agents.opencode import layouts, schema
-from manifests.agents.opencode.layouts import (
+from manifests.agents.opencode import schema
+from manifests.agents.opencode.moving import layouts
+from manifests.agents.opencode.moving.layouts import (
     BLOBS,
     COUNTER,
     INSTRUCTIONS,
@@ -22,7 +23,7 @@ from manifests.agents.opencode.layouts import (
     OUTPUT_FILE,
     parsed,
 )
-from manifests.agents.opencode.projects import Project
+from manifests.agents.opencode.moving.projects import Project
 from manifests.agents.opencode.schema import Line
 from manifests.base.errors import NotResumableError
 from manifests.base.text import as_fact, command, count

@@ -1,0 +1,1 @@
+"""Move one opencode session from one database to another."""
