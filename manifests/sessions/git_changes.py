@@ -6,7 +6,7 @@ a scratch folder.
 
 import os
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -116,8 +116,6 @@ def plan(
     _require_clean(git, uncommitted, differences, stood)
     if any(path.rpartition("/")[2].casefold() in _FILTER_FILES for path in paths):
         scratch = _without_filters(scratch)  # or the pack could choose which of them run
-    # Otherwise git would skip a changed file that lies outside a sparse checkout.
-    scratch = scratch._replace(settings={**scratch.settings, "core.sparseCheckout": "false"})
     try:
         _try_out(scratch, before, after)
     except GitError as error:
@@ -147,6 +145,7 @@ def apply(planned: Plan) -> None:
         if commit:
             git.run("read-tree", "--reset", commit)
             moved = [f"refs/heads/{branch}"] if branch else ["--no-deref", "HEAD"]
+            _settle_sparse_checkout(planned)
             git.run("update-ref", "-m", "runsync import", *moved, commit)
         if branch and branch != git.branch():
             git.run("symbolic-ref", "-m", "runsync import", "HEAD", f"refs/heads/{branch}")
@@ -155,6 +154,28 @@ def apply(planned: Plan) -> None:
         scratch.run("read-tree", "--reset", "-u", before)
         git.ask("read-tree", *_index_of(head))
         raise
+
+
+def _settle_sparse_checkout(planned: Plan) -> None:
+    """Outside it, uncommitted work must show, and a new commit's files must not look deleted."""
+    git, scratch = planned.git, planned.scratch
+    if git.ask("config", "--type=bool", "core.sparseCheckout") != "true":
+        return
+    work = _differences(scratch, planned.commit, planned.after)
+    tracked = [each.path for each in work if each.old_mode != _ABSENT]
+    files = (each.path for each in work if each.new_mode not in (_ABSENT, _SUBMODULE))
+    unwritten = _listed(path for path in files if not os.path.lexists(git.top / path))
+    scratch.run("update-index", "--no-skip-worktree", "-z", "--stdin", stdin=unwritten)
+    scratch.run("checkout-index", "-u", "-z", "--stdin", stdin=unwritten)
+    committed = _differences(scratch, git.commit(), planned.commit)
+    new = (each.path for each in committed if each.new_mode != _ABSENT)
+    outside = [path for path in new if not os.path.lexists(git.top / path)]
+    for flag, paths in (("--skip-worktree", outside), ("--no-skip-worktree", tracked)):
+        git.run("update-index", flag, "-z", "--stdin", stdin=_listed(paths))
+
+
+def _listed(paths: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
 def _in_scratch(git: Git, folder: Path) -> Git:
@@ -178,9 +199,8 @@ def _working_tree(scratch: Git, paths: Mapping[str, bool]) -> str:
     # Removals come first, since a file may have taken the place of a folder.
     files = [p for p, is_gone in paths.items() if not is_gone and _is_file(scratch.top, p)]
     removed = [p for p in sorted(paths.keys() - files) if not is_repository(scratch, p)]
-    for flags, listed in ((["--force-remove"], removed), (["--add", "--replace"], files)):
-        names = b"".join(os.fsencode(path) + b"\0" for path in listed)
-        _without_filters(scratch).run("update-index", *flags, "-z", "--stdin", stdin=names)
+    for flags, names in ((["--force-remove"], removed), (["--add", "--replace"], files)):
+        _without_filters(scratch).run("update-index", *flags, "-z", "--stdin", stdin=_listed(names))
     return scratch.run("write-tree")
 
 

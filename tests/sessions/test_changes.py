@@ -126,12 +126,17 @@ def test_a_file_that_was_untracked_and_ignored_stays_behind(pair):
     assert not (pair.bob / "edited").exists()
 
 
-def test_an_edit_outside_a_sparse_checkout_arrives(pair):
-    shell(pair.ann, "git reset -q --hard; git clean -qfd; echo new >d/inner")
-    shell(pair.bob, "git sparse-checkout set elsewhere; test ! -e d")
+@pytest.mark.parametrize("index", ["--sparse-index", "--no-sparse-index"])
+@pytest.mark.parametrize("work", ["echo new >d/inner", "mv d/inner d/renamed"])
+def test_only_uncommitted_work_is_written_outside_a_sparse_checkout(pair, work, index):
+    commit = "mkdir far; echo new >far/file; git add far; git commit -qm Far"
+    shell(pair.ann, f"git reset -q --hard; git clean -qfd; {commit}; {work}")
+    shell(pair.bob, f"git sparse-checkout set {index} elsewhere; test ! -e d")
     pair.export(with_changes=True)
-    pair.import_(with_changes=True)
-    assert (pair.bob / "d/inner").read_text() == "new\n"
+    outcomes = [pair.import_(with_changes=True).changes for _ in range(2)]
+    assert outcomes == ["applied", "already-applied"]
+    assert shell(pair.bob, "git status -suall") == shell(pair.ann, "git status -suall")
+    assert (files(pair.bob / "d"), (pair.bob / "far").exists()) == (files(pair.ann / "d"), False)
 
 
 def test_an_unfinished_merge_is_named(pair):
