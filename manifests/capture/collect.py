@@ -71,7 +71,7 @@ class Collector:
         self._recall = Recall(run.directory) if self._budget.mid_run else None
         self.roots: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
-        self.next_cache, self.mapped = StatCache(), MappedFiles(listing.started_ns)
+        self.next_cache, self.mapped = StatCache(), MappedFiles()
         self.change_seen = False
         self._databases: dict[str, DatabaseState] = {}
         self._images: dict[str, DatabaseImage] = {}

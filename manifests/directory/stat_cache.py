@@ -8,22 +8,16 @@ from manifests.model.manifest import DatabaseState, Entry, Manifest
 from manifests.system.processes import mapped_inodes
 from manifests.system.scan import FileStat
 
-# Linux writes a dirty page back within about 35 s. The next write to it then changes the mtime.
-_LONGEST_DIRTY_NS = 600 * 10**9
-
 
 class MappedFiles:
-    """Finds the files whose content can change without their stat: a mapped page may be dirty."""
+    """Finds the files that can change without their stat, by a write to a dirty mapped page."""
 
-    def __init__(self, scan_started_ns: int) -> None:
-        self._clean_before_ns = scan_started_ns - _LONGEST_DIRTY_NS
+    def __init__(self) -> None:
         self._inodes: set[int] | None = None
         self.any_found = False
 
     def includes(self, file_stat: FileStat) -> bool:
         """Ask before the file is read. A later mapping changes the mtime as it writes."""
-        if file_stat.mtime_ns < self._clean_before_ns:
-            return False
         if self._inodes is None:
             self._inodes = mapped_inodes()
         self.any_found |= (is_mapped := file_stat.inode in self._inodes)
