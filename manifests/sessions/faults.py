@@ -15,6 +15,7 @@ from manifests.contract.agent import is_named_like_database
 from manifests.contract.transfer import Home
 from manifests.directory.state import State
 from manifests.model.manifest import Manifest
+from manifests.model.paths import without_litter
 from manifests.sessions.extracts import judge
 from manifests.sqlite.header import MAGIC, read_head
 from manifests.sqlite.health import connect_immutable
@@ -31,13 +32,27 @@ def before_export(agent: str, home: Home, alone: Home, session: Session) -> list
     return losses(session.id, judge(agent, home).header.findings)
 
 
-def after_import(agent: str, home: Home, alone: Home, session: Session) -> list[Finding]:
-    """The session is to be resumed in this home, so every fault of the home counts too."""
+def after_import(
+    agent: str, home: Home, alone: Home, session: Session, *, was_absent: bool
+) -> list[Finding]:
+    """The session is to be resumed in this home, so every fault of the home counts too.
+
+    One that `was_absent` is whole as it was exported, even if the home once had a longer copy.
+    """
     baseline = State(home.path).baseline()
     if not (may_lack_history(home, alone, session, baseline) or has_damaged_database(home)):
         return []
     findings = judge(agent, home).header.findings
-    return [f for f in findings if f.severity != "warns" and f.session in (None, session.id)]
+    grave = (f for f in findings if f.severity != "warns" and f.session in (None, session.id))
+    return [f.as_warning() if was_absent and f.code == "history-rolled-back" else f for f in grave]
+
+
+def before_import(agent: str, home: Home) -> list[Finding]:
+    """For a dry run: the faults that would keep any session from resuming there."""
+    findings = judge(agent, home).header.findings if has_damaged_database(home) else []
+    return [
+        f for f in findings if f.severity != "warns" and not f.session and f.code != "no-session"
+    ]
 
 
 def losses(session: str, findings: Iterable[Finding]) -> list[Finding]:
@@ -69,8 +84,10 @@ def may_lack_history(home: Home, alone: Home, session: Session, baseline: Manife
 def has_damaged_database(home: Home) -> bool:
     """Looks at the top of the home, takes no lock and copies nothing. True may be a false alarm."""
     with suppress(OSError):
-        files = (file for file in home.path.iterdir() if is_named_like_database(file.name))
-        return any(_looks_damaged(file) for file in files if file.is_file())
+        named = {f.name: f for f in home.path.iterdir() if is_named_like_database(f.name)}
+        return any(
+            _looks_damaged(file) for file in without_litter(named).values() if file.is_file()
+        )
     return False
 
 

@@ -38,7 +38,8 @@ def read_consistently(file: Path, read: Callable[[sqlite3.Connection], Answer]) 
                 raise NotResumableError(f"{file} cannot be read", "", problems)
             # Writing to such a database would also keep its WAL from being put back.
             if (lost := image.lost_wal()) and lost.severity == "blocks" and image.is_still_valid():
-                raise NotResumableError(f"{file} lacks its last commits", "", [lost])
+                remedy = f"If the -wal file is gone for good, move {file}-shm away."
+                raise NotResumableError(f"{file} lacks its last commits", remedy, [lost])
             try:
                 with closing(image.connect()) as connection:
                     answer = read(connection)

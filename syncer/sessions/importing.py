@@ -91,12 +91,14 @@ def _import(
         if merged.outcome == "older":
             planned = None  # the work here has gone on from those changes
         changes = _apply(planned, label, to)
-        result, session, in_home = incoming, label.session, None
-        if not to.dry_run:  # the verdict is on what the home now holds
-            home, session = Home(to.home, to.home), merged.session
-            result = extract(label.agent, home, session, _new(scratch))
-            in_home = partial(faults.after_import, label.agent, home, result)
+        home, result, session, in_home = Home(to.home, to.home), incoming, label.session, None
         more = [*merged.findings, *unencrypted_warning(repository.unencrypted_warning())]
+        if to.dry_run:
+            more += faults.before_import(label.agent, home)
+        else:  # the verdict is on what the home now holds
+            session, is_new = merged.session, merged.outcome == "added"
+            result = extract(label.agent, home, session, _new(scratch))
+            in_home = partial(faults.after_import, label.agent, home, result, was_absent=is_new)
         more += _missing_project(merged, session, to)
         report = judged(label.agent, result, session, request.accept, more, in_home)
 

@@ -13,7 +13,7 @@ from manifests.base.errors import (
     UsageError,
     explained,
 )
-from manifests.base.findings import Finding, Session
+from manifests.base.findings import Finding
 from manifests.base.progress import Meter
 from manifests.base.text import command
 from manifests.contract.transfer import Home
@@ -122,7 +122,7 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
         meter.tell(f"{place} may hold a later copy, and was not searched whole: {error.message}")
     if len(found) > 1:
         meter.tell(f"{len(found)} runs hold this session. The copy that was used last is in {url}")
-    for other in (each for each in found if _progress(each.session) != _progress(chosen.session)):
+    for other in (each for each in found if each.session.updated != chosen.session.updated):
         take = command("--from", other.repository.store.as_typed)
         meter.tell(f"Another copy differs, and may have gone on by itself. Take it with {take}")
     with Scratch() as scratch:
@@ -131,11 +131,6 @@ def _in_store(wanted: str, prefix: "Remote", at: "At | None", meter: Meter) -> I
         yield Located(
             origin.agent, home, session, origin.user_home, origin.host, url, snapshot.number, lost
         )
-
-
-def _progress(session: Session) -> tuple[object, ...]:
-    """The same for two copies of one history, although an import changes their size."""
-    return session.items, session.updated
 
 
 def _refuse_missing(wanted: str, errors: list[tuple[str, RunsyncError]], listing: str) -> NoReturn:

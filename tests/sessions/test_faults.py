@@ -6,7 +6,7 @@ import pytest
 
 import runsync
 from tests.support import crush
-from tests.support.runs import blocking, execute, tree
+from tests.support.runs import blocking, execute, tree, warning
 from tests.support.transcripts import NEWER, OLDER, Home, become, edit_lines, subagent_of
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -56,6 +56,18 @@ def test_an_older_export_does_not_vouch_for_a_copy_that_was_cut(scratch_home, st
     assert (result.outcome, blocking(result)) == ("older", {"history-rolled-back"})
 
 
+def test_an_earlier_copy_of_a_deleted_session_is_restored_with_a_warning(scratch_home, store):
+    home = Home.make("claude-code", scratch_home)
+    whole = home.newer.read_bytes()
+    edit_lines(home.newer, lambda lines: lines[:2])
+    runsync.export(NEWER, "one.runsync")
+    home.newer.write_bytes(whole)
+    runsync.push(home.path, store)
+    home.newer.unlink()
+    result = runsync.import_("one.runsync")
+    assert (result.resumable, warning(result)) == (True, {"history-rolled-back"})
+
+
 def test_a_snapshot_keeps_its_verdict_when_it_is_named(scratch_home, store):
     home = Home.make("claude-code", scratch_home)
     runsync.push(home.path, store)
@@ -86,4 +98,5 @@ def test_a_database_that_stops_codex_stops_an_import_but_no_export(keep, tmp_pat
     logs.write_bytes(logs.read_bytes()[keep])
     assert set(verdicts(home.path).values()) == {"not-resumable"}
     assert runsync.export(NEWER, "one.runsync").resumable
-    assert blocking(runsync.import_("one.runsync")) == {"database-corrupt"}
+    for dry_run in (True, False):
+        assert blocking(runsync.import_("one.runsync", dry_run=dry_run)) == {"database-corrupt"}

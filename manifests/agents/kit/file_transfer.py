@@ -170,6 +170,8 @@ class FileTransfer(SessionTransfer):
             self._refuse_if_open(plan)
             aside = to.home / STATE_FOLDER / REPLACED / timestamp()
             kept = [(aside / f.relative_to(to.home), files.blocks_of(f)) for f in plan.replaced]
+            if kept and not (ignore := to.home / STATE_FOLDER / ".gitignore").exists():
+                kept.append((ignore, iter([b"*\n"])))
             if plan.writes and not to.dry_run:
                 self.register(plan.target)
                 files.add_files([*kept, *plan.writes], partial(self._refuse_if_open, plan))
