@@ -26,7 +26,7 @@ _FILE_WITH_HOST = re.compile(r"(?i)file://(\w[^/]*)(/.+)", re.DOTALL)
 # A shell drops the backslash of an unquoted `C:\runs`.
 _WINDOWS = re.compile(r"(?:([A-Za-z]):[\\/](?!/)|([A-Z]):(?!/)|(?=\.{0,2}\\))(.*)", re.DOTALL)
 # Kubernetes leaves $(NAME) as it is if NAME is not defined, and systemd and cron expand little.
-_VARIABLE = re.compile(r"\$(?:\([A-Z_][A-Z_\d]*\)|\{\w+\})|(?<![^/])\$[A-Z_][A-Z_\d]+(?![^/])")
+_VARIABLE = re.compile(r"\$(?:\(\w+\)|\{[^/]+\}|[A-Z_][A-Z_\d]+\b)")
 _BLANKS = " \t\r\n\xa0\u200b\ufeff"
 _QUOTES = "\"'`<>\u2018\u2019\u201c\u201d"
 _SESSION_FILE = re.compile(r"(?i)[^/]\.runsync\Z")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
-from manifests.base.errors import UsageError, disk_errors_explained
+from manifests.base.errors import NotFoundError, UnavailableError, UsageError, disk_errors_explained
 from manifests.base.progress import Meter, OnProgress
 from manifests.directory.run import RunOptions
 from runsync._api.arguments import (
@@ -170,9 +170,13 @@ def scrub(
         raise UsageError("The --repair options are for a copy", "Name it with --repair-from URL.")
     prefix, meter, options = open_remote(url, store), Meter(progress), RunOptions(jobs=jobs)
     with disk_errors_explained():
-        copy = None
+        copy, without_copy = None, None
         if repair_from is not None:
-            require_runs(other := open_remote(repair_from, repair_store))
+            other = open_remote(repair_from, repair_store)
+            try:
+                require_runs(other)
+            except (NotFoundError, UnavailableError) as error:  # this must not hide any damage
+                without_copy = error
             other.keyring.share_file_with(prefix.keyring)
             copy = Counterpart.of(other, for_workers=scheduler is not None)
         names = require_runs(prefix)
@@ -185,7 +189,10 @@ def scrub(
             dry_run=dry_run,
             repair_from=copy,
         )
-        return for_each(job, prefix, names, meter, _SCRUBS_AT_ONCE, scheduler)
+        result = for_each(job, prefix, names, meter, _SCRUBS_AT_ONCE, scheduler)
+    if without_copy and not result.exit_code:
+        raise without_copy
+    return result
 
 
 def rm(

@@ -1,8 +1,6 @@
 """Before `run` starts an agent: pull or check the run that it will resume, or refuse."""
 
-import glob
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,13 +19,12 @@ from manifests.base.errors import (
     NotResumableError,
     RunsyncError,
     UnavailableError,
-    UsageError,
 )
 from manifests.base.findings import Fact, Finding
 from manifests.base.progress import Meter
 from manifests.contract.agent import Agent, is_named_like_database
 from manifests.directory.run import Run, RunOptions
-from manifests.directory.state import Position, State
+from manifests.directory.state import Position
 from manifests.model.manifest import GENERIC, Time
 from manifests.model.report import Report, Result
 from manifests.system import disk
@@ -41,13 +38,12 @@ from syncer.push.preflight import open_for_push
 from syncer.repository.nesting import refuse_store_inside
 from syncer.repository.remote import Remote
 from syncer.repository.repository import Repository
+from syncer.resume.patterns import directory_for, is_pattern
 from syncer.resume.set_aside import set_aside
 from syncer.tracking import job_log
 from syncer.tracking.relation import find_ancestry
 from syncer.tracking.takeover import Claim, has_run
 
-# A stored name reaches the agent's command line, so it must not look like a flag or a path.
-_SAFE_NAME = re.compile(r"\w[\w .+@=,-]*")
 _NO_SESSION = "no-session"
 
 
@@ -89,15 +85,6 @@ class Started(NamedTuple):
     claim: Claim
 
 
-def is_pattern(directory: Path) -> bool:
-    return "*" in directory.name and not directory.exists()
-
-
-def matches(pattern: Path) -> set[Path]:
-    found = (pattern.parent / name for name in glob.glob(pattern.name, root_dir=pattern.parent))
-    return {path for path in found if path.is_dir()}
-
-
 def start(
     place: Path, remote: Remote, options: RunOptions, request: StartRequest, meter: Meter
 ) -> Started:
@@ -112,7 +99,7 @@ def start(
     find_run = partial(_find_run, place, options, request, meter, is_pattern=is_pattern(place))
     # Check first and claim afterwards, so that a start which is refused overtakes nobody.
     result, claim = find_run(repository), Claim(job_log.new_job(), is_overtaken=True)
-    if request.admit and not request.dry_run:
+    if request.admit and not (request.dry_run and result.source == "store"):  # not pulled yet
         request.admit(result)
     earlier = job_state(repository.head)
     may_claim = not request.attach or _may_attach(run, repository)
@@ -155,7 +142,7 @@ def _find_run(
     is_pattern: bool,
 ) -> StartResult:
     remote = repository.remote
-    directory = _directory_for(place, repository) if is_pattern else place
+    directory = directory_for(place, repository) if is_pattern else place
     if directory is None:
         return StartResult(directory=None, url=remote.url, source="fresh")
     if request.attach:
@@ -195,31 +182,6 @@ def follow_on(run: Run, url: str, follows: Position) -> None:
     with run.state.locked(run.meter, writing=True):
         if url not in run.state.ledger.positions:
             run.state.update(positions={**run.state.ledger.positions, url: follows})
-
-
-def _directory_for(pattern: Path, repository: Repository) -> Path | None:
-    url, newest = repository.url, repository.head.newest
-
-    def belongs_to_store(directory: Path) -> bool:
-        state = State(directory.resolve())
-        with suppress(UnavailableError):
-            return state.settings.url == url or url in state.ledger.positions
-        return False
-
-    known = sorted(filter(belongs_to_store, matches(pattern)))
-    if newest and (named := [path for path in known if path.name == newest.name]):
-        return named[0]
-    if len(known) > 1:
-        raise UsageError(f"Both {known[0]} and {known[1]} belong to {url}", "Name one as DIR.")
-    if known or not has_run(repository.head):
-        return known[0] if known else None
-    name = newest.name if newest else ""
-    if not (_SAFE_NAME.fullmatch(name) and Path(name).match(pattern.name)):
-        raise UsageError(
-            f"The run at {url} is called {name}, which does not match {pattern}",
-            "Name its directory as DIR.",
-        )
-    return pattern.with_name(name)
 
 
 def _holds_a_run(run: Run) -> bool:

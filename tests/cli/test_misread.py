@@ -54,7 +54,7 @@ def refusal(here, capsys):
         ("store\r", "Give store "),
         ("-", "./-"),
         ("$(STORE)/job", "Define that variable"),
-        ("$STORE/job", "Define that variable"),
+        ("runs/$NAME-1", "Define that variable"),
         ("memory://box/job-${run}", "Define that variable"),
         (r"C:\runs\job", "/mnt/c/runs/job"),
         ("d:/runs", "/mnt/d/runs"),

@@ -189,6 +189,9 @@ def test_a_repair_names_a_mistake_in_its_arguments(run, store, dest, tmp_path):
     assert "--repair-password-file" in sound.error.remedy
     assert "--repair-password-file" in damaged.result.findings[-1].remedy
     assert (damaged.exit_code, damaged.result.recorded) == (1, True)
+    assert runsync.scrub(store, repair_from=tmp_path / "nowhere").exit_code == 1
+    with pytest.raises(runsync.NotFoundError, match="nowhere"):
+        runsync.scrub(store / "b", repair_from=tmp_path / "nowhere")
 
 
 def test_a_password_that_encrypts_nothing_points_to_the_flag_that_does(pushed, store, dest):

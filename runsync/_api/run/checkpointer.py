@@ -25,7 +25,8 @@ from runsync._api.run.steps import Attempt, Target, push_checkpoint
 from runsync._api.run.thinning import Thinner
 from syncer.maintain.retention import Policy
 from syncer.push.push import PushResult
-from syncer.resume.start import Started, is_pattern, matches
+from syncer.resume.patterns import is_pattern, matches
+from syncer.resume.start import Started
 from syncer.tracking.takeover import Claim
 
 Outcome = Literal["pushed", "unchanged", "waiting", "skipped", "failed", "stopped"]

@@ -25,7 +25,8 @@ from runsync._api.run.steps import Target, prepare, record_end
 from runsync._api.run.stop_signals import StopSignals
 from syncer.format.records import JobStatus
 from syncer.maintain.retention import Policy
-from syncer.resume.start import StartRequest, StartResult, is_pattern
+from syncer.resume.patterns import is_pattern
+from syncer.resume.start import StartRequest, StartResult
 from syncer.stores.options import StoreOptions
 
 
