@@ -105,16 +105,16 @@ def is_known_by_files(agent: Agent) -> bool:
 
 def may_be_login(path: str) -> bool:
     """Whether an agent that only its tables identify would leave this file out."""
-    original = original_name(path.rpartition("/")[2])
-    for test in _login_tests():  # noqa: SIM110 - a generator costs more than the tests
-        if test(path) or test(original):
+    for name, test in _login_tests():
+        # The name rules out nearly every path, in a fraction of the time.
+        if name in path and (test(path) or test(original_name(path.rpartition("/")[2]))):
             return True
     return False
 
 
 @cache
-def _login_tests() -> list[Callable[[str], bool]]:
-    return [spec.may_be_login for _, spec in specs() if spec.may_be_login]
+def _login_tests() -> list[tuple[str, Callable[[str], bool]]]:
+    return [(n, s.may_be_login) for _, s in specs() if s.may_be_login for n in s.login_names]
 
 
 @cache

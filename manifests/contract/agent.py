@@ -79,7 +79,7 @@ class AgentSpec(NamedTuple):
     run_markers: tuple[str, ...] = ()
     # Parts of paths that suggest a run in a subfolder, as any database or JSONL file does.
     nested_markers: tuple[str, ...] = ()
-    may_be_login: Callable[[str], bool] | None = None
+    may_be_login: Callable[[str], bool] | None = None  # asked only of paths with a login name
     # The folders that the agent would use on this machine. They need not exist.
     homes: Callable[[], Iterable[Path]] | None = None
     # The folder has a transfer.py, so single sessions can be exported and imported.
