@@ -44,26 +44,26 @@ def test_a_sub_agent_that_was_lost_since_a_push_shows(scratch_home, store):
     assert verdicts(home.path) == {NEWER: "not-resumable", OLDER: "resumable"}
 
 
-def test_an_older_export_does_not_vouch_for_a_copy_that_was_cut(scratch_home, store):
+@pytest.fixture
+def grown(scratch_home, store, in_scratch):
+    """The transcript of a session that went on after its export, and was then pushed."""
     home = Home.make("claude-code", scratch_home)
     whole = home.newer.read_bytes()
     edit_lines(home.newer, lambda lines: lines[:2])
     runsync.export(NEWER, "one.runsync")
     home.newer.write_bytes(whole)
     runsync.push(home.path, store)
-    edit_lines(home.newer, lambda lines: lines[:-1])
+    return home.newer
+
+
+def test_an_older_export_does_not_vouch_for_a_copy_that_was_cut(grown):
+    edit_lines(grown, lambda lines: lines[:-1])
     result = runsync.import_("one.runsync")
     assert (result.outcome, blocking(result)) == ("older", {"history-rolled-back"})
 
 
-def test_an_earlier_copy_of_a_deleted_session_is_restored_with_a_warning(scratch_home, store):
-    home = Home.make("claude-code", scratch_home)
-    whole = home.newer.read_bytes()
-    edit_lines(home.newer, lambda lines: lines[:2])
-    runsync.export(NEWER, "one.runsync")
-    home.newer.write_bytes(whole)
-    runsync.push(home.path, store)
-    home.newer.unlink()
+def test_an_earlier_copy_of_a_deleted_session_is_restored_with_a_warning(grown):
+    grown.unlink()
     result = runsync.import_("one.runsync")
     assert (result.resumable, warning(result)) == (True, {"history-rolled-back"})
 

@@ -66,9 +66,8 @@ class Opencode(Agent):
         if (database := view.database(path)) is not None:
             inspection = _inspect_database(view, database, path)
             inspection.findings += databases.unjudged(view, path)
-            inspection.marks |= (
-                {_JUDGED + path: 1} if path != databases.by_name(view.entries) else {}
-            )
+            if path != databases.by_name(view.entries):
+                inspection.marks[_JUDGED + path] = 1
             return inspection
         if self.required_databases(view):
             return Inspection()
